@@ -1,0 +1,63 @@
+"""What the GEMM back end is given: raw device addresses, strides and element types."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+#: Bytes of one element, for each operand type that the kernels load. ``f16x2`` is a high and a
+#: low float16 plane; ``e4m3xe5m2`` is an e4m3 A with an e5m2 B.
+OPERAND_BYTES = {
+    "f16": 2,
+    "bf16": 2,
+    "tf32": 4,
+    "s8": 1,
+    "u8": 1,
+    "e4m3": 1,
+    "e5m2": 1,
+    "e4m3xe5m2": 1,
+    "f16x2": 2,
+}
+FP8_TYPES = frozenset({"e4m3", "e5m2", "e4m3xe5m2", "e5m2xe4m3"})
+INTEGER_TYPES = frozenset({"s8", "u8"})
+OUTPUT_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "s32": 4}
+
+#: Operand addresses and pitches are multiples of this many bytes.
+ALIGNMENT = 16
+#: The span of K that shares one scale, when scales vary along K.
+SCALE_BLOCK = 128
+
+
+class Scale(NamedTuple):
+    """Float32 factors of an operand.
+
+    Row ``r``, K block ``j`` is multiplied by element ``r * row_stride + j * block_stride``. Both
+    strides are 0 for a single value. Only 8-bit floats may have a ``block_stride``.
+    """
+
+    address: int = 0
+    row_stride: int = 0
+    block_stride: int = 0
+
+
+class Operand(NamedTuple):
+    """A matrix whose rows are contiguous along K and ``pitch`` bytes apart.
+
+    Nothing past element K of a row is used, so K needs no padding.
+    """
+
+    address: int
+    pitch: int
+    scale: Scale = Scale()
+    #: The low plane of an f16x2 operand, with the same pitch.
+    low: int = 0
+    #: The 128x4-blocked scales of nvfp4, mxfp8 and mxfp4, for kernels that take them natively.
+    microscales: int = 0
+
+
+class Output(NamedTuple):
+    """The matrix C. Strides count elements; no two elements may overlap."""
+
+    address: int
+    row_stride: int
+    column_stride: int = 1
+    dtype: str = "f32"
