@@ -1,0 +1,1 @@
+"""The `ssblast-gemm` command."""

@@ -1,0 +1,57 @@
+"""What every reader is asked for, and the limits that they share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import psutil
+
+
+class FileError(ValueError):
+    """A file is broken, ambiguous or unsuitable. The message is one line that names the cause."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """The operand to read. Its expected shape settles most of what a text file leaves open."""
+
+    rows: int | None = None
+    """None for the square matrix A; for b, the order of A."""
+    decimal: str | None = None
+    """The decimal mark of a text file, if the user named it."""
+    index_column: bool | None = None
+    """Whether a text file's first column labels the rows, if the user said."""
+    notes: list[str] = field(default_factory=list)
+    """Readers add here what they assumed, for the user to see."""
+
+    @property
+    def name(self) -> str:
+        return "A" if self.rows is None else "b"
+
+    def accepts(self, shape: Sequence[int]) -> bool:
+        if len(shape) not in (1, 2) or 0 in shape:
+            return False
+        if self.rows is None:
+            return len(shape) == 2 and shape[0] == shape[1]
+        return shape[0] == self.rows or tuple(shape) == (1, self.rows)
+
+    def check_shape(self, shape: Sequence[int], remark: str = "") -> None:
+        if self.accepts(shape):
+            return
+        if 0 in shape:
+            raise FileError(f"{self.name} is empty: its shape is {tuple(shape)}")
+        need = "be square" if self.rows is None else f"have {self.rows} rows, as A does"
+        raise FileError(f"{self.name} must {need}, but its shape is {tuple(shape)}{remark}")
+
+
+def check_fits(shape: Sequence[int], itemsize: int) -> None:
+    """Refuse an array that a header announces, before anything is allocated for it."""
+    if any(extent < 0 for extent in shape):
+        raise FileError(f"the header gives the impossible shape {tuple(shape)}")
+    needed = math.prod(map(int, shape)) * itemsize
+    available = psutil.virtual_memory().available
+    if needed > available:
+        raise FileError(
+            f"a dense array of shape {tuple(map(int, shape))} needs {needed:,} bytes of memory, "
+            f"but {available:,} are free"
+        )
