@@ -1,0 +1,30 @@
+"""Building, caching and launching kernels, and exchanging arrays with NumPy, CuPy and torch."""
+
+from ssblast_gemm.runtime.cache import cache_folder, write_atomically
+from ssblast_gemm.runtime.compiler import CompileError, build_cubin, compile_all, compile_cubin
+from ssblast_gemm.runtime.launch import (
+    CudaError,
+    Kernel,
+    Launch,
+    current_stream,
+    load_kernel,
+    load_kernels,
+)
+from ssblast_gemm.runtime.source import KernelSource, entry_point
+
+__all__ = [
+    "CompileError",
+    "CudaError",
+    "Kernel",
+    "KernelSource",
+    "Launch",
+    "build_cubin",
+    "cache_folder",
+    "compile_all",
+    "compile_cubin",
+    "current_stream",
+    "entry_point",
+    "load_kernel",
+    "load_kernels",
+    "write_atomically",
+]

@@ -1,0 +1,91 @@
+"""Turns kernel sources into cubins with NVRTC, through the disk cache."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ssblast_gemm.detect.probe import INSTALL_NVRTC, nvrtc_version
+from ssblast_gemm.runtime.cache import cache_folder, read_entry, write_entry
+from ssblast_gemm.runtime.source import KernelSource
+
+_OPTIONS = ("--std=c++20", "--device-as-default-execution-space")
+
+_log = logging.getLogger("ssblast_gemm")
+
+
+class CompileError(RuntimeError):
+    """NVRTC is missing, or rejected a kernel."""
+
+
+def _checked(status: Any, *results: Any) -> Any:
+    if status:
+        raise CompileError(f"NVRTC failed with {status.name}")
+    return results[0] if results else None
+
+
+def build_cubin(source: KernelSource, arch: str, *extra_options: str) -> tuple[bytes, str]:
+    """The cubin and the compiler's log, bypassing the cache."""
+    if nvrtc_version() is None:
+        raise CompileError(f"NVRTC was not found; {INSTALL_NVRTC}")
+    from cuda.bindings import nvrtc
+
+    headers = source.headers()
+    program = _checked(
+        *nvrtc.nvrtcCreateProgram(
+            source.text.encode(),
+            f"{source.name}.cu".encode(),
+            len(headers),
+            [text.encode() for text in headers.values()],
+            [path.encode() for path in headers],
+        )
+    )
+    try:
+        options = [o.encode() for o in (f"--gpu-architecture={arch}", *_OPTIONS, *extra_options)]
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        raw_log = bytearray(_checked(*nvrtc.nvrtcGetProgramLogSize(program)))
+        _checked(*nvrtc.nvrtcGetProgramLog(program, raw_log))
+        log = raw_log.decode(errors="replace").rstrip("\0\n")
+        if failed:
+            raise CompileError(f"{source.name} does not compile for {arch}:\n{log}")
+        cubin = bytearray(_checked(*nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(*nvrtc.nvrtcGetCUBIN(program, cubin))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    return bytes(cubin), log
+
+
+def _entry_name(source: KernelSource, arch: str) -> str:
+    inputs = (source.text, source.headers(), nvrtc_version(), _OPTIONS)
+    return f"kernels/{source.name}-{arch}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]}"
+
+
+def compile_cubin(source: KernelSource, arch: str) -> bytes:
+    name = _entry_name(source, arch)
+    cubin = read_entry(name)
+    if cubin is None:
+        cubin, _ = build_cubin(source, arch)
+        write_entry(name, cubin)
+    return cubin
+
+
+def compile_all(
+    sources: Iterable[KernelSource], arch: str, *, announce: bool = False
+) -> list[bytes]:
+    """The cubins, in order. Those not yet cached are built side by side."""
+    cubins = {
+        source: read_entry(_entry_name(source, arch)) for source in (sources := list(sources))
+    }
+    missing = [source for source, cubin in cubins.items() if cubin is None]
+    if missing and announce:
+        _log.warning(
+            "ssblast_gemm: compiling %d kernels for %s, once; they are kept in %s",
+            *(len(missing), arch, cache_folder()),
+        )
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        built = {source: pool.submit(compile_cubin, source, arch) for source in missing}
+    return [cubins[source] or built[source].result() for source in sources]
