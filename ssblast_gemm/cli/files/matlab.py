@@ -24,6 +24,7 @@ _HDF5_MAJOR_VERSION = 2
 _MALFORMED = (
     scipy.io.matlab.MatReadError,
     ArithmeticError,
+    AttributeError,
     LookupError,
     OSError,
     RuntimeError,
