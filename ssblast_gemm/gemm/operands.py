@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 #: Bytes of one element, for each operand type that the kernels load. ``f16x2`` is a high and a
-#: low float16 plane; ``e4m3xe5m2`` is an e4m3 A with an e5m2 B.
+#: low float16 plane; ``e4m3xe5m2`` is an e4m3 A with an e5m2 B, and ``e5m2xe4m3`` the reverse.
 OPERAND_BYTES = {
     "f16": 2,
     "bf16": 2,
@@ -15,6 +15,7 @@ OPERAND_BYTES = {
     "e4m3": 1,
     "e5m2": 1,
     "e4m3xe5m2": 1,
+    "e5m2xe4m3": 1,
     "f16x2": 2,
 }
 FP8_TYPES = frozenset({"e4m3", "e5m2", "e4m3xe5m2", "e5m2xe4m3"})
@@ -25,6 +26,8 @@ OUTPUT_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "s32": 4}
 ALIGNMENT = 16
 #: The span of K that shares one scale, when scales vary along K.
 SCALE_BLOCK = 128
+#: The largest M, N or K: the kernels count in 32 bits, up to the end of the last tile.
+MAX_SIZE = 2**31 - 1024
 
 
 class Scale(NamedTuple):

@@ -1,0 +1,108 @@
+"""What selection and launching need to know about a family of kernels."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from ssblast_gemm.gemm.descriptors import GemmDesc, KernelDesc
+from ssblast_gemm.gemm.instantiate import Constants, element_constants, instantiate
+from ssblast_gemm.gemm.operands import FP8_TYPES, OPERAND_BYTES, Operand, Output
+from ssblast_gemm.gemm.tensor_map import TensorMapDesc
+from ssblast_gemm.runtime import KernelSource
+
+
+class Rates(NamedTuple):
+    """The cost model's constants, for one SM and in its clock cycles."""
+
+    clock_hz: float
+    #: This SM's share of the memory bandwidth, and the most that it can draw alone, in bytes.
+    memory_bytes: float
+    load_bytes: float
+    store_bytes: float
+    #: From the launch to the first product, and the extra for adding up a split K.
+    start_cycles: float
+    split_cycles: float
+
+
+def planes(dtype: str) -> int:
+    return 2 if dtype == "f16x2" else 1
+
+
+def products(dtype: str) -> int:
+    return 3 if dtype == "f16x2" else 1
+
+
+def is_promoted(dtype: str) -> bool:
+    """Whether each stage's sums move to a second set of registers, which limits the tile."""
+    return dtype in FP8_TYPES or dtype == "f16x2"
+
+
+class Family(ABC):
+    name: str
+    #: Begins its kernels' names.
+    prefix: str
+    #: The device function, and the stem of its header in kernels/.
+    function: str
+    #: The shared memory of a CTA on the largest GPU that this family is meant for.
+    shared_limit: int
+    rates: Rates
+    types: frozenset[str] = frozenset(OPERAND_BYTES)
+    uses_tensor_cores = True
+    #: Whether the kernels are persistent, add up a split K within a cluster, and may be launched
+    #: with programmatic stream serialization.
+    uses_clusters = False
+
+    @abstractmethod
+    def runs_on(self, capability: int) -> bool:
+        """``capability`` is 10 * major + minor."""
+
+    @abstractmethod
+    def kernels(self, dtype: str, block_scaled: bool) -> tuple[KernelDesc, ...]:
+        """Every kernel for the type. Some may need more shared memory than a GPU has."""
+
+    @abstractmethod
+    def is_core(self, kernel: KernelDesc, dtype: str) -> bool:
+        """Whether it is one of the few binaries that suffice for the solver's shapes."""
+
+    @abstractmethod
+    def threads(self, kernel: KernelDesc) -> int: ...
+
+    @abstractmethod
+    def shared_bytes(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> int: ...
+
+    @abstractmethod
+    def step_cycles(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> float:
+        """The time to multiply one stage, with the operands at hand."""
+
+    @abstractmethod
+    def constants(self, kernel: KernelDesc) -> Constants:
+        """The members of Config that only this family has."""
+
+    def tile_k(self, kernel: KernelDesc, dtype: str) -> int:
+        return kernel.row_bytes // OPERAND_BYTES[dtype]
+
+    def tensor_maps(
+        self, kernel: KernelDesc, desc: GemmDesc, a: Operand, b: Operand, c: Output
+    ) -> dict[int, TensorMapDesc]:
+        """The maps that the kernel reads, by their index in ``Params.maps``."""
+        return {}
+
+    def source(self, kernel: KernelDesc, dtype: str, out: str, block_scaled: bool) -> KernelSource:
+        parts = [
+            self.prefix,
+            dtype + ("_scaled" if block_scaled else ""),
+            out,
+            f"{kernel.tile_m}x{kernel.tile_n}x{self.tile_k(kernel, dtype)}",
+            f"w{kernel.warps_m}x{kernel.warps_n}",
+            f"s{kernel.stages}" + (f"_tma{kernel.boxes}" if kernel.boxes else ""),
+        ]
+        constants: Constants = {
+            **element_constants(dtype, out, block_scaled),
+            "kPlanes": planes(dtype),
+            "kTileM": kernel.tile_m,
+            "kTileN": kernel.tile_n,
+            **self.constants(kernel),
+            "kSharedBytes": self.shared_bytes(kernel, dtype, block_scaled),
+        }
+        return instantiate("_".join(parts), self.function, self.threads(kernel), constants)

@@ -1,0 +1,70 @@
+"""The kernels of Turing, Ampere, Ada and RTX 50: kernels/mma_sync_gemm.cuh."""
+
+from __future__ import annotations
+
+from ssblast_gemm.gemm.descriptors import KernelDesc
+from ssblast_gemm.gemm.families.base import Family, Rates, is_promoted, planes, products
+from ssblast_gemm.gemm.instantiate import Constants
+
+_MAX_SPLITS = 32
+
+# Rows, columns, stages, and warps down and across.
+_WIDE_TILES = ((128, 256, 3, 2, 4), (128, 128, 3, 2, 2))
+_PROMOTED_TILES = ((128, 128, 3, 2, 4),)
+_SMALL_TILES = ((64, 64, 4, 2, 2), (64, 16, 4, 4, 1))
+_TURING_TILES = ((128, 128, 2, 2, 4), (64, 64, 2, 2, 2), (64, 16, 2, 4, 1))
+
+
+class MmaSync(Family):
+    function = "mma_sync_gemm"
+    rates = Rates(
+        clock_hz=1.5e9,
+        memory_bytes=8.0,
+        load_bytes=24.0,
+        store_bytes=16.0,
+        start_cycles=5000.0,
+        split_cycles=6000.0,
+    )
+
+    def __init__(self, name: str, generation: int, shared_limit: int) -> None:
+        self.name = name
+        self.prefix = f"mma_sm{generation}"
+        self.generation = generation
+        self.shared_limit = shared_limit
+        if generation < 80:
+            self.types = self.types - {"bf16", "tf32"}
+
+    def runs_on(self, capability: int) -> bool:
+        return capability >= self.generation
+
+    def kernels(self, dtype: str, block_scaled: bool) -> tuple[KernelDesc, ...]:
+        large = _PROMOTED_TILES if is_promoted(dtype) else _WIDE_TILES
+        tiles = _TURING_TILES if self.generation < 80 else (*large, *_SMALL_TILES)
+        row_bytes = 128 // planes(dtype)
+        return tuple(
+            KernelDesc(self.name, tile_m, tile_n, row_bytes, *rest, max_splits=_MAX_SPLITS)
+            for tile_m, tile_n, *rest in tiles
+        )
+
+    def is_core(self, kernel: KernelDesc, dtype: str) -> bool:
+        return kernel.tile_n >= 64
+
+    def threads(self, kernel: KernelDesc) -> int:
+        return 32 * kernel.warps_m * kernel.warps_n
+
+    def shared_bytes(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> int:
+        return kernel.stages * (kernel.tile_m + kernel.tile_n) * 128
+
+    def step_cycles(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> float:
+        row_bytes = kernel.row_bytes * products(dtype)
+        multiply = kernel.tile_m * kernel.tile_n * row_bytes / 2048
+        fragment_rows = kernel.tile_m * kernel.warps_n + kernel.tile_n * kernel.warps_m
+        return max(multiply, fragment_rows * row_bytes / 96) + 100
+
+    def constants(self, kernel: KernelDesc) -> Constants:
+        return {
+            "kWarpsM": kernel.warps_m,
+            "kWarpsN": kernel.warps_n,
+            "kStages": kernel.stages,
+            "kGeneration": self.generation,
+        }

@@ -1,0 +1,123 @@
+"""Hopper's kernels: kernels/wgmma_gemm.cuh."""
+
+from __future__ import annotations
+
+from ssblast_gemm.gemm.descriptors import GemmDesc, KernelDesc
+from ssblast_gemm.gemm.families.base import Family, Rates, planes, products
+from ssblast_gemm.gemm.instantiate import Constants
+from ssblast_gemm.gemm.operands import FP8_TYPES, OPERAND_BYTES, OUTPUT_BYTES, Operand, Output
+from ssblast_gemm.gemm.params import A_MAP, B_MAP, C_MAP
+from ssblast_gemm.gemm.tensor_map import DATA_TYPES, TensorMapDesc
+
+_BOX_ROWS, _BOX_ROW_BYTES = 16, 128
+_MAX_STAGES = 12
+_MAX_CLUSTER = 8
+
+# Rows, columns, warpgroups that multiply, and boxes of C for each of their warps.
+_SMALL_TILES = ((128, 128, 2, 4), (128, 64, 2, 2), (64, 128, 1, 4), (64, 64, 1, 2))
+_NARROW_TILES = ((64, 32, 1, 0), (64, 16, 1, 0), (128, 32, 2, 0), (128, 16, 2, 0))
+_PLAIN_TILES = ((128, 256, 2, 2), (256, 128, 2, 2), (128, 192, 2, 3), *_SMALL_TILES, *_NARROW_TILES)
+_FP8_TILES = ((256, 128, 2, 1), (192, 128, 3, 2), (128, 192, 2, 3), *_SMALL_TILES, *_NARROW_TILES)
+_F16X2_TILES = ((128, 128, 2, 2), (64, 128, 1, 4), (64, 64, 1, 2))
+
+
+class Wgmma(Family):
+    name = "hopper"
+    prefix = "wgmma"
+    function = "wgmma_gemm"
+    shared_limit = 227 * 1024
+    rates = Rates(
+        clock_hz=1.7e9,
+        memory_bytes=12.5,
+        load_bytes=45.0,
+        store_bytes=24.0,
+        start_cycles=4000.0,
+        split_cycles=1500.0,
+    )
+    uses_clusters = True
+
+    def runs_on(self, capability: int) -> bool:
+        return capability == 90
+
+    def kernels(self, dtype: str, block_scaled: bool) -> tuple[KernelDesc, ...]:
+        tiles = (
+            _F16X2_TILES if dtype == "f16x2" else _FP8_TILES if dtype in FP8_TYPES else _PLAIN_TILES
+        )
+        kernels = []
+        for tile_m, tile_n, warpgroups, boxes in tiles:
+            for count in dict.fromkeys((boxes, 0)):
+                kernel = KernelDesc(self.name, tile_m, tile_n, 128, 0, 4 * warpgroups, boxes=count)
+                kernel = self.with_most_stages(kernel, dtype, block_scaled)
+                splittable = tile_m * tile_n <= 128 * 128
+                kernels.append(kernel._replace(max_splits=_MAX_CLUSTER if splittable else 1))
+                if tile_n >= 64:
+                    kernels += [kernel._replace(cluster_m=2), kernel._replace(cluster_n=2)]
+        return tuple(kernels)
+
+    def with_most_stages(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> KernelDesc:
+        deepest_first = (kernel._replace(stages=stages) for stages in range(_MAX_STAGES, 1, -1))
+        return next(
+            deep
+            for deep in deepest_first
+            if self.shared_bytes(deep, dtype, block_scaled) <= self.shared_limit
+        )
+
+    def is_core(self, kernel: KernelDesc, dtype: str) -> bool:
+        tiles = ((128, 256), (128, 128), (64, 64))
+        return kernel.boxes > 0 and (kernel.tile_m, kernel.tile_n) in tiles
+
+    def threads(self, kernel: KernelDesc) -> int:
+        return 32 * kernel.warps_m + 128
+
+    def shared_bytes(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> int:
+        rows = kernel.tile_m + kernel.tile_n
+        operands = kernel.stages * rows * kernel.row_bytes * planes(dtype)
+        boxes = kernel.warps_m * kernel.boxes * _BOX_ROWS * _BOX_ROW_BYTES
+        scales = 4 * rows * (kernel.stages if block_scaled else 1)
+        barriers = 16 * kernel.stages + 16
+        return -(-(operands + boxes + scales + barriers) // 1024) * 1024
+
+    def step_cycles(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> float:
+        slab_bytes = kernel.tile_m // 64 * kernel.row_bytes * products(dtype)
+        # Every slab reads all of B from shared memory, so narrow tiles are bound by that.
+        multiply = slab_bytes * max(kernel.tile_n / 64, (64 + kernel.tile_n) / 128)
+        if dtype in FP8_TYPES or dtype == "f16x2":
+            promote = kernel.tile_n * (1.2 if block_scaled else 0.6) + 100
+            # With one warpgroup, nothing hides the promotion.
+            multiply += promote if kernel.warps_m == 4 else 0.25 * promote
+        return multiply + 40
+
+    def constants(self, kernel: KernelDesc) -> Constants:
+        return {
+            "kRowBytes": kernel.row_bytes,
+            "kStages": kernel.stages,
+            "kConsumers": kernel.warps_m // 4,
+            "kBoxes": kernel.boxes,
+        }
+
+    def tensor_maps(
+        self, kernel: KernelDesc, desc: GemmDesc, a: Operand, b: Operand, c: Output
+    ) -> dict[int, TensorMapDesc]:
+        data_type = DATA_TYPES.get(desc.dtype, DATA_TYPES["u8"])
+        row_bytes = kernel.row_bytes
+        tile_k = row_bytes // OPERAND_BYTES[desc.dtype]
+        maps = {}
+        for index, operand, rows, box_rows in (
+            (A_MAP, a, desc.m, kernel.tile_m // kernel.cluster_n),
+            (B_MAP, b, desc.n, kernel.tile_n // kernel.cluster_m),
+        ):
+            shape = (desc.k, rows), (operand.pitch,), (tile_k, box_rows), row_bytes
+            maps[index] = TensorMapDesc(data_type, operand.address, *shape)
+            if desc.dtype == "f16x2":
+                maps[index + 1] = TensorMapDesc(data_type, operand.low, *shape)
+        if kernel.boxes:
+            size = OUTPUT_BYTES[desc.out]
+            maps[C_MAP] = TensorMapDesc(
+                DATA_TYPES[desc.out],
+                c.address,
+                (desc.n, desc.m),
+                (c.row_stride * size,),
+                (_BOX_ROW_BYTES // size, _BOX_ROWS),
+                _BOX_ROW_BYTES,
+            )
+        return maps

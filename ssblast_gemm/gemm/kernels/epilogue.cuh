@@ -1,0 +1,200 @@
+// Turns sums held in registers into elements of C: alpha, scales, beta, rounding and edges.
+//
+// A Layout says where a thread's values lie: value i is row(i) rows and column(i) columns from the
+// first, and they come in runs of kRun consecutive columns. The last value is the farthest in both.
+#pragma once
+
+#include "gemm/kernels/elements.cuh"
+#include "gemm/kernels/params.cuh"
+#include "gemm/kernels/ptx/narrow.cuh"
+
+namespace gemm {
+
+// The accumulators of mma.sync and wgmma: 16 rows to a warp, four values to 8 columns.
+struct MmaLayout {
+  static constexpr int kRun = 2;
+  __host__ __device__ static constexpr int row(int i) { return i / 2 % 2 * 8; }
+  __host__ __device__ static constexpr int column(int i) { return i / 4 * 8 + i % 2; }
+  __device__ static int first_row(int lane) { return lane / 4; }
+  __device__ static int first_column(int lane) { return lane % 4 * 2; }
+};
+
+// Consecutive columns of one row.
+template <int kRunLength>
+struct RowLayout {
+  static constexpr int kRun = kRunLength;
+  __host__ __device__ static constexpr int row(int) { return 0; }
+  __host__ __device__ static constexpr int column(int i) { return i; }
+};
+
+// kCount consecutive elements of C, moved as one.
+template <Element kOut, int kCount>
+struct alignas(kCount* bytes_of(kOut)) Run {
+  using Value = Sum<kOut>;
+  static constexpr bool kNarrow = bytes_of(kOut) == 2;
+  static constexpr bool kPaired = kNarrow && kCount % 2 == 0;
+  using Word = typename Choose<kNarrow && !kPaired, unsigned short, unsigned>::Type;
+
+  typename Choose<kNarrow, Word, Value>::Type words[kPaired ? kCount / 2 : kCount];
+
+  __device__ static Run rounded_from(const Value* values) {
+    Run run;
+#pragma unroll
+    for (int i = 0; i < kCount; i += kPaired ? 2 : 1) {
+      if constexpr (kPaired) {
+        run.words[i / 2] = ptx::narrow_pair<kOut>(values[i], values[i + 1]);
+      } else if constexpr (kNarrow) {
+        run.words[i] = static_cast<Word>(ptx::narrow_pair<kOut>(values[i], 0.0f));
+      } else {
+        run.words[i] = values[i];
+      }
+    }
+    return run;
+  }
+
+  __device__ Value operator[](int i) const {
+    if constexpr (kNarrow) {
+      return ptx::widen<kOut>(kPaired ? words[i / 2] >> i % 2 * 16 : words[i]);
+    } else {
+      return words[i];
+    }
+  }
+};
+
+// kAppliesScales is false where the main loop has applied scale_a and scale_b already.
+template <Element kOut, bool kAppliesScales>
+class Epilogue {
+ public:
+  using Value = Sum<kOut>;
+
+  // `first_row` shifts C down: each part of a split K has its own matrix of partial sums.
+  __device__ explicit Epilogue(const Problem& problem, long long first_row = 0)
+      : problem_(problem),
+        c_(static_cast<Single*>(problem.c.data) + first_row * problem.c.row_stride) {
+    if constexpr (kInteger) {
+      factor_ = problem.integer_alpha;
+    } else if constexpr (kAppliesScales) {
+      factor_ = problem.alpha * uniform_part(problem.a.scale) * uniform_part(problem.b.scale);
+    } else {
+      factor_ = problem.alpha;
+    }
+  }
+
+  __device__ Value beta() const {
+    if constexpr (kInteger) {
+      return problem_.integer_beta;
+    } else {
+      return problem_.beta;
+    }
+  }
+
+  // Applies alpha and the scales to sums, of which the first belongs at (row, column).
+  template <class Layout, int kCount, class Accumulator>
+  __device__ __forceinline__ void scale(Value (&values)[kCount], const Accumulator* sums, int row,
+                                        int column) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (kInteger) {
+        values[i] = multiply_add(sums[i], factor_, 0);
+      } else {
+        values[i] = static_cast<float>(sums[i]) * factor_;
+      }
+    }
+    if constexpr (kAppliesScales && !kInteger) {
+      if (const Scale& a = problem_.a.scale; a.row_stride) {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          values[i] *= a.data[min(row + Layout::row(i), problem_.m - 1) * a.row_stride];
+        }
+      }
+      if (const Scale& b = problem_.b.scale; b.row_stride) {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          values[i] *= b.data[min(column + Layout::column(i), problem_.n - 1) * b.row_stride];
+        }
+      }
+    }
+  }
+
+  // Updates C from kCount sums.
+  template <class Layout, int kCount, class Accumulator>
+  __device__ __forceinline__ void store(const Accumulator* sums, int row, int column) const {
+    Value values[kCount];
+    scale<Layout>(values, sums, row, column);
+    store_scaled<Layout, kCount>(values, row, column);
+  }
+
+  // The same, from the results of `scale`, which it overwrites.
+  template <class Layout, int kCount>
+  __device__ __forceinline__ void store_scaled(Value* values, int row, int column) const {
+    if (row >= problem_.m || column >= problem_.n) return;
+    const Output& c = problem_.c;
+    Single* first = c_ + row * c.row_stride + column * c.column_stride;
+    const int rows = problem_.m - row, columns = problem_.n - column;
+    const bool inside = Layout::row(kCount - 1) < rows && Layout::column(kCount - 1) < columns;
+    const bool aligned =
+        c.column_stride == 1 && c.row_stride % Layout::kRun == 0 &&
+        reinterpret_cast<unsigned long long>(first) % sizeof(Run<kOut, Layout::kRun>) == 0;
+    if (inside && aligned) {
+      update<Layout, kCount, Layout::kRun>(values, first, 1, [](int) { return true; });
+    } else {
+      update<Layout, kCount, 1>(values, first, c.column_stride, [=](int i) {
+        return Layout::row(i) < rows && Layout::column(i) < columns;
+      });
+    }
+  }
+
+  // Writes results of `scale` to a box for TMA to store: rows of 128 bytes, swizzled.
+  template <class Layout, int kCount>
+  __device__ __forceinline__ static void stage(const Value* values, unsigned char* box, int box_row,
+                                               int box_column) {
+    using Stored = Run<kOut, Layout::kRun>;
+#pragma unroll
+    for (int i = 0; i < kCount; i += Layout::kRun) {
+      const int line = box_row + Layout::row(i);
+      const int byte = (box_column + Layout::column(i)) * bytes_of(kOut);
+      *reinterpret_cast<Stored*>(box + line * 128 + (byte ^ (line & 7) * 16)) =
+          Stored::rounded_from(values + i);
+    }
+  }
+
+ private:
+  using Single = Run<kOut, 1>;
+  static constexpr bool kInteger = is_integer(kOut);
+
+  __device__ static float uniform_part(const Scale& scale) {
+    return scale.data && !scale.row_stride ? *scale.data : 1.0f;
+  }
+
+  template <class Layout, int kCount, int kWidth, class Predicate>
+  __device__ __forceinline__ void update(Value* values, Single* first, long long column_stride,
+                                         Predicate is_inside) const {
+    using Stored = Run<kOut, kWidth>;
+    const auto place = [&](int i) {
+      return reinterpret_cast<Stored*>(first + Layout::row(i) * problem_.c.row_stride +
+                                       Layout::column(i) * column_stride);
+    };
+    // All loads come before any store, so that their latencies overlap.
+    if (beta() != 0) {
+      Stored old[kCount / kWidth] = {};
+#pragma unroll
+      for (int i = 0; i < kCount; i += kWidth) {
+        if (is_inside(i)) old[i / kWidth] = *place(i);
+      }
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        values[i] = multiply_add(beta(), old[i / kWidth][i % kWidth], values[i]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; i += kWidth) {
+      if (is_inside(i)) *place(i) = Stored::rounded_from(values + i);
+    }
+  }
+
+  const Problem& problem_;
+  Single* c_;
+  Value factor_;
+};
+
+}  // namespace gemm

@@ -1,0 +1,133 @@
+// The GEMM of last resort: every element is decoded, and multiplied on the ordinary cores.
+//
+// Config gives kA, kB, kOut, kPlanes, kBlockScaled, kTileM and kTileN, as for the other kernels.
+#pragma once
+
+#include "gemm/kernels/epilogue.cuh"
+#include "gemm/kernels/scheduler.cuh"
+#include "gemm/kernels/small_floats.cuh"
+#include "runtime/kernels/ptx/sync.cuh"
+
+namespace gemm {
+
+template <Element kElement>
+__device__ __forceinline__ Sum<kElement> decode(const unsigned char* row, int k) {
+  if constexpr (kElement == Element::s8) {
+    return static_cast<signed char>(row[k]);
+  } else if constexpr (kElement == Element::u8) {
+    return row[k];
+  } else if constexpr (kElement == Element::e4m3) {
+    return small_floats::E4M3::decode(row[k]);
+  } else if constexpr (kElement == Element::e5m2) {
+    return small_floats::E5M2::decode(row[k]);
+  } else if constexpr (kElement == Element::tf32) {
+    return __uint_as_float(ptx::round_to_tf32(reinterpret_cast<const unsigned*>(row)[k]));
+  } else {
+    return ptx::widen<kElement>(reinterpret_cast<const unsigned short*>(row)[k]);
+  }
+}
+
+constexpr int kSimtTileK = 16;
+
+// A decoded tile, K outermost. The padding spreads a transposing store over the banks.
+template <class Config, Element kElement, int kRows>
+struct alignas(16) DecodedTile {
+  using Value = Sum<kElement>;
+  Value values[kSimtTileK][kRows + 4];
+
+  // The 256 threads each take one k of every 16th row.
+  __device__ __forceinline__ static void fetch(Value (&held)[kRows / 16], const Operand& operand,
+                                               int first_row, int rows, int step, int length) {
+    const int k = step * kSimtTileK + threadIdx.x % 16;
+#pragma unroll
+    for (int i = 0; i < kRows / 16; ++i) {
+      const int row = first_row + threadIdx.x / 16 + 16 * i;
+      held[i] = 0;
+      if (row >= rows || k >= length) continue;
+      held[i] = decode<kElement>(operand.data + row * operand.pitch, k);
+      if constexpr (Config::kPlanes == 2) {
+        held[i] += decode<kElement>(operand.low + row * operand.pitch, k);
+      }
+      if (const Scale& scale = operand.scale; Config::kBlockScaled && scale.data) {
+        held[i] *= scale.data[row * scale.row_stride + k / kScaleBlock * scale.block_stride];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void put(const Value (&held)[kRows / 16]) {
+#pragma unroll
+    for (int i = 0; i < kRows / 16; ++i)
+      values[threadIdx.x % 16][threadIdx.x / 16 + 16 * i] = held[i];
+  }
+};
+
+// The threads form a 16 x 16 grid, and each owns 4 x 4 blocks of the tile, 64 rows and columns
+// apart.
+template <class Config>
+__device__ __forceinline__ void simt_gemm(const Params& params) {
+  using Value = Sum<Config::kA>;
+  using Four = Run<is_integer(Config::kA) ? Element::s32 : Element::f32, 4>;
+  constexpr int kRows = Config::kTileM / 16, kColumns = Config::kTileN / 16;
+  struct Stage {
+    DecodedTile<Config, Config::kA, Config::kTileM> a;
+    DecodedTile<Config, Config::kB, Config::kTileN> b;
+  };
+  static_assert(sizeof(Stage) <= Config::kSharedBytes);
+  Stage& stage = *reinterpret_cast<Stage*>(dynamic_shared_memory());
+  const Problem& problem = params.problem;
+  const int thread_row = threadIdx.x / 16 * 4, thread_column = threadIdx.x % 16 * 4;
+
+  TileScheduler<Config::kTileM, Config::kTileN, kSimtTileK> scheduler(problem, params.schedule);
+  for (Tile tile; scheduler.next(tile);) {
+    Value sums[kRows][kColumns] = {}, next_a[kRows], next_b[kColumns];
+    const auto fetch = [&](int step) {
+      stage.a.fetch(next_a, problem.a, tile.row, problem.m, step, problem.k);
+      stage.b.fetch(next_b, problem.b, tile.column, problem.n, step, problem.k);
+    };
+#pragma unroll 1
+    for (int step = scheduler.first_step; step <= scheduler.end_step; ++step) {
+      // Each pass fetches one step while it multiplies the one before.
+      if (step < scheduler.end_step) fetch(step);
+      if (step > scheduler.first_step) {
+#pragma unroll 4
+        for (int k = 0; k < kSimtTileK; ++k) {
+          Four a[kRows / 4], b[kColumns / 4];
+#pragma unroll
+          for (int i = 0; i < kRows / 4; ++i) {
+            a[i] = *reinterpret_cast<const Four*>(&stage.a.values[k][64 * i + thread_row]);
+          }
+#pragma unroll
+          for (int j = 0; j < kColumns / 4; ++j) {
+            b[j] = *reinterpret_cast<const Four*>(&stage.b.values[k][64 * j + thread_column]);
+          }
+#pragma unroll
+          for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+            for (int j = 0; j < kColumns; ++j) {
+              sums[i][j] = multiply_add(a[i / 4][i % 4], b[j / 4][j % 4], sums[i][j]);
+            }
+          }
+        }
+      }
+      if (step == scheduler.end_step) break;
+      __syncthreads();
+      stage.a.put(next_a);
+      stage.b.put(next_b);
+      __syncthreads();
+    }
+
+    const Epilogue<Config::kOut, !Config::kBlockScaled> epilogue(problem,
+                                                                 1ll * scheduler.split * problem.m);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+      for (int j = 0; j < kColumns; j += 4) {
+        epilogue.template store<RowLayout<4>, 4>(sums[i] + j,
+                                                 tile.row + i / 4 * 64 + thread_row + i % 4,
+                                                 tile.column + j * 16 + thread_column);
+      }
+    }
+  }
+}
+
+}  // namespace gemm

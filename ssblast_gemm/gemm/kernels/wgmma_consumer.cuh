@@ -1,0 +1,251 @@
+// The warpgroups of the Hopper kernel that multiply the stages and write C.
+#pragma once
+
+#include "gemm/kernels/epilogue.cuh"
+#include "gemm/kernels/ptx/wgmma.cuh"
+#include "gemm/kernels/wgmma_producer.cuh"
+
+namespace gemm {
+
+// A warpgroup owns kSlabs slabs of the tile, each 64 rows by its full width.
+template <class Config>
+class WgmmaConsumer {
+ public:
+  static constexpr int kSlabs = Config::kTileM / 64 / Config::kConsumers;
+  static constexpr int kSums = Config::kTileN / 2;  // In each slab, for each thread.
+  // Wider tiles have no registers to spare for gathering another CTA's sums.
+  static constexpr bool kSplittable = Config::kTileM * Config::kTileN <= 128 * 128;
+
+  // `warp` counts from the first consumer warp.
+  __device__ WgmmaConsumer(const Params& params, WgmmaStages<Config>& shared, int warp, int lane)
+      : params_(params),
+        shared_(shared),
+        warp_(warp),
+        lane_(lane),
+        signals_(lane < params.schedule.cluster_m * params.schedule.cluster_n),
+        // A cluster shares either its loads or its K, never both.
+        signalled_rank_(lane + blockIdx.x % params.schedule.splits) {}
+
+  __device__ __forceinline__ void run() {
+    WgmmaScheduler<Config> scheduler(params_.problem, params_.schedule);
+    const int steps = scheduler.end_step - scheduler.first_step;
+    const Output epilogue(params_.problem);
+    for (Tile tile; scheduler.next(tile);) {
+      Accumulator sums[kSlabs][kSums];
+      if constexpr (kPromotes) {
+        multiply_and_promote(sums, steps);
+      } else {
+        multiply(sums, steps);
+      }
+      if constexpr (kSplittable) {
+        if (params_.schedule.splits > 1 && !gather_splits(sums[0], scheduler.split)) continue;
+      }
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+#pragma unroll
+        for (int offset = 0; offset < Config::kTileN; offset += kPieceN) {
+          write(epilogue, sums[slab] + offset / 2, tile.row + warp_row(slab), tile.column + offset);
+        }
+      }
+    }
+    if (Config::kBoxes > 0 && ptx::elect_one()) ptx::wait_for_tma_reads<0>();
+  }
+
+ private:
+  using Accumulator = Sum<Config::kA>;
+  using Output = Epilogue<Config::kOut, !Config::kBlockScaled>;
+  // The columns that are scaled at one time. More would spill registers.
+  static constexpr int kPieceN = Config::kTileN < 64 ? Config::kTileN : 64;
+  static constexpr int kRowBytes = Config::kRowBytes;
+  // The tensor cores truncate their sums, to about 14 bits for fp8. Where that would cost more
+  // than the operands' own rounding, each stage starts from zero and is added up in float32.
+  static constexpr bool kPromotes = is_fp8(Config::kA) || Config::kPlanes == 2;
+
+  __device__ int slab_row(int slab) const { return (warp_ / 4 * kSlabs + slab) * 64; }
+  __device__ int warp_row(int slab) const { return slab_row(slab) + warp_ % 4 * 16; }
+
+  __device__ static void pin(Accumulator (&sums)[kSums]) {
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) ptx::pin_register(sums[i]);
+  }
+
+  // Starts sums (+)= one plane of the slab's A times one plane of B, over the current stage.
+  __device__ __forceinline__ void issue(Accumulator (&sums)[kSums], int slab, int a_plane,
+                                        int b_plane, bool accumulate) const {
+    const auto& stage = shared_.stages[ring_.stage];
+    const auto a = wgmma_descriptor<kRowBytes>(stage.a[a_plane].rows[slab_row(slab)]);
+    const auto b = wgmma_descriptor<kRowBytes>(stage.b[b_plane].rows);
+#pragma unroll
+    for (int byte = 0; byte < kRowBytes; byte += 32) {
+      ptx::wgmma<Config::kTileN, Config::kA, Config::kB>(sums, a + byte / 16, b + byte / 16,
+                                                         accumulate || byte > 0);
+    }
+  }
+
+  // Tells every CTA that loads into this one's stages that this warp is done with `stage`.
+  __device__ void release(int stage) const {
+    if (signals_) ptx::arrive_in_cta(&shared_.empty[stage], signalled_rank_);
+  }
+
+  __device__ __forceinline__ void multiply(Accumulator (&sums)[kSlabs][kSums], int steps) {
+    int previous_stage = 0;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ring_.advance()) {
+      ptx::wait_for_phase(&shared_.full[ring_.stage], ring_.phase);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) issue(sums[slab], slab, 0, 0, step > 0);
+      ptx::wgmma_commit();
+      // One stage stays in flight, so the tensor cores never wait for this thread.
+      ptx::wgmma_wait<1>();
+      if (step > 0) release(previous_stage);
+      previous_stage = ring_.stage;
+    }
+    ptx::wgmma_wait<0>();
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) pin(sums[slab]);
+    release(previous_stage);
+  }
+
+  // While one warpgroup promotes, the tensor cores work for another.
+  __device__ __forceinline__ void multiply_and_promote(float (&sums)[kSlabs][kSums], int steps) {
+#pragma unroll
+    for (int i = 0; i < kSlabs * kSums; ++i) sums[i / kSums][i % kSums] = 0.0f;
+    float partial[kSums];
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ring_.advance()) {
+      ptx::wait_for_phase(&shared_.full[ring_.stage], ring_.phase);
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        pin(partial);
+        ptx::wgmma_fence();
+        if constexpr (Config::kPlanes == 2) {
+          // The small products come first, while the sum is still small enough to hold them.
+          issue(partial, slab, 1, 0, false);
+          issue(partial, slab, 0, 1, true);
+        }
+        issue(partial, slab, 0, 0, Config::kPlanes == 2);
+        ptx::wgmma_commit();
+        if constexpr (Config::kBlockScaled) {
+          promote_scaled(sums[slab], partial, slab);
+        } else {
+          ptx::wgmma_wait<0>();
+          pin(partial);
+          if (slab == kSlabs - 1) release(ring_.stage);
+#pragma unroll
+          for (int i = 0; i < kSums; ++i) sums[slab][i] += partial[i];
+        }
+      }
+    }
+  }
+
+  // Waits for `partial`, adds it with the stage's scales, and releases the stage after its last
+  // use.
+  __device__ __forceinline__ void promote_scaled(float (&sums)[kSums], float (&partial)[kSums],
+                                                 int slab) const {
+    // As many of B's scales as there are registers for are read while the product is under way.
+    constexpr int kGroups = kSums / 8;
+    constexpr int kEarly = kSlabs * kSums <= 64 && Config::kConsumers <= 2 ? kGroups : 1;
+    const auto& scales = shared_.scales[ring_.stage];
+    const float* a = scales.a + warp_row(slab) + MmaLayout::first_row(lane_);
+    const float4* b = reinterpret_cast<const float4*>(scales.b) + lane_ % 4;
+    const float row_scales[2] = {a[0], a[8]};
+    float4 early[kEarly];
+#pragma unroll
+    for (int group = 0; group < kEarly; ++group) early[group] = b[4 * group];
+    ptx::wgmma_wait<0>();
+    pin(partial);
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const float4 four = group < kEarly ? early[group % kEarly] : b[4 * group];
+      const float column_scales[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const float scale = row_scales[i / 2 % 2] * column_scales[i / 4 * 2 + i % 2];
+        sums[8 * group + i] = fmaf(partial[8 * group + i], scale, sums[8 * group + i]);
+      }
+    }
+    if (slab == kSlabs - 1) {
+      __syncwarp();
+      release(ring_.stage);
+    }
+  }
+
+  // Adds up the cluster's parts of K in a fixed order. Each warp's rows are finished by one CTA;
+  // returns whether it is this one. The cluster has no other tile, so the stages are free to use.
+  __device__ __forceinline__ bool gather_splits(Accumulator (&sums)[kSums], int split) const {
+    using Four = Run<is_integer(Config::kA) ? Element::s32 : Element::f32, 4>;
+    static_assert(sizeof shared_.stages >= Config::kTileM * Config::kTileN * sizeof(Accumulator));
+    Four* slots = reinterpret_cast<Four*>(shared_.stages) + warp_ * kSums * 8 + lane_;
+    const int splits = params_.schedule.splits;
+    const bool finishes = warp_ % splits == split;
+    ptx::cluster_sync();
+    if (!finishes) {
+#pragma unroll
+      for (int i = 0; i < kSums; i += 4) slots[8 * i] = Four::rounded_from(sums + i);
+    }
+    ptx::cluster_sync();
+    for (int peer = 0; finishes && peer < splits; ++peer) {
+      if (peer == split) continue;
+      const Four* theirs = ptx::in_cta(slots, peer);
+#pragma unroll
+      for (int i = 0; i < kSums; i += 4) {
+        const Four four = theirs[8 * i];
+#pragma unroll
+        for (int j = 0; j < 4; ++j) sums[i + j] = wrapping_add(sums[i + j], four[j]);
+      }
+    }
+    return finishes;
+  }
+
+  // Writes this warp's 16 rows by kPieceN columns, which start at (row, column) of C.
+  __device__ __forceinline__ void write(const Output& epilogue, const Accumulator* sums, int row,
+                                        int column) {
+    const int lane_row = MmaLayout::first_row(lane_), lane_column = MmaLayout::first_column(lane_);
+    typename Output::Value values[kPieceN / 2];
+    epilogue.template scale<MmaLayout>(values, sums, row + lane_row, column + lane_column);
+    if constexpr (Config::kBoxes == 0) {
+      constexpr int kWidth = kPieceN < 32 ? kPieceN : 32;
+#pragma unroll
+      for (int offset = 0; offset < kPieceN; offset += kWidth) {
+        epilogue.template store_scaled<MmaLayout, kWidth / 2>(values + offset / 2, row + lane_row,
+                                                              column + offset + lane_column);
+      }
+    } else {
+      // Each warp has its own ring of boxes, so no warp waits for another, and the last boxes
+      // drain while the next tile is multiplied.
+      constexpr int kWidth = 128 / bytes_of(Config::kOut);
+      static_assert(kPieceN % kWidth == 0);
+#pragma unroll
+      for (int offset = 0; offset < kPieceN; offset += kWidth, boxes_.advance()) {
+        unsigned char* box =
+            shared_.boxes + (warp_ * Config::kBoxes + boxes_.stage) * shared_.kBoxBytes;
+        if (ptx::elect_one()) ptx::wait_for_tma_reads<Config::kBoxes - 1>();
+        __syncwarp();
+        Output::template stage<MmaLayout, kWidth / 2>(values + offset / 2, box, lane_row,
+                                                      lane_column);
+        ptx::fence_async_proxy();
+        __syncwarp();
+        if (ptx::elect_one()) {
+          // The host picks this path only when beta is 0 or 1.
+          if (bytes_of(Config::kOut) == 4 && epilogue.beta() != 0) {
+            ptx::tma_add(params_.c_map, column + offset, row, box);
+          } else {
+            ptx::tma_store(params_.c_map, column + offset, row, box);
+          }
+          ptx::commit_tma_stores();
+        }
+      }
+    }
+  }
+
+  const Params& params_;
+  WgmmaStages<Config>& shared_;
+  const int warp_, lane_;
+  const bool signals_;
+  const unsigned signalled_rank_;
+  RingPosition<Config::kStages> ring_;
+  RingPosition<Config::kBoxes> boxes_;
+};
+
+}  // namespace gemm

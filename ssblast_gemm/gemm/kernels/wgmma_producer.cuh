@@ -1,0 +1,105 @@
+// The warps of the Hopper kernel that fill the stages.
+#pragma once
+
+#include "gemm/kernels/ptx/async_copy.cuh"
+#include "gemm/kernels/ptx/tma.cuh"
+#include "gemm/kernels/scheduler.cuh"
+#include "gemm/kernels/wgmma_stages.cuh"
+
+namespace gemm {
+
+template <class Config>
+using WgmmaScheduler =
+    TileScheduler<Config::kTileM, Config::kTileN, Config::kRowBytes / bytes_of(Config::kA)>;
+
+// This CTA's slice of an operand's tile, which it loads for all the CTAs that share the tile.
+struct SharedSlice {
+  int first_row;
+  unsigned short ranks;  // Zero if no other CTA shares it.
+
+  __device__ SharedSlice(int tile_rows, int sharers, int index, int first_rank, int rank_stride)
+      : first_row(tile_rows / sharers * index), ranks(0) {
+    for (int i = 0; sharers > 1 && i < sharers; ++i) ranks |= 1 << (first_rank + i * rank_stride);
+  }
+
+  template <class TileStorage>
+  __device__ void load(TileStorage& tile, const TensorMap& map, int k, int tile_row,
+                       unsigned long long* barrier) const {
+    if (ranks) {
+      ptx::tma_load_multicast(tile.rows[first_row], map, k, tile_row + first_row, barrier, ranks);
+    } else {
+      ptx::tma_load(tile.rows, map, k, tile_row, barrier);
+    }
+  }
+};
+
+// Run by one thread.
+template <class Config>
+__device__ __forceinline__ void load_operands(const Params& params, WgmmaStages<Config>& shared) {
+  constexpr int kTileK = Config::kRowBytes / bytes_of(Config::kA);
+  const int cluster_m = params.schedule.cluster_m, cluster_n = params.schedule.cluster_n;
+  WgmmaScheduler<Config> scheduler(params.problem, params.schedule);
+  const SharedSlice a(Config::kTileM, cluster_n, scheduler.rank_n, scheduler.rank_m, cluster_m);
+  const SharedSlice b(Config::kTileN, cluster_m, scheduler.rank_m, scheduler.rank_n * cluster_m, 1);
+
+  RingPosition<Config::kStages> ring;
+  for (Tile tile; scheduler.next(tile);) {
+#pragma unroll 1
+    for (int step = scheduler.first_step; step < scheduler.end_step; ++step, ring.advance()) {
+      auto& stage = shared.stages[ring.stage];
+      unsigned long long* full = &shared.full[ring.stage];
+      ptx::wait_for_phase(&shared.empty[ring.stage], ring.phase ^ 1);
+      ptx::arrive_expecting_bytes(full, sizeof stage);
+#pragma unroll
+      for (int plane = 0; plane < Config::kPlanes; ++plane) {
+        a.load(stage.a[plane], params.a_maps[plane], step * kTileK, tile.row, full);
+        b.load(stage.b[plane], params.b_maps[plane], step * kTileK, tile.column, full);
+      }
+      // The tile of C that will be added to comes into L2 during the last steps, 16 rows a step.
+      const int row = 16 * (scheduler.end_step - 1 - step);
+      if (Config::kBoxes > 0 && params.prefetch && row < Config::kTileM) {
+#pragma unroll 1
+        for (int column = 0; column < Config::kTileN; column += 128 / bytes_of(Config::kOut)) {
+          ptx::tma_prefetch(params.c_map, tile.column + column, tile.row + row);
+        }
+      }
+    }
+  }
+}
+
+__device__ const float kUnitScale = 1.0f;
+
+// Run by one warp for each operand. Plain copies, unlike TMA, take scales with any strides.
+template <class Config, bool kOfA>
+__device__ __forceinline__ void load_scales(const Params& params, WgmmaStages<Config>& shared,
+                                            int lane) {
+  const Problem& problem = params.problem;
+  const Scale& scale = kOfA ? problem.a.scale : problem.b.scale;
+  const int slot = kOfA ? lane : shared.b_slot(lane);
+  WgmmaScheduler<Config> scheduler(problem, params.schedule);
+
+  RingPosition<Config::kStages> ring;
+  for (Tile tile; scheduler.next(tile);) {
+    const int row = (kOfA ? tile.row : tile.column) + lane;
+    const int rows =
+        min((kOfA ? problem.m : problem.n) - row, (kOfA ? Config::kTileM : Config::kTileN) - lane);
+    const float* source = (scale.data ? scale.data : &kUnitScale) + row * scale.row_stride +
+                          scheduler.first_step * scale.block_stride;
+#pragma unroll 1
+    for (int step = scheduler.first_step; step < scheduler.end_step; ++step, ring.advance()) {
+      float* target = (kOfA ? shared.scales[ring.stage].a : shared.scales[ring.stage].b) + slot;
+      ptx::wait_for_phase(&shared.empty[ring.stage], ring.phase ^ 1);
+      // Slots of rows outside C keep stale values, which reach only sums that are never stored.
+      const float* next = source;
+#pragma unroll
+      for (int i = 0; i < (kOfA ? Config::kTileM : Config::kTileN); i += 32) {
+        if (i < rows) ptx::copy_4_async(target + i, next);
+        next += 32 * scale.row_stride;
+      }
+      ptx::arrive_after_copies(&shared.full[ring.stage]);
+      source += scale.block_stride;
+    }
+  }
+}
+
+}  // namespace gemm

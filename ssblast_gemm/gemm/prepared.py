@@ -1,0 +1,119 @@
+"""A product with its kernel loaded and its arguments filled in, ready to be queued many times."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from ssblast_gemm.gemm.catalog import SUM_SPLITS_THREADS, sum_splits_source, sum_type
+from ssblast_gemm.gemm.descriptors import GemmDesc, LaunchSpec
+from ssblast_gemm.gemm.families import FAMILIES
+from ssblast_gemm.gemm.operands import Operand, Output, Scale
+from ssblast_gemm.gemm.params import MAP_BYTES, Params
+from ssblast_gemm.gemm.plan import GemmPlan, plan_launch
+from ssblast_gemm.gemm.selection import Limits
+from ssblast_gemm.gemm.targets import Target
+from ssblast_gemm.gemm.tensor_map import encode_tensor_map
+from ssblast_gemm.runtime import Launch, load_kernel
+from ssblast_gemm.runtime.launch import DeviceContext
+
+PREFETCH = True
+
+
+class PreparedGemm(NamedTuple):
+    name: str
+    #: Takes a stream handle.
+    launch: Callable[[int], None]
+
+
+def prepare_gemm(
+    device: int,
+    target: Target,
+    spec: LaunchSpec,
+    desc: GemmDesc,
+    limits: Limits,
+    a: Operand,
+    b: Operand,
+    c: Output,
+    alpha: float,
+    beta: float,
+    overlap: bool = False,
+) -> PreparedGemm:
+    if spec.splits > 1 and not FAMILIES[spec.kernel.family].uses_clusters:
+        plan = plan_launch(spec, desc._replace(out=sum_type(desc.dtype)), target, limits)
+        launch = _split_launch(device, plan, *plan.orient(a, b, c), alpha, beta)
+    else:
+        plan = plan_launch(spec, desc, target, limits)
+        launch = _launch(device, plan, *plan.orient(a, b, c), alpha, beta, overlap)
+    return PreparedGemm(plan.source.name, launch)
+
+
+def _params(plan: GemmPlan, a: Operand, b: Operand, c: Output, alpha: float, beta: float) -> Params:
+    integers = (int(alpha), int(beta)) if c.dtype == "s32" else (0, 0)
+    params = Params()
+    params.problem = (*plan.desc[1:4], a, b, c[:3], alpha, beta, *integers)
+    params.schedule = plan.schedule
+    return params
+
+
+def _launch(
+    device: int,
+    plan: GemmPlan,
+    a: Operand,
+    b: Operand,
+    c: Output,
+    alpha: float,
+    beta: float,
+    overlap: bool,
+) -> Launch:
+    kernel = load_kernel(plan.source, device)
+    params = _params(plan, a, b, c, alpha, beta)
+    params.overlap = overlap
+    params.prefetch = PREFETCH and beta != 0
+    if maps := plan.tensor_maps(a, b, c):
+        raw = memoryview(params).cast("B")
+        with DeviceContext(device):
+            for index, desc in maps.items():
+                raw[index * MAP_BYTES : (index + 1) * MAP_BYTES] = encode_tensor_map(desc)
+    # These kernels always start early. Unless `overlap` is set, they wait before touching memory.
+    early = FAMILIES[plan.kernel.family].uses_clusters
+    return kernel.prepare(
+        params,
+        plan.grid,
+        plan.threads,
+        shared_bytes=plan.shared_bytes,
+        cluster=plan.cluster,
+        overlap=early,
+    )
+
+
+def _split_launch(
+    device: int, plan: GemmPlan, a: Operand, b: Operand, c: Output, alpha: float, beta: float
+) -> Callable[[int], None]:
+    """Two kernels: one leaves each part of K in a workspace, the other adds the parts up."""
+    desc = plan.desc
+    elements = desc.m * desc.n
+    finisher = load_kernel(sum_splits_source(desc.dtype, c.dtype, desc.block_scaled), device)
+    # Scales along K belong to the first kernel, and all others to the second.
+    factors = [x if desc.block_scaled else x._replace(scale=Scale()) for x in (a, b)]
+
+    @functools.lru_cache(maxsize=1)
+    def steps(workspace: int) -> tuple[Launch, Launch]:
+        parts = Output(workspace, desc.n, 1, desc.out)
+        params = _params(plan, a, b, c, alpha, beta)
+        params.partial_sums = workspace
+        return (
+            _launch(device, plan, factors[0], factors[1], parts, 1, 0, False),
+            finisher.prepare(params, -(-elements // SUM_SPLITS_THREADS), SUM_SPLITS_THREADS),
+        )
+
+    def launch(stream: int) -> None:
+        # torch's allocator orders the reuse of this memory after the work on its current stream.
+        workspace = torch.empty(plan.schedule.splits * elements, dtype=torch.int32, device=device)
+        for step in steps(workspace.data_ptr()):
+            step(stream)
+
+    return launch

@@ -1,0 +1,133 @@
+"""Chooses a kernel for a product by a cost model. Everything here is a function of plain data."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ssblast_gemm.gemm.catalog import family_for, kernels_for
+from ssblast_gemm.gemm.descriptors import GemmDesc, KernelDesc, LaunchSpec
+from ssblast_gemm.gemm.families.base import Family, planes
+from ssblast_gemm.gemm.operands import OPERAND_BYTES, OUTPUT_BYTES
+from ssblast_gemm.gemm.targets import Target
+
+#: Products with more rows than this gain nothing from swapping their operands.
+_SWAP_ROWS = 256
+#: The rows of C in one band of tiles: a wave of CTAs then covers about a square.
+_BAND_ROWS = 2048
+#: A cluster of more than two CTAs must fit in one GPC, which leaves about this share of SMs usable.
+_CLUSTERED_SHARE = 0.91
+
+
+class Limits(NamedTuple):
+    """What a caller rules out."""
+
+    #: Only the family's few core binaries.
+    core: bool = False
+    #: Whether split-K may keep its parts in global memory.
+    workspace: bool = False
+    #: The most SMs to use, or 0 for all.
+    sm_limit: int = 0
+
+    def sm_count(self, target: Target) -> int:
+        return min(self.sm_limit or target.sm_count, target.sm_count)
+
+
+class _Costed(NamedTuple):
+    kernel: KernelDesc
+    tile_k: int
+    #: The slower of multiplying a stage and loading it.
+    step_cycles: float
+
+
+@functools.lru_cache(maxsize=4096)
+def select(desc: GemmDesc, target: Target, limits: Limits = Limits()) -> LaunchSpec:  # noqa: B008
+    """The launch with the least estimated time."""
+    return _spec(*min(_options(desc, target, limits)))
+
+
+def ranked(desc: GemmDesc, target: Target, limits: Limits = Limits()) -> list[LaunchSpec]:  # noqa: B008
+    """Every launch worth considering, the most promising first."""
+    return [_spec(*option) for option in sorted(_options(desc, target, limits))]
+
+
+_Option = tuple[float, KernelDesc, bool, int]
+
+
+def _spec(seconds: float, kernel: KernelDesc, swapped: bool, splits: int) -> LaunchSpec:
+    swizzle = max(1, _BAND_ROWS // (kernel.tile_m * kernel.cluster_m))
+    return LaunchSpec(kernel, swapped, splits, swizzle, seconds)
+
+
+@functools.cache
+def _costed_kernels(
+    target: Target, family: Family, dtype: str, out: str, block_scaled: bool, tma: bool, core: bool
+) -> tuple[_Costed, ...]:
+    desc = GemmDesc(dtype, 0, 0, 0, out, block_scaled, tma)
+    usable = [k for k in kernels_for(target, family, dtype, block_scaled, core) if k.serves(desc)]
+    if not usable:
+        # The core kernels cannot write this C.
+        return _costed_kernels(target, family, dtype, out, block_scaled, tma, False)
+    # A tile that can be stored by TMA always is.
+    staged = {(kernel.tile_m, kernel.tile_n) for kernel in usable if kernel.boxes}
+    costed = []
+    for kernel in usable:
+        if kernel.boxes or (kernel.tile_m, kernel.tile_n) not in staged:
+            rows = kernel.tile_m / kernel.cluster_n + kernel.tile_n / kernel.cluster_m
+            load = rows * kernel.row_bytes * planes(dtype) / family.rates.load_bytes
+            multiply = family.step_cycles(kernel, dtype, block_scaled)
+            # Even hidden loads cost power, and so clock speed.
+            step = max(multiply, load) + 0.1 * min(multiply, load)
+            costed.append(_Costed(kernel, family.tile_k(kernel, dtype), step))
+    return tuple(costed)
+
+
+def _options(desc: GemmDesc, target: Target, limits: Limits) -> Iterator[_Option]:
+    family = family_for(target, desc.dtype, desc.k)
+    yield from _oriented_options(desc, False, family, target, limits)
+    if desc.m <= _SWAP_ROWS and desc.m < desc.n and not limits.core:
+        yield from _oriented_options(desc.swapped(), True, family, target, limits)
+
+
+def _oriented_options(
+    desc: GemmDesc, swapped: bool, family: Family, target: Target, limits: Limits
+) -> Iterator[_Option]:
+    dtype, m, n, k, out, block_scaled, tma, accumulates = desc
+    clock, memory_bytes, _, store_bytes, start_cycles, split_cycles = family.rates
+    sms = limits.sm_count(target)
+    element_bytes = OUTPUT_BYTES[out] * (1 + accumulates)
+    traffic = (m + n) * k * OPERAND_BYTES[dtype] * planes(dtype) + m * n * element_bytes
+    memory_cycles = traffic / (memory_bytes * target.sm_count)
+    may_split = family.uses_clusters or limits.workspace
+
+    for kernel, tile_k, step_cycles in _costed_kernels(
+        target, family, dtype, out, block_scaled, tma, limits.core
+    ):
+        _, tile_m, tile_n, _, _, _, _, boxes, cluster_m, cluster_n, max_splits = kernel
+        groups = -(-m // (tile_m * cluster_m)) * -(-n // (tile_n * cluster_n))
+        sharers = cluster_m * cluster_n
+        if sharers > sms:
+            continue
+        steps = -(-k // tile_k)
+        # Stores by TMA partly overlap the next tile; stores from registers do not.
+        store_cycles = min(tile_m, m) * min(tile_n, n) * element_bytes / store_bytes
+        tile_cycles = steps * step_cycles + store_cycles * (0.6 if boxes else 1.2) + 300
+        cycles = -(-groups // (sms // sharers)) * tile_cycles + 400 * (sharers - 1)
+        # Neither bound hides the other fully, which also ranks memory-bound kernels.
+        total = start_cycles + max(cycles, memory_cycles) + 0.1 * min(cycles, memory_cycles)
+        yield total / clock, kernel, swapped, 1
+
+        if may_split and max_splits > 1 and 2 * groups <= sms and steps >= 4:
+            for splits in _split_counts(min(max_splits, steps // 2), groups, sms, family):
+                cycles = -(-steps // splits) * step_cycles + store_cycles + split_cycles
+                cycles += tile_m * tile_n * 4 / store_bytes
+                total = start_cycles + max(cycles, memory_cycles) + 0.1 * min(cycles, memory_cycles)
+                yield total / clock, kernel, swapped, splits
+
+
+def _split_counts(most: int, tiles: int, sms: int, family: Family) -> set[int]:
+    """The most splits that still run as one wave, and half as many."""
+    usable = int(sms * _CLUSTERED_SHARE) if family.uses_clusters else sms
+    fitting = max(2, min(most, usable // tiles))
+    return {fitting, max(2, fitting // 2)}

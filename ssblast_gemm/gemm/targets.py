@@ -1,0 +1,86 @@
+"""A GPU as kernel selection sees it, and the setting that forces an older family on it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from typing import NamedTuple
+
+from ssblast_gemm.detect import DeviceInfo, describe_gpu
+from ssblast_gemm.gemm.families import FAMILIES
+
+FAMILY_SETTING = "SSBLAST_GEMM_FAMILY"
+
+# The SMs of a typical GPU of each architecture, and the KiB of shared memory that a CTA can have.
+_ARCHITECTURES = {
+    75: (68, 64),
+    80: (108, 163),
+    86: (82, 99),
+    87: (16, 163),
+    89: (128, 99),
+    90: (132, 227),
+    100: (148, 227),
+    103: (148, 227),
+    120: (170, 99),
+    121: (48, 99),
+}
+
+
+class Target(NamedTuple):
+    #: The GPU's name, under which tuning results are kept.
+    model: str
+    arch: str
+    #: A key of ``FAMILIES``.
+    family: str
+    sm_count: int
+    shared_memory: int
+
+    @property
+    def tensor_core_types(self) -> frozenset[str]:
+        """The operand types that run on tensor cores. The others run on the SIMT kernel."""
+        family = FAMILIES[self.family]
+        return family.types if family.uses_tensor_cores else frozenset()
+
+
+def forced_family() -> str:
+    """The setting's value, or an empty string."""
+    return os.environ.get(FAMILY_SETTING, "")
+
+
+def device_target(device: int) -> Target:
+    return _device_target(device, forced_family())
+
+
+@functools.cache
+def _device_target(device: int, family: str) -> Target:
+    return target_of(describe_gpu(device), family)
+
+
+def arch_target(arch: str, family: str = "") -> Target:
+    """A typical GPU of an architecture, named as in ``sm_89`` or ``sm_90a``."""
+    match = re.fullmatch(r"sm_(\d+)a?", arch)
+    if not match or int(match[1]) not in _ARCHITECTURES:
+        known = ", ".join(_typical_gpu(number).arch for number in _ARCHITECTURES)
+        raise ValueError(f"arch must be one of {known}, not {arch!r}")
+    return target_of(_typical_gpu(int(match[1])), family)
+
+
+def target_of(gpu: DeviceInfo, family: str = "") -> Target:
+    """The GPU with its newest family, or with the one named."""
+    if gpu.kernel_problem:
+        raise RuntimeError(f"the GEMM kernels cannot run on {gpu.name}: {gpu.kernel_problem}")
+    major, minor = gpu.capability
+    runnable = [name for name, known in FAMILIES.items() if known.runs_on(10 * major + minor)]
+    if family and family not in runnable:
+        raise ValueError(
+            f"{FAMILY_SETTING} must be one of {', '.join(runnable)} on {gpu.name}, not {family!r}"
+        )
+    family = family or runnable[0]
+    shared_memory = min(gpu.shared_memory, FAMILIES[family].shared_limit)
+    return Target(gpu.name, gpu.arch, family, gpu.sm_count, shared_memory)
+
+
+def _typical_gpu(number: int) -> DeviceInfo:
+    sm_count, kibibytes = _ARCHITECTURES[number]
+    return DeviceInfo(f"sm_{number}", divmod(number, 10), 0, sm_count, kibibytes * 1024)
