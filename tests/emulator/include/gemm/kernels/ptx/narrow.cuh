@@ -1,0 +1,22 @@
+#pragma once
+
+#include "emulated_type.h"
+
+namespace gemm::ptx {
+
+template <Element kElement>
+unsigned narrow_pair(float first, float second) {
+  return emulator::narrow(emulated(kElement), first) |
+         unsigned{emulator::narrow(emulated(kElement), second)} << 16;
+}
+
+template <Element kElement>
+float widen(unsigned bits) {
+  return emulator::decode(emulated(kElement), bits);
+}
+
+inline unsigned round_to_tf32(unsigned bits) {
+  return isnan(__uint_as_float(bits)) ? bits : (bits + 0x1000) & ~0x1FFF;
+}
+
+}  // namespace gemm::ptx
