@@ -8,6 +8,13 @@ from collections.abc import Callable, Sequence
 import torch
 
 _MAX_REPEATS = 200
+_COLD_BYTES = 128 << 20
+_MAX_COPIES = 8
+
+
+def cold_copies(operand_bytes: int) -> int:
+    """How many sets of operands to use in rotation, so as not to time the L2 cache."""
+    return min(-(-_COLD_BYTES // max(operand_bytes, 1)), _MAX_COPIES)
 
 
 def _seconds(work: Callable[[], object], repeats: int) -> float:
@@ -36,3 +43,22 @@ def time_in_turns(
         for index in reversed(order) if turn % 2 else order:
             samples[index].append(_seconds(works[index], repeats[index]))
     return [statistics.median(sample) for sample in samples]
+
+
+def as_graph(calls: Sequence[Callable[[], object]]) -> Callable[[], None]:
+    """The calls as one CUDA graph, whose replay leaves the host's share of their time out."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        # Compiling, tuning and cuBLAS's set-up must not happen during the capture.
+        for call in dict.fromkeys(calls):
+            call()
+        graph.capture_begin()
+        try:
+            for call in calls:
+                call()
+        finally:
+            graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+    return graph.replay

@@ -21,6 +21,8 @@ from ssblast_gemm.gemm.operands import (
 from ssblast_gemm.gemm.prepared import prepare_gemm
 from ssblast_gemm.gemm.selection import Limits
 from ssblast_gemm.gemm.targets import Target
+from ssblast_gemm.gemm.timing import cold_copies
+from ssblast_gemm.runtime import current_stream
 
 TORCH_TYPES = {
     "f16": torch.float16,
@@ -33,9 +35,6 @@ TORCH_TYPES = {
     "f32": torch.float32,
     "s32": torch.int32,
 }
-#: Operands are used in rotation until they add up to this, or a timing would measure the L2 cache.
-_COLD_BYTES = 128 << 20
-_MAX_COPIES = 8
 _LIMITS = Limits(workspace=True)
 
 
@@ -76,7 +75,7 @@ class Trial:
                 _Matrix(desc, desc.m, a_type, self._device),
                 _Matrix(desc, desc.n, b_type, self._device),
             )
-            for _ in range(min(-(-_COLD_BYTES // operand_bytes), _MAX_COPIES))
+            for _ in range(cold_copies(operand_bytes))
         ]
         self._c = torch.zeros((desc.m, desc.n), dtype=TORCH_TYPES[desc.out], device=self._device)
 
@@ -93,8 +92,7 @@ class Trial:
                 for a, b in self._pairs
             ]
         )
-        stream = torch.cuda.current_stream(self._device).cuda_stream
-        return lambda: next(launches).launch(stream)
+        return lambda: next(launches).launch(current_stream(index))
 
     def correct(self, specs: list[LaunchSpec]) -> list[LaunchSpec]:
         """Those that get every element exactly right on operands of -1, 0 and 1."""
@@ -117,7 +115,7 @@ class Trial:
                 if plane is None:
                     continue
                 if self._desc.dtype in INTEGER_TYPES:
-                    plane.random_(generator=self._generator)
+                    plane.view(torch.uint8).random_(generator=self._generator)
                 else:
                     plane.copy_(self._scratch_like(plane).normal_(generator=self._generator))
 

@@ -1,0 +1,143 @@
+"""Times gemm() beside cuBLAS and prints Markdown tables: python -m benchmarks.gemm
+
+A ratio is cuBLAS's time over ours, so above 1 is faster. Shapes are tuned as on first use unless
+SSBLAST_GEMM_TUNE=0.
+"""
+
+import argparse
+import os
+import statistics
+import time
+from unittest import mock
+
+import torch
+
+from ssblast_gemm.gemm import gemm
+from ssblast_gemm.gemm.comparison import compare_with_cublas
+from ssblast_gemm.gemm.samples import random_problem
+from ssblast_gemm.gemm.targets import FAMILY_SETTING
+
+FORMATS = ("bf16", "f16", "tf32", "e4m3", "s8")
+BLOCK_SCALED_FORMATS = ("nvfp4", "mxfp8", "mxfp4")
+LARGE = ((4096, 4096, 4096), (8192, 8192, 8192))
+# N and K are multiples of 16, without which cuBLAS has no 8-bit product to compare with.
+SWEEP = (
+    # Square
+    (1024, 1024, 1024),
+    (2048, 2048, 2048),
+    (3072, 3072, 3072),
+    (6144, 6144, 6144),
+    # Skinny
+    (1, 4096, 4096),
+    (1, 14336, 4096),
+    (8, 8192, 8192),
+    (16, 4096, 14336),
+    (32, 4096, 4096),
+    (64, 8192, 8192),
+    (128, 4096, 4096),
+    (256, 8192, 8192),
+    # Short K
+    (8192, 8192, 128),
+    (8192, 8192, 256),
+    (4096, 4096, 512),
+    (16384, 4096, 1024),
+    # Ragged
+    (1000, 1008, 1008),
+    (777, 3088, 1552),
+    (3000, 5008, 2000),
+    (4097, 4112, 4112),
+)
+
+
+def product(sample, out):
+    gemm(**sample.arguments, out=out)
+
+
+def compare(name, shape):
+    """Our TFLOP/s, and the ratio to cuBLAS or None."""
+    result = compare_with_cublas(name, *shape, product)
+    m, n, k = shape
+    ratio = result.cublas_seconds and result.cublas_seconds / result.seconds
+    return 2 * m * n * k / result.seconds / 1e12, ratio
+
+
+def print_row(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def print_table(title, names, shapes):
+    """Prints a row for each shape, and returns each format's ratios."""
+    print(f"\n### {title}\n")
+    print_row("M × N × K", *names)
+    print_row(*["---"] * (1 + len(names)))
+    ratios = {name: [] for name in names}
+    for shape in shapes:
+        cells = []
+        for name in names:
+            rate, ratio = compare(name, shape)
+            cells.append(f"{'-' if ratio is None else f'{ratio:.2f}'} ({rate:.{int(rate < 100)}f})")
+            if ratio is not None:
+                ratios[name].append(ratio)
+        print_row(" × ".join(map(str, shape)), *cells)
+    return ratios
+
+
+def large(names):
+    print_table("Large products: ratio (TFLOP/s)", names, LARGE)
+
+
+def sweep(names):
+    ratios = print_table("Other shapes: ratio (TFLOP/s)", names, SWEEP)
+    for label, summary in (("geometric mean", statistics.geometric_mean), ("least", min)):
+        print_row(
+            label, *(f"{summary(ratios[name]):.2f}" if ratios[name] else "-" for name in names)
+        )
+
+
+def block_scaled(_):
+    print_table("Block-scaled formats, against bf16 cuBLAS", BLOCK_SCALED_FORMATS, LARGE[1:])
+
+
+def mma_sync(_):
+    with mock.patch.dict(os.environ, {FAMILY_SETTING: "ampere"}):
+        print_table("The mma.sync kernel", ["f16"], LARGE[1:])
+
+
+def host_time(_):
+    sample = random_problem("bf16", 128, 128, 128)
+    out = gemm(sample.a, sample.b)
+    print("\n### Host time of a warm call\n")
+    print_row("call", "µs")
+    print_row("---", "---")
+    for label, call in (
+        ("`gemm(a, b)`", lambda: gemm(sample.a, sample.b)),
+        ("`gemm(a, b, out=out)`", lambda: gemm(sample.a, sample.b, out=out)),
+        ("`torch.mm(a, b.T)`", lambda: torch.mm(sample.a, sample.b.T)),
+    ):
+        batches = []
+        for _ in range(9):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(200):
+                call()
+            batches.append((time.perf_counter() - start) / 200)
+        print_row(label, f"{statistics.median(batches) * 1e6:.1f}")
+
+
+PARTS = {part.__name__: part for part in (large, block_scaled, mma_sync, host_time, sweep)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition(":")[0])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.exit(1, "this benchmark needs an NVIDIA GPU\n")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    for part in arguments.parts:
+        PARTS[part](arguments.formats)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""The kernels' own source, run on the CPU: one case for each path through it."""
+
+import pytest
+
+from ssblast_gemm.gemm.catalog import family_for, kernels_for
+from ssblast_gemm.gemm.descriptors import LaunchSpec
+from ssblast_gemm.gemm.targets import FAMILY_SETTING, device_target
+from tests.emulator import emulated_gpu
+from tests.gemm.backend.products import Product
+
+pytestmark = pytest.mark.timeout(120, method="thread")
+
+BLOCKS = {"scales": ("block", "block by row")}
+
+
+def launches(product, tile, swapped=False):
+    """Each cluster shape of the tile's kernel, whole and with K split."""
+    desc = product.desc.swapped() if swapped else product.desc
+    target = device_target(0)
+    kernels = kernels_for(target, family_for(target, desc.dtype), desc.dtype, desc.block_scaled)
+    fitting = [k for k in kernels if (k.tile_m, k.tile_n) == tile and k.serves(desc)]
+    for kernel in fitting:
+        if kernel.boxes == fitting[0].boxes:
+            yield LaunchSpec(kernel, swapped, swizzle=2)
+            if kernel.max_splits > 1:
+                yield LaunchSpec(kernel, swapped, splits=3)
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "tile", "options"),
+    [
+        ("sm_90a", "bf16", (128, 256), {"out": "bf16", "scales": ("row", "row")}),
+        ("sm_90a", "f16x2", (128, 128), {"alpha": -1, "beta": 1}),
+        ("sm_90a", "e4m3", (192, 128), {"beta": 1, **BLOCKS}),
+        ("sm_90a", "s8", (64, 64), {"alpha": 3, "beta": 2, "layout": "unaligned"}),
+        ("sm_89", "e4m3xe5m2", (128, 128), BLOCKS),
+        ("sm_80", "f16x2", (64, 64), {"beta": 2, "layout": "transposed"}),
+        ("sm_80", "tf32", (128, 256), {"out": "f16", "scales": ("one", "row")}),
+        ("sm_75", "e4m3", (64, 64), BLOCKS),
+        ("sm_75", "u8", (128, 128), {"beta": 1}),
+        ("sm_75", "bf16", (64, 64), {"scales": ("row", None)}),
+    ],
+)
+def test_tilings(arch, dtype, tile, options):
+    with emulated_gpu(arch):
+        product = Product("cpu", dtype, 270, 264, 390, **options)
+        specs = list(launches(product, tile))
+        assert specs
+        for spec in specs:
+            product.check(spec, sm_limit=2)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_swapped_operands(arch):
+    with emulated_gpu(arch):
+        product = Product("cpu", "e4m3xe5m2", 5, 150, 400, beta=2, scales=("row", "one"))
+        names = {product.check(spec) for spec in launches(product, (64, 16), swapped=True)}
+    assert len(names) == 1
+    assert "e5m2xe4m3" in names.pop()
+
+
+def test_k_of_zero_scales_c():
+    with emulated_gpu():
+        assert Product("cpu", "bf16", 9, 70, 0, beta=3).check().startswith("simt")
+
+
+def test_the_setting_forces_a_family(monkeypatch):
+    with emulated_gpu() as gpu:
+        product = Product("cpu", "f16x2", 64, 64, 64, beta=1)
+        names = [product.check(core=True)]
+        monkeypatch.setenv(FAMILY_SETTING, "ampere")
+        names.append(product.check(core=True))
+    assert names == gpu.launched
+    assert [name.split("_f16x2")[0] for name in names] == ["wgmma", "mma_sm80"]
