@@ -64,7 +64,7 @@ def pack_codes(codes: torch.Tensor, bits: int) -> torch.Tensor:
     """Rows of codes as dense bytes, the first code in the low bits, zeros after the last."""
     if bits == 8:
         return codes
-    rows, k = codes.shape
+    k = codes.shape[1]
     padded = pad(codes, (0, -k % 4))
     first, second, third, fourth = (padded[:, i::4] for i in range(4))
     if bits == 4:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 
@@ -45,8 +46,15 @@ STORAGE = {
     "e5m2": torch.float8_e5m2,
     **dict.fromkeys(PACKED_ELEMENTS, torch.uint8),
 }
+# The back end's names for the types of results, and of what is quantized.
+TYPE_NAMES = {
+    torch.float32: "f32",
+    torch.bfloat16: "bf16",
+    torch.float16: "f16",
+    torch.int32: "s32",
+}
 SCALE_STORAGE = {"ue4m3": torch.float8_e4m3fn, "ue8m0": torch.float8_e8m0fnu}
-SCALE_BLOCK = {"ue4m3": 16, "ue8m0": 32}
+_VALUES_PER_SCALE = {"ue4m3": 16, "ue8m0": 32}
 
 # The blocked scale layout is made of tiles of this many rows and scales per row.
 SCALE_TILE_ROWS = 128
@@ -106,7 +114,7 @@ def _dense(a: str, b: str | None = None, *, out: torch.dtype = torch.float32) ->
 def _block_scaled(name: str, element: str, scale: str) -> Format:
     stored = torch.float4_e2m1fn_x2 if element == "e2m1" else STORAGE[element]
     public = ("smm", stored, stored, element_bits(element), torch.bfloat16, SCALE_STORAGE[scale])
-    return Format(*public, name, element, element, scale, SCALE_BLOCK[scale])
+    return Format(*public, name, element, element, scale, _VALUES_PER_SCALE[scale])
 
 
 DTYPES: dict[str, Format] = {
@@ -158,8 +166,9 @@ def dtype_name(
     if sfa is not None:
         return _block_scaled_name(a_dtype, _dtype_of(sfa, "sfa"), atype, btype)
     if sftype is not None:
-        element = "e2m1" if a_dtype == torch.float4_e2m1fn_x2 else _ELEMENT_OF_DTYPE.get(a_dtype)  # type: ignore[arg-type]
-        return _block_scaled_name_of_elements(atype or element, btype, sftype)
+        if atype is None and a_dtype is not None:
+            atype = "e2m1" if a_dtype == torch.float4_e2m1fn_x2 else _element_of(a_dtype, "a")
+        return _block_scaled_name_of_elements(atype, btype, sftype)
     if a_dtype is not None:
         atype = atype or _element_of(a_dtype, "a")
         if btype is None and b_dtype is not None and b_dtype != a_dtype:
@@ -172,6 +181,16 @@ def dtype_name(
     return name
 
 
+def torch_dtype_of(dtype: Any, argument: str) -> torch.dtype:
+    """A torch, NumPy, CuPy or ml_dtypes type as torch's. They all use the same names."""
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    found = getattr(torch, np.dtype(dtype).name, None)
+    if not isinstance(found, torch.dtype):
+        raise TypeError(f"{argument} has dtype {dtype}, which no format uses")
+    return found
+
+
 def _dtype_of(array: Any, argument: str) -> torch.dtype | None:
     if array is None:
         return None
@@ -180,11 +199,7 @@ def _dtype_of(array: Any, argument: str) -> torch.dtype | None:
         raise TypeError(
             f"{argument} must be a torch, CuPy or NumPy array, not {type(array).__name__}"
         )
-    # NumPy, CuPy and ml_dtypes call their types what torch calls them.
-    found = dtype if isinstance(dtype, torch.dtype) else getattr(torch, dtype.name, None)
-    if not isinstance(found, torch.dtype):
-        raise TypeError(f"{argument} has dtype {dtype}, which no format uses")
-    return found
+    return torch_dtype_of(dtype, argument)
 
 
 def _element_of(dtype: torch.dtype, argument: str) -> str:

@@ -2,31 +2,196 @@
 
 from __future__ import annotations
 
+import operator
+from typing import Any
+
 import torch
+from torch import Tensor
 
-from ssblast_gemm.gemm import encoding
-from ssblast_gemm.gemm.formats import BLOCK_SCALED, SMALL_FLOATS
+from ssblast_gemm.gemm import conversion, encoding
+from ssblast_gemm.gemm.arrays import as_kind, as_tensor
+from ssblast_gemm.gemm.conversion import DecodeJob, Rows
+from ssblast_gemm.gemm.formats import (
+    BLOCK_SCALED,
+    DTYPES,
+    PACKED_ELEMENTS,
+    TYPE_NAMES,
+    Format,
+    ceil_div,
+)
+from ssblast_gemm.gemm.validation import FLOAT_OUTPUTS, ShapeError
+from ssblast_gemm.runtime.arrays import array_kind, on_stream_of
+
+_SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def quantize(x: torch.Tensor, name: str) -> tuple[torch.Tensor, torch.Tensor]:
-    entry = BLOCK_SCALED[name]
+def quantize(x: Any, name: str) -> tuple[Any, Any]:
+    """Round (rows, K) values to "nvfp4", "mxfp8" or "mxfp4".
+
+    A block that holds NaN or Inf, or for nvfp4 a magnitude over 2784, gets a NaN scale.
+
+    Returns:
+        The operand, and its (rows, ceil(K / block)) scales. `gemm` takes `to_blocked(scales)`.
+    """
+    entry = _block_scaled_format(name)
     assert entry.sf is not None
-    packed, scales = encoding.quantize_blocks(x.detach().float(), entry)
-    return packed.view(entry.a), scales.view(entry.sf)
+    with on_stream_of(x):
+        packed, scales = _encoded(_real_matrix(x), name)
+        kind = array_kind(x)
+        return as_kind(packed.view(entry.a), kind), as_kind(scales.view(entry.sf), kind)
 
 
-def dequantize(packed: torch.Tensor, scales: torch.Tensor, name: str) -> torch.Tensor:
-    stored = packed.view(torch.uint8), scales.view(torch.uint8)
-    return encoding.dequantize_blocks(*stored, BLOCK_SCALED[name], torch.float32)
+def dequantize(packed: Any, scales: Any, name: str) -> Any:
+    """The float32 values of what `quantize` returned."""
+    entry = _block_scaled_format(name)
+    with on_stream_of(packed):
+        codes = _typed_matrix(packed, "packed", entry.a)
+        k = entry.k_of(codes.shape[1])
+        expected = codes.shape[0], ceil_div(k, entry.block)
+        factors = as_tensor(scales, "scales")
+        if factors.dtype is not entry.sf:
+            raise TypeError(f"for {name}, scales must be {entry.sf}, not {factors.dtype}")
+        if factors.shape != expected:
+            raise ShapeError(
+                f"scales must have shape {expected}, not blocked; they have {tuple(factors.shape)}"
+            )
+        if factors.device != codes.device:
+            raise ValueError(f"packed is on {codes.device} but scales is on {factors.device}")
+        values = _decoded(codes.view(torch.uint8), factors.view(torch.uint8), name, k)
+        return as_kind(values, array_kind(packed))
 
 
-def pack(x: torch.Tensor, elem: str) -> torch.Tensor:
-    return encoding.pack_codes(encoding.encode(x.detach().float(), elem), SMALL_FLOATS[elem].bits)
+def pack(x: Any, elem: str) -> Any:
+    """Round (rows, K) values to "e3m2", "e2m3" or "e2m1", and pack each row densely in uint8.
+
+    Rounding is to nearest, ties to even, and saturates. These types have no NaN: it becomes 0.
+    """
+    _packed_format(elem)
+    with on_stream_of(x):
+        return as_kind(_encoded(_real_matrix(x), elem)[0], array_kind(x))
 
 
-def unpack(packed: torch.Tensor, elem: str, k: int) -> torch.Tensor:
-    return encoding.decode(encoding.unpack_codes(packed, SMALL_FLOATS[elem].bits, k), elem)
+def unpack(packed: Any, elem: str, k: int) -> Any:
+    """The first `k` values of each row that `pack` wrote, in float32."""
+    entry = _packed_format(elem)
+    with on_stream_of(packed):
+        codes = _matrix(packed, "packed")
+        if codes.dtype is torch.float4_e2m1fn_x2 and elem == "e2m1":
+            codes = codes.view(torch.uint8)
+        codes = _typed_matrix(codes, "packed", torch.uint8)
+        k, most = operator.index(k), entry.k_of(codes.shape[1])
+        if not 0 <= k <= most:
+            raise ValueError(f"k must be from 0 to {most}, which a row of packed holds, not {k}")
+        return as_kind(_decoded(codes, None, elem, k), array_kind(packed))
 
 
-def to_blocked(scales: torch.Tensor) -> torch.Tensor:
-    return encoding.block_scales(scales.view(torch.uint8)).view(scales.dtype)
+def to_blocked(scales: Any) -> Any:
+    """(rows, K / block) scales in the flat 128x4 blocked layout that `gemm` and cuBLAS take.
+
+    Rows are padded to a multiple of 128 and columns to a multiple of 4, with zero bytes.
+    """
+    with on_stream_of(scales):
+        matrix = _matrix(scales, "scales")
+        bits = matrix.view(_SAME_SIZE_INTEGER[matrix.element_size()])
+        return as_kind(encoding.block_scales(bits).view(matrix.dtype), array_kind(scales))
+
+
+def _block_scaled_format(name: str) -> Format:
+    if name not in BLOCK_SCALED:
+        raise ValueError(f"name must be one of {', '.join(BLOCK_SCALED)}, not {name!r}")
+    return BLOCK_SCALED[name]
+
+
+def _packed_format(elem: str) -> Format:
+    if elem not in PACKED_ELEMENTS:
+        raise ValueError(f"elem must be one of {', '.join(PACKED_ELEMENTS)}, not {elem!r}")
+    return DTYPES[elem]
+
+
+def _matrix(array: Any, argument: str) -> Tensor:
+    matrix = as_tensor(array, argument)
+    if matrix.ndim != 2:
+        raise ShapeError(f"{argument} must be 2-D, but its shape is {tuple(matrix.shape)}")
+    return matrix.detach()
+
+
+def _typed_matrix(array: Any, argument: str, dtype: torch.dtype) -> Tensor:
+    matrix = _matrix(array, argument)
+    if matrix.dtype is not dtype:
+        raise TypeError(f"{argument} must be {dtype}, not {matrix.dtype}")
+    return matrix
+
+
+def _real_matrix(x: Any) -> Tensor:
+    matrix = _matrix(x, "x")
+    if matrix.is_complex() or matrix.dtype is torch.float4_e2m1fn_x2:
+        raise TypeError(f"x must hold one real value in each element, but is {matrix.dtype}")
+    return matrix if matrix.dtype in FLOAT_OUTPUTS else matrix.float()
+
+
+def _encoded(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
+    if torch.compiler.is_compiling():
+        return _encode_operator(values, name)
+    return _encode(values, name)
+
+
+def _decoded(codes: Tensor, scales: Tensor | None, name: str, k: int) -> Tensor:
+    if torch.compiler.is_compiling():
+        return _decode_operator(codes, scales, name, k)
+    return _decode(codes, scales, name, k)
+
+
+def _empty_codes(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
+    entry, (rows, k) = DTYPES[name], values.shape
+    scales_per_row = ceil_div(k, entry.block) if entry.block else 0
+    return (
+        values.new_empty((rows, entry.columns(k)), dtype=torch.uint8),
+        values.new_empty((rows, scales_per_row), dtype=torch.uint8),
+    )
+
+
+def _empty_values(codes: Tensor, scales: Tensor | None, name: str, k: int) -> Tensor:
+    return codes.new_empty((codes.shape[0], k), dtype=torch.float32)
+
+
+def _encode(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
+    """The packed bytes and the scale bytes, of which an unscaled format has no columns."""
+    entry = DTYPES[name]
+    codes, scales = _empty_codes(values, name)
+    if values.is_cuda:
+        device = values.get_device()
+        values = conversion.with_contiguous_columns(device, values)
+        input_type = TYPE_NAMES[values.dtype]
+        conversion.encode(device, entry, input_type, values, Rows.of(codes), Rows.of(scales))
+    elif entry.block:
+        for target, source in zip(
+            (codes, scales), encoding.quantize_blocks(values.float(), entry), strict=True
+        ):
+            target.copy_(source)
+    else:
+        codes.copy_(encoding.pack_codes(encoding.encode(values.float(), name), entry.bits))
+    return codes, scales
+
+
+def _decode(codes: Tensor, scales: Tensor | None, name: str, k: int) -> Tensor:
+    entry = DTYPES[name]
+    if not codes.is_cuda:
+        if scales is None:
+            return encoding.decode(encoding.unpack_codes(codes, entry.bits, k), name).contiguous()
+        return encoding.dequantize_blocks(codes, scales, entry, torch.float32).contiguous()
+    device, values = codes.get_device(), _empty_values(codes, scales, name, k)
+    codes = conversion.with_contiguous_columns(device, codes)
+    scale_rows = Rows()
+    if scales is not None:
+        scales = conversion.with_contiguous_columns(device, scales)
+        scale_rows = Rows.of(scales)
+    job = DecodeJob(Rows.of(codes), Rows.of(values), scale_rows, codes.shape[0])
+    conversion.decode(device, entry, "f32", job, DecodeJob())
+    return values
+
+
+# What torch.compile records. Eager calls go around the dispatcher, which is slow.
+_encode_operator = torch.library.custom_op("ssblast_gemm::encode", _encode, mutates_args=())
+_decode_operator = torch.library.custom_op("ssblast_gemm::decode", _decode, mutates_args=())
+_encode_operator.register_fake(_empty_codes)
+_decode_operator.register_fake(_empty_values)

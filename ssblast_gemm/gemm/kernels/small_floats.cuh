@@ -37,6 +37,12 @@ struct SmallFloat {
     return sign | __float_as_uint(rounded * kToCodeBias) >> kDroppedBits;
   }
 
+  // For a value that this type holds, or a NaN.
+  __device__ static unsigned encode_exact(float value) {
+    const unsigned bits = __float_as_uint(value * kToCodeBias);
+    return ((bits >> (32 - kBits)) & kSignBit) | ((bits >> kDroppedBits) & (kSignBit - 1));
+  }
+
   // The code is in the low kBits; higher bits are ignored.
   __device__ static float decode(unsigned code) {
     const unsigned magnitude = code & (kSignBit - 1);
@@ -58,6 +64,7 @@ struct SmallFloat {
   static constexpr float kFromCodeBias = power_of_two(127 - kBias);
 };
 
+using Float16 = SmallFloat<5, 10, 0x7BFF>;
 using E4M3 = SmallFloat<4, 3, 0x7E>;
 using E5M2 = SmallFloat<5, 2, 0x7B>;
 using E3M2 = SmallFloat<3, 2, 0x1F>;

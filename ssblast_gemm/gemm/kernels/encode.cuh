@@ -1,0 +1,74 @@
+// float32, bfloat16 or float16 rows to small floats, with or without block scales.
+#pragma once
+
+#include "gemm/kernels/fragment.cuh"
+#include "gemm/kernels/small_floats.cuh"
+
+namespace conversion {
+
+struct EncodeParams {
+  Rows values;
+  Rows codes;
+  Rows scales;  // one byte for each block, not in the blocked layout
+  long long rows;
+  long long fragments_per_row;  // of 16 values, covering whole scale blocks
+};
+
+struct FromFloat32 {
+  static constexpr int kBits = 32;
+  __device__ static float value(unsigned bits) { return __uint_as_float(bits); }
+};
+
+struct FromBfloat16 {
+  static constexpr int kBits = 16;
+  __device__ static float value(unsigned bits) { return __uint_as_float(bits << 16); }
+};
+
+struct FromFloat16 {
+  static constexpr int kBits = 16;
+  __device__ static float value(unsigned bits) { return small_floats::Float16::decode(bits); }
+};
+
+template <class Input, class Element, class Scale>
+__device__ void encode_rows(const EncodeParams& params) {
+  constexpr int kValues = 16;
+  const long long thread = static_cast<long long>(blockIdx.x) * kThreads + threadIdx.x;
+  const long long row = thread / params.fragments_per_row;
+  const long long index = thread - row * params.fragments_per_row;
+  const bool inside = row < params.rows;  // the others stay for the shuffle
+
+  Fragment<kValues, Input::kBits> input;
+  if (inside) input.load(params.values, row, index);
+  float values[kValues];
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) values[i] = Input::value(input.get(i));
+
+  Fragment<kValues, Element::kBits> codes;
+  if constexpr (Scale::kBlock == 0) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      codes.set(i, values[i] == values[i] ? Element::encode(values[i]) : 0);
+    }
+  } else {
+    // Compared as integers, so that a NaN is the largest.
+    unsigned largest = 0;
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      largest = max(largest, __float_as_uint(values[i]) & 0x7FFFFFFFu);
+    }
+    constexpr int kThreadsPerBlock = Scale::kBlock / kValues;
+    if constexpr (kThreadsPerBlock == 2) {
+      largest = max(largest, __shfl_xor_sync(0xFFFFFFFFu, largest, 1));
+    }
+    const small_floats::BlockQuantizer<Element, Scale> quantizer(__uint_as_float(largest));
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) codes.set(i, quantizer.encode(values[i]));
+    if (inside && index % kThreadsPerBlock == 0) {
+      params.scales.address[row * params.scales.pitch + index / kThreadsPerBlock] =
+          quantizer.scale_code();
+    }
+  }
+  if (inside) codes.store(params.codes, row, index);
+}
+
+}  // namespace conversion

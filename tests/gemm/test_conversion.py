@@ -1,0 +1,131 @@
+"""The conversion kernels and the GPU path of gemm(), run on the emulator and compiled by NVRTC."""
+
+import pytest
+import torch
+
+from ssblast_gemm.gemm import DTYPES, conversion, dequantize, dispatch, pack, quantize, unpack
+from ssblast_gemm.gemm.conversion import DecodeJob, Rows
+from ssblast_gemm.gemm.formats import TYPE_NAMES
+from ssblast_gemm.gemm.precompile import sources_to_prebuild
+from ssblast_gemm.gemm.samples import random_problem
+from ssblast_gemm.gemm.targets import arch_target
+from ssblast_gemm.gemm.validation import check_product
+from ssblast_gemm.gemm.widening import feed_for
+from ssblast_gemm.runtime import build_cubin
+from tests.emulator import emulated_gpu
+
+GUARD = 0x5A
+
+
+def guarded(rows, columns, margin):
+    """A view of bytes, and a check that nothing around it has changed."""
+    arena = torch.full((rows + 2, columns + 2 * margin), GUARD, dtype=torch.uint8)
+    view = arena[1:-1, margin : margin + columns]
+
+    def is_intact():
+        view.fill_(GUARD)
+        return bool((arena == GUARD).all())
+
+    return view, is_intact
+
+
+def same_values(found, expected):
+    return torch.allclose(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("nvfp4", torch.float32),
+        ("mxfp8", torch.bfloat16),
+        ("mxfp4", torch.float16),
+        ("e3m2", torch.float32),
+    ],
+)
+def test_the_kernels_give_the_bits_of_their_twins(name, dtype):
+    entry, generator = DTYPES[name], torch.Generator().manual_seed(0)
+    with emulated_gpu("sm_75"):
+        for k, margin in [(256, 16), (77, 3)]:
+            sizes = torch.randint(-16, 10, (37, 1), generator=generator).float().exp2()
+            steps = torch.randint(-48, 49, (37, k), generator=generator)  # many of them ties
+            values = (steps * sizes / 8).to(dtype)
+            values[:4, 5] = torch.tensor([torch.nan, -torch.inf, 1e-40, 3000])
+            values[4] = 0
+            if entry.block:
+                expected, expected_scales = quantize(values, name)
+                restored = dequantize(expected, expected_scales, name)[:, :k]
+            else:
+                expected, expected_scales = pack(values, name), torch.empty(37, 0).byte()
+                restored = unpack(expected, name, k)
+
+            codes, codes_intact = guarded(*expected.shape, margin)
+            scales, scales_intact = guarded(*expected_scales.shape, margin)
+            conversion.encode(0, entry, TYPE_NAMES[dtype], values, Rows.of(codes), Rows.of(scales))
+            assert torch.equal(codes, expected.view(torch.uint8))
+            assert torch.equal(scales, expected_scales.view(torch.uint8))
+
+            decoded, decoded_intact = guarded(37, 4 * k, 4 * margin)
+            job = DecodeJob(Rows.of(codes), Rows.of(decoded), Rows.of(scales), 37)
+            conversion.decode(0, entry, "f32", job, DecodeJob())
+            assert same_values(decoded.view(torch.float32), restored)
+            assert codes_intact() and scales_intact() and decoded_intact()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int32])
+def test_align_copies_any_view_and_pads_it_with_zeros(dtype):
+    big = torch.randint(1, 100, (150, 290), dtype=dtype)
+    with emulated_gpu("sm_75"):
+        for view in [big[1:, 1:], big.T, big[::2, ::3], big[:1].expand(5, 290)]:
+            rows, columns = view.shape
+            copy, is_intact = guarded(rows, 304 * dtype.itemsize, 16)
+            conversion.align(0, view, Rows.of(copy))
+            assert torch.equal(copy.view(dtype)[:, :columns], view)
+            assert not copy.view(dtype)[:, columns:].any() and is_intact()
+
+
+@pytest.mark.parametrize(
+    ("name", "arch", "widened_to"),
+    [
+        ("e2m3", "sm_90a", "e4m3"),
+        ("mxfp8", "sm_90a", "bf16"),
+        ("nvfp4", "sm_75", "f16"),
+        ("f16", "sm_90a", None),
+    ],
+)
+def test_operands_are_widened_or_aligned_on_their_way_to_the_kernel(name, arch, widened_to):
+    sample = random_problem(name, 131, 40, 140, "cpu", integers=True)
+    transposed = sample.b.view(torch.uint8 if widened_to else torch.int16).T.contiguous().T
+    options = {"scale_a": torch.arange(131.0), "scale_b": torch.tensor([0.5])}
+    out = torch.full((131, 40), torch.nan)
+    arguments = sample.arguments | {"b": transposed.view(sample.b.dtype), "out": out}
+    with emulated_gpu(arch) as gpu:
+        kernel = dispatch.multiply(check_product(**arguments, **options), out, 0, tune=False)
+    assert sample.error_ratio(out, **options) == 0
+    assert f"_{widened_to or name}_" in kernel
+    assert (f"decode_{name}_to_{widened_to}" in gpu.launched) == bool(widened_to)
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120"])
+def test_formats_stay_on_tensor_cores_wherever_an_exact_type_has_them(arch):
+    target = arch_target(arch)
+    on_simt = {
+        name
+        for name, entry in DTYPES.items()
+        if feed_for(entry, 96, target).dtype not in target.tensor_core_types
+    }
+    assert on_simt == ({"bf16", "tf32", "mxfp8", "mxfp4"} if arch == "sm_75" else set())
+
+
+def test_prebuild_covers_conversions_and_what_they_feed():
+    names = [source.name for source in sources_to_prebuild(arch_target("sm_90a"), ["smm"])]
+    assert "decode_nvfp4_to_bf16" in names and "encode_f16_to_mxfp8" in names
+    assert any(name.startswith("wgmma_bf16_bf16_") for name in names)
+    assert not any(name.startswith("wgmma_s8_") for name in names)
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize("arch", ["sm_75", "sm_100a"])
+def test_every_conversion_compiles_without_local_memory(arch):
+    for source in conversion.all_sources(arch_target(arch)):
+        _, log = build_cubin(source, arch, "--ptxas-options=-v")
+        assert " 0 bytes stack frame" in log and "warning" not in log, log

@@ -1,0 +1,253 @@
+"""What gemm() accepts: views, other array types, streams, graphs; and what it refuses."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+from ssblast_gemm.gemm import DTYPES, gemm, quantize, to_blocked
+from ssblast_gemm.gemm.samples import random_problem
+
+pytestmark = pytest.mark.timeout(120)
+
+SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def awkward_views(tensor):
+    """Copies of `tensor` that are unaligned, transposed, padded or strided, amid NaN bits."""
+    rows, columns = tensor.shape
+    bits = tensor.view(SAME_SIZE_INTEGER[tensor.element_size()])
+
+    def room(*shape):
+        return bits.new_zeros(shape).bitwise_not()
+
+    views = [
+        room(rows * columns + 1)[1:].reshape(rows, columns),
+        room(columns, rows).T,
+        room(rows, columns + 3)[:, :columns],
+        room(rows, 256)[:, :columns],
+        room(2 * rows, 3 * columns)[::2, ::3],
+    ]
+    return [view.copy_(bits).view(tensor.dtype) for view in views]
+
+
+@pytest.mark.parametrize("name", ["f16", "tf32", "s8", "e4m3", "e3m2", "nvfp4", "mxfp8"])
+@pytest.mark.parametrize("k", [64, 204])
+def test_views_give_what_aligned_copies_give(device, name, k):
+    sample = random_problem(name, 64, 70, k, device, integers=True)
+    views = zip(awkward_views(sample.a), reversed(awkward_views(sample.b)), strict=True)
+    for a, b in views:
+        assert sample.error_ratio(gemm(**sample.arguments | {"a": a, "b": b})) == 0, a.stride()
+
+
+def test_broadcast_and_lazily_negated_operands(device):
+    row = torch.arange(32.0, device=device)
+    negated = torch.complex(row, row).reshape(1, 32).conj().imag
+    column = row.reshape(32, 1).expand(32, 32)
+    for a in [row.expand(5, 32), column, negated, row.unfold(0, 8, 4)]:
+        b = torch.ones(3, a.shape[1], device=device)
+        assert torch.equal(gemm(a, b).double(), a.double() @ b.double().T)
+    ones = torch.ones(32, 8, device=device)
+    assert torch.equal(gemm(ones, ones, scale_a=negated), -8 * column)
+    out = torch.zeros(32, 32, dtype=torch.complex64, device=device).conj().imag
+    assert (gemm(ones, ones, out=out) == 8).all()
+
+
+def test_block_scales_may_be_strided_or_longer_than_needed(device):
+    sample = random_problem("mxfp4", 130, 70, 128, device, integers=True)
+    sfa = sample.sfa.view(torch.uint8).repeat_interleave(2)[::2].view(sample.sfa.dtype)
+    sfb = sample.sfb.view(torch.uint8).repeat(2).reshape(-1, 16).view(sample.sfb.dtype)
+    assert sample.error_ratio(gemm(sample.a, sample.b, sfa, sfb)) == 0
+
+
+def test_out_may_overlap_the_operands(device):
+    matrix = torch.randint(-3, 4, (512, 512), device=device).float()
+    expected = matrix.double() @ matrix.double().T * matrix[:, :1].double()
+    assert torch.equal(gemm(matrix, matrix, out=matrix, scale_a=matrix[:, 0]).double(), expected)
+
+
+@pytest.mark.parametrize("shape", [(0, 5, 64), (5, 0, 64), (0, 0, 0)])
+@pytest.mark.parametrize("name", ["f16", "e2m3", "nvfp4"])
+def test_an_empty_product_is_empty(device, name, shape):
+    result = gemm(**random_problem(name, *shape, device).arguments)
+    assert result.shape == shape[:2] and result.dtype == DTYPES[name].out
+
+
+def test_no_gradient_is_recorded_and_autograd_sees_the_write(device):
+    a = torch.ones(8, 8, device=device, requires_grad=True)
+    assert not gemm(a, a).requires_grad
+    out = torch.ones(8, 8, device=device)
+    loss = (a * out).sum()
+    gemm(a, a, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        assert (gemm(a, a, out=torch.empty(8, 8, device=device)) == 8).all()
+
+
+def test_meta_tensors_give_a_meta_result():
+    a = torch.empty(3, 8, dtype=torch.int8, device="meta")
+    result = gemm(a, a[:2])
+    assert (result.shape, result.dtype, result.is_meta) == ((3, 2), torch.int32, True)
+
+
+@pytest.mark.parametrize(
+    "dtype", [np.float16, np.float32, ">f4", np.int8, ml_dtypes.bfloat16, ml_dtypes.float8_e5m2]
+)
+def test_numpy_in_numpy_out(dtype):
+    values = np.random.default_rng(0).integers(-3, 4, (9, 20))
+    a = values.astype(dtype)
+    a.flags.writeable = False
+    result = gemm(a[::-1, ::-1], a[:4])
+    assert isinstance(result, np.ndarray)
+    np.testing.assert_array_equal(result, values[::-1, ::-1] @ values[:4].T)
+
+
+def test_a_numpy_out_is_written_in_place():
+    a = np.arange(12, dtype=np.float32).reshape(3, 4)
+    for out in [np.ones((3, 6), "f")[:, ::2], np.ones((3, 3), "f")[::-1], np.ones((3, 3), ">f4")]:
+        assert gemm(a, a, out=out, beta=1) is out
+        np.testing.assert_array_equal(out, a @ a.T + 1)
+    assert gemm(a, a, out_dtype=np.float16).dtype == np.float16
+
+
+@pytest.mark.parametrize("name", ["bf16", "e2m1", "nvfp4"])
+def test_torch_compile_keeps_one_graph(device, name):
+    def layer(a, b, sfa, sfb, atype, btype):
+        first = gemm(a, b, sfa, sfb, atype=atype, btype=btype, alpha=2, out_dtype=torch.float32)
+        total = first + 1
+        gemm(a, b, sfa, sfb, total, atype, btype, beta=-1)
+        return first, total
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for m in (24, 40, 200):  # the later ones are traced with a symbolic M
+        arguments = random_problem(name, m, 16, 64, device, integers=True).arguments
+        assert all(map(torch.equal, compiled(**arguments), layer(**arguments)))
+
+
+def test_threads_may_call_at_once(device):
+    def worst_error(seed):
+        sample = random_problem("mxfp4", 130, 70, 128, device, seed, integers=True)
+        return max(sample.error_ratio(gemm(**sample.arguments)) for _ in range(5))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(worst_error, range(8))) == [0] * 8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["bf16", "nvfp4"])
+def test_the_current_stream_is_used(name):
+    sample = random_problem(name, 256, 256, 256, integers=True)
+    late = torch.zeros_like(sample.a.view(torch.uint8))
+    gemm(**sample.arguments)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        late.copy_(sample.a.view(torch.uint8))
+        result = gemm(**sample.arguments | {"a": late.view(sample.a.dtype)})
+    torch.cuda.synchronize()
+    assert sample.error_ratio(result) == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["bf16", "e3m2", "nvfp4"])
+@pytest.mark.parametrize("shape", [(250, 130, 100), (8, 256, 8192)])
+def test_a_captured_graph_replays_on_new_values(name, shape):
+    first, second = (random_problem(name, *shape, seed=seed, integers=True) for seed in (0, 1))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = gemm(**first.arguments)
+    for argument, tensor in first.arguments.items():
+        if isinstance(tensor, torch.Tensor):
+            tensor.view(torch.uint8).copy_(second.arguments[argument].view(torch.uint8))
+    graph.replay()
+    assert second.error_ratio(result) == 0
+
+
+@pytest.mark.gpu
+def test_cupy_in_cupy_out_on_its_stream():
+    cupy = pytest.importorskip("cupy")
+    values = np.random.default_rng(0).integers(-3, 4, (130, 72))
+    source, busy = cupy.asarray(values, cupy.float16), cupy.ones(2**26)
+    cupy.cuda.runtime.deviceSynchronize()
+    with cupy.cuda.Stream(non_blocking=True):
+        for _ in range(10):
+            a = cupy.zeros_like(source)
+            for _ in range(10):
+                busy *= 1
+            a += source
+            result, out = gemm(a[::-1], a), cupy.ones((130, 130), cupy.float32)[::-1]
+            assert gemm(a, a, out=out, beta=1) is out
+            assert isinstance(result, cupy.ndarray)
+            np.testing.assert_array_equal(result.get(), values[::-1] @ values.T)
+            np.testing.assert_array_equal(out.get(), values @ values.T + 1)
+
+
+@pytest.mark.gpu
+def test_an_output_past_two_to_the_31_elements():
+    n = 46_400
+    if torch.cuda.mem_get_info()[0] < 3 * n * n:
+        pytest.skip("needs 6.5 GB of free GPU memory")
+    sample = random_problem("bf16", n, n, 16, integers=True)
+    out = torch.full((n, n), torch.nan, dtype=torch.bfloat16, device="cuda")
+    assert sample.error_ratio(gemm(**sample.arguments, out=out)) == 0
+
+
+@pytest.mark.gpu
+def test_operands_on_different_devices_are_refused():
+    with pytest.raises(ValueError, match="a is on cuda:0 but b is on cpu"):
+        gemm(torch.ones(8, 8, device="cuda:0"), torch.ones(8, 8))
+
+
+A, B = torch.ones(4, 64, dtype=torch.float16), torch.ones(6, 64, dtype=torch.float16)
+INT8 = torch.ones(4, 64, dtype=torch.int8)
+FP4, UNBLOCKED = quantize(A, "nvfp4")
+BLOCKED = to_blocked(UNBLOCKED)
+READ_ONLY = np.broadcast_to(np.zeros((4, 6), np.float32), (4, 6))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"a": None}, TypeError, "a must be a torch, CuPy or NumPy array"),
+        ({"a": A[0]}, ValueError, r"shape \(M, K\)"),
+        ({"b": B.T}, TypeError, "pass b.T"),
+        ({"b": B[:, :32]}, ValueError, r"not \(4, 64\) and \(6, 32\)"),
+        ({"a": A.double(), "b": B.double()}, TypeError, "float64"),
+        ({"a": A.to_sparse()}, TypeError, "dense"),
+        ({"a": np.ma.masked_array(A.numpy())}, TypeError, "masked"),
+        ({"atype": "bf16"}, TypeError, "a must be torch.bfloat16"),
+        ({"a": INT8.byte(), "b": INT8.byte()}, TypeError, "atype="),
+        ({"a": FP4, "b": FP4, "sfa": BLOCKED}, TypeError, "both sfa and sfb"),
+        ({"a": FP4, "b": FP4, "atype": "nvfp4"}, TypeError, "pass its scales"),
+        ({"a": FP4, "b": FP4, "sfa": BLOCKED, "sfb": UNBLOCKED}, ValueError, "sfb must hold 512"),
+        ({"a": FP4, "b": FP4, "sfa": BLOCKED, "sfb": A}, TypeError, "sfb must be torch.float8"),
+        ({"out": torch.empty(6, 4)}, ValueError, r"shape \(4, 6\)"),
+        ({"out": torch.empty(4, 6).double()}, ValueError, "must be one of torch.float32"),
+        ({"out": torch.empty(4, 6), "out_dtype": torch.float16}, ValueError, "out_dtype is"),
+        ({"out": torch.empty(6).expand(4, 6)}, ValueError, "share memory"),
+        ({"out": torch.empty(12).unfold(0, 6, 2)}, ValueError, "share memory"),
+        ({"out": READ_ONLY}, ValueError, "read-only"),
+        ({"out_dtype": torch.int32}, ValueError, "must be one of"),
+        ({"beta": 1}, ValueError, "pass out="),
+        ({"alpha": torch.ones(1)}, TypeError, "scale_a"),
+        ({"a": INT8, "b": INT8, "alpha": 0.5}, ValueError, "32-bit integer"),
+        ({"a": INT8, "b": INT8, "scale_a": torch.ones(1)}, ValueError, "out_dtype=torch.float32"),
+        ({"scale_a": 2.0}, TypeError, "scale_a must be a torch"),
+        ({"scale_a": torch.ones(4).double()}, TypeError, "torch.float32"),
+        ({"scale_b": torch.ones(4)}, ValueError, r"one per row \(6,\)"),
+    ],
+)
+def test_bad_input_is_explained(arguments, error, message):
+    with pytest.raises(error, match=message):
+        gemm(**{"a": A, "b": B} | arguments)
+
+
+def test_scales_that_look_unblocked_draw_a_warning():
+    packed, scales = quantize(torch.ones(128, 64), "nvfp4")
+    with pytest.warns(UserWarning, match=r"to_blocked\(sfb\)") as caught:
+        gemm(packed, packed, to_blocked(scales), scales)
+    assert caught[0].filename == __file__

@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+from ssblast_gemm.gemm import DTYPES, reference
+from ssblast_gemm.gemm.selftest import selftest, selftest_cases
+
+
+@pytest.mark.timeout(300)
+def test_every_format_passes(device):
+    checks = list(selftest(device))
+    assert [(check.name, check.shape) for check in checks] == selftest_cases()
+    assert {check.name for check in checks} == set(DTYPES)
+    assert [check for check in checks if not check.passed] == []
+
+
+def test_an_element_that_is_never_written_fails(monkeypatch):
+    multiply = reference.multiply
+
+    def skip_the_last_element(product, out):
+        whole = torch.empty_like(out)
+        multiply(product, whole)
+        out.flatten()[:-1] = whole.flatten()[:-1]
+
+    monkeypatch.setattr(reference, "multiply", skip_the_last_element)
+    assert not next(selftest("cpu")).passed
