@@ -16,9 +16,13 @@ SUM_SPLITS_THREADS = 256
 
 
 def family_for(target: Target, dtype: str, k: int = 1) -> Family:
-    """The target's family if it takes the type, else SIMT, which also serves K = 0."""
-    family = FAMILIES[target.family]
-    return family if k > 0 and dtype in family.types else FAMILIES["simt"]
+    """The target's family if it takes the type, else its fallback. SIMT serves K = 0."""
+    family = FAMILIES[target.family if k > 0 else "simt"]
+    if dtype not in family.types:
+        family = FAMILIES[family.fallback]
+    if dtype not in family.types:
+        raise ValueError(f"the {target.family} kernels cannot load {dtype}; widen it first")
+    return family
 
 
 @functools.cache
@@ -75,7 +79,7 @@ def all_sources(target: Target) -> list[KernelSource]:
     """Every tiling of every operand type, with the output that it is summed in."""
     sources = [
         source
-        for dtype in OPERAND_BYTES
+        for dtype in (*OPERAND_BYTES, *sorted(target.tensor_core_types - OPERAND_BYTES.keys()))
         for block_scaled in ((False, True) if dtype in FP8_TYPES else (False,))
         for source in sources_for(target, dtype, sum_type(dtype), block_scaled)
     ]

@@ -9,6 +9,7 @@ from ssblast_gemm.gemm.operands import (
     FP8_TYPES,
     INTEGER_TYPES,
     MAX_SIZE,
+    NARROW_TYPES,
     OPERAND_BYTES,
     OUTPUT_BYTES,
     Operand,
@@ -40,7 +41,8 @@ class GemmDesc(NamedTuple):
 
     def check(self, a: Operand, b: Operand) -> None:
         """Raises ValueError on what would make a kernel fault or misread its operands."""
-        if self.dtype not in OPERAND_BYTES or self.out not in OUTPUT_BYTES:
+        narrow = NARROW_TYPES.get(self.dtype)
+        if not (narrow or self.dtype in OPERAND_BYTES) or self.out not in OUTPUT_BYTES:
             raise ValueError(f"no kernel multiplies {self.dtype} into {self.out}")
         if self.out == "s32" and self.dtype not in INTEGER_TYPES:
             raise ValueError(f"an s32 output needs integer operands, not {self.dtype}")
@@ -48,8 +50,16 @@ class GemmDesc(NamedTuple):
             raise ValueError(f"only 8-bit floats take scales along K, not {self.dtype}")
         if min(self.m, self.n, self.k) < 0 or max(self.m, self.n, self.k) > MAX_SIZE:
             raise ValueError(f"M, N and K must be from 0 to {MAX_SIZE}, not {self[1:4]}")
-        if self.k and (a.address | a.pitch | a.low | b.address | b.pitch | b.low) % ALIGNMENT:
-            raise ValueError(f"operand addresses and pitches must be multiples of {ALIGNMENT}")
+        alignment = narrow.alignment if narrow else ALIGNMENT
+        if self.k and (a.address | a.pitch | a.low | b.address | b.pitch | b.low) % alignment:
+            raise ValueError(f"operand addresses and pitches must be multiples of {alignment}")
+        if narrow and (self.k == 0 or self.k % narrow.k_multiple):
+            raise ValueError(
+                f"K must be a positive multiple of {narrow.k_multiple} in {self.dtype}"
+            )
+        for x in (a, b) if narrow and narrow.values_per_microscale else ():
+            if not x.microscales or (x.microscales | x.microscale_pitch) % ALIGNMENT:
+                raise ValueError(f"{self.dtype} needs block scales aligned to {ALIGNMENT} bytes")
 
     def swapped(self) -> GemmDesc:
         """The same product as Cᵀ = B Aᵀ, which puts a short M on the instruction's narrow side."""
@@ -106,3 +116,14 @@ class LaunchSpec(NamedTuple):
     swizzle: int = 8
     estimated: float = 0.0
     measured: float | None = None
+
+    def describe(self) -> str:
+        kernel = self.kernel
+        parts = [f"{kernel.family} {kernel.tile_m}×{kernel.tile_n}", f"{kernel.stages} stages"]
+        if kernel.cluster_m * kernel.cluster_n > 1:
+            parts.append(f"cluster {kernel.cluster_m}×{kernel.cluster_n}")
+        if self.splits > 1:
+            parts.append(f"K in {self.splits} parts")
+        if self.swapped:
+            parts.append("swapped")
+        return ", ".join([*parts, f"swizzle {self.swizzle}"])

@@ -12,6 +12,9 @@ _ELEMENT_PAIRS = {
     "f16x2": ("f16", "f16"),
     "e4m3xe5m2": ("e4m3", "e5m2"),
     "e5m2xe4m3": ("e5m2", "e4m3"),
+    "nvfp4": ("e2m1", "e2m1"),
+    "mxfp8": ("e4m3", "e4m3"),
+    "mxfp4": ("e2m1", "e2m1"),
 }
 
 

@@ -6,10 +6,11 @@ import torch
 
 from ssblast_gemm.gemm import tuning
 from ssblast_gemm.gemm.descriptors import GemmDesc
+from ssblast_gemm.gemm.first_use import checked_target
 from ssblast_gemm.gemm.operands import Operand, Output
 from ssblast_gemm.gemm.prepared import PreparedGemm, prepare_gemm
 from ssblast_gemm.gemm.selection import Limits, select
-from ssblast_gemm.gemm.targets import device_target, forced_family
+from ssblast_gemm.gemm.targets import forced_family
 
 #: Room for all the products of a few large solves; each takes about 2 KB.
 _MAX_PREPARED = 16384
@@ -68,9 +69,9 @@ def launch_gemm(
     if prepared is None:
         if m == 0 or n == 0:
             return ""
-        target = device_target(device)
         desc = GemmDesc.of(dtype, m, n, k, a, b, c, beta)
         desc.check(a, b)
+        target = checked_target(device, dtype, desc.out, desc.block_scaled)
         limits = Limits(core, not (core or sm_limit), sm_limit)
         settled = True
         if core or sm_limit:

@@ -18,6 +18,29 @@ OPERAND_BYTES = {
     "e5m2xe4m3": 1,
     "f16x2": 2,
 }
+
+
+class NarrowType(NamedTuple):
+    """A type that only Blackwell's kernels load as it is stored."""
+
+    bits: int
+    #: K is a positive multiple of this.
+    k_multiple: int
+    #: Of addresses and pitches, in bytes.
+    alignment: int
+    values_per_microscale: int = 0
+
+
+# TMA spreads unscaled fp6 and fp4 over bytes only in whole boxes, from rows aligned to 32 bytes.
+# An instruction takes 64 values of scaled fp4, and would multiply a padding scale, perhaps NaN.
+NARROW_TYPES = {
+    "e3m2": NarrowType(6, 128, 32),
+    "e2m3": NarrowType(6, 128, 32),
+    "e2m1": NarrowType(4, 128, 32),
+    "nvfp4": NarrowType(4, 64, 16, 16),
+    "mxfp8": NarrowType(8, 1, 16, 32),
+    "mxfp4": NarrowType(4, 64, 16, 32),
+}
 FP8_TYPES = frozenset({"e4m3", "e5m2", "e4m3xe5m2", "e5m2xe4m3"})
 INTEGER_TYPES = frozenset({"s8", "u8"})
 OUTPUT_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "s32": 4}
@@ -28,6 +51,15 @@ ALIGNMENT = 16
 SCALE_BLOCK = 128
 #: The largest M, N or K: the kernels count in 32 bits, up to the end of the last tile.
 MAX_SIZE = 2**31 - 1024
+
+
+def operand_bits(dtype: str) -> int:
+    return NARROW_TYPES[dtype].bits if dtype in NARROW_TYPES else 8 * OPERAND_BYTES[dtype]
+
+
+def values_per_microscale(dtype: str) -> int:
+    """0 for a type that has no such scales."""
+    return NARROW_TYPES[dtype].values_per_microscale if dtype in NARROW_TYPES else 0
 
 
 class Scale(NamedTuple):
@@ -55,6 +87,8 @@ class Operand(NamedTuple):
     low: int = 0
     #: The 128x4-blocked scales of nvfp4, mxfp8 and mxfp4, for kernels that take them natively.
     microscales: int = 0
+    #: The bytes from the scales of 128 rows to those of the next 128; 0 if they follow at once.
+    microscale_pitch: int = 0
 
 
 class Output(NamedTuple):

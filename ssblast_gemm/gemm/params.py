@@ -22,6 +22,7 @@ class _Operand(ctypes.Structure):
         ("scale", _Scale),
         ("low", c_uint64),
         ("microscales", c_uint64),
+        ("microscale_pitch", c_longlong),
     )
 
 
@@ -59,5 +60,5 @@ class Params(ctypes.Structure):
         ("prefetch", c_int),
         ("partial_sums", c_uint64),
         # The tensor maps align the C++ struct, and so round its size, to 64 bytes.
-        ("_padding", ctypes.c_ubyte * 56),
+        ("_padding", ctypes.c_ubyte * 40),
     )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ssblast_gemm.gemm.catalog import family_for, kernels_for
 from ssblast_gemm.gemm.descriptors import GemmDesc, KernelDesc, LaunchSpec
 from ssblast_gemm.gemm.families.base import Family, planes
-from ssblast_gemm.gemm.operands import OPERAND_BYTES, OUTPUT_BYTES
+from ssblast_gemm.gemm.operands import OUTPUT_BYTES, operand_bits
 from ssblast_gemm.gemm.targets import Target
 
 #: Products with more rows than this gain nothing from swapping their operands.
@@ -97,7 +97,7 @@ def _oriented_options(
     clock, memory_bytes, _, store_bytes, start_cycles, split_cycles = family.rates
     sms = limits.sm_count(target)
     element_bytes = OUTPUT_BYTES[out] * (1 + accumulates)
-    traffic = (m + n) * k * OPERAND_BYTES[dtype] * planes(dtype) + m * n * element_bytes
+    traffic = (m + n) * k * operand_bits(dtype) // 8 * planes(dtype) + m * n * element_bytes
     memory_cycles = traffic / (memory_bytes * target.sm_count)
     may_split = family.uses_clusters or limits.workspace
 

@@ -40,7 +40,8 @@ class Target(NamedTuple):
     def tensor_core_types(self) -> frozenset[str]:
         """The operand types that run on tensor cores. The others run on the SIMT kernel."""
         family = FAMILIES[self.family]
-        return family.types if family.uses_tensor_cores else frozenset()
+        both = (family, FAMILIES[family.fallback])
+        return frozenset().union(*(each.types for each in both if each.uses_tensor_cores))
 
 
 def forced_family() -> str:
@@ -49,6 +50,7 @@ def forced_family() -> str:
 
 
 def device_target(device: int) -> Target:
+    """Its kernels may not have been checked yet: launch only on ``first_use.checked_target``."""
     return _device_target(device, forced_family())
 
 

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable
 
 import torch
 
 from ssblast_gemm.gemm.descriptors import GemmDesc, LaunchSpec
+from ssblast_gemm.gemm.formats import BLOCK_SCALED, round_up
 from ssblast_gemm.gemm.instantiate import elements_of
 from ssblast_gemm.gemm.operands import (
     ALIGNMENT,
     INTEGER_TYPES,
-    OPERAND_BYTES,
+    NARROW_TYPES,
     SCALE_BLOCK,
     Operand,
     Output,
     Scale,
+    operand_bits,
 )
 from ssblast_gemm.gemm.prepared import prepare_gemm
+from ssblast_gemm.gemm.quantization import pack
 from ssblast_gemm.gemm.selection import Limits
 from ssblast_gemm.gemm.targets import Target
 from ssblast_gemm.gemm.timing import cold_copies
@@ -43,22 +47,32 @@ def operand_types(dtype: str) -> tuple[torch.dtype, torch.dtype]:
     return TORCH_TYPES[a], TORCH_TYPES[b]
 
 
+def stored(values: torch.Tensor, element: str) -> torch.Tensor:
+    """Float32 values as a kernel loads them."""
+    return pack(values, element) if element in NARROW_TYPES else values.to(TORCH_TYPES[element])
+
+
 class _Matrix:
     """One operand, with unit scales and a zero low plane where its type has them."""
 
-    def __init__(self, desc: GemmDesc, rows: int, dtype: torch.dtype, device: torch.device) -> None:
-        step = ALIGNMENT // OPERAND_BYTES[desc.dtype]
-        shape = (rows, -(-desc.k // step) * step)
-        self.values = torch.empty(shape, dtype=dtype, device=device)
+    def __init__(self, desc: GemmDesc, rows: int, element: str, device: torch.device) -> None:
+        self.element, bits = element, operand_bits(desc.dtype)
+        self.shape = (rows, round_up(desc.k, 8 * ALIGNMENT // math.gcd(bits, 8 * ALIGNMENT)))
+        self.values = stored(torch.zeros(self.shape, dtype=torch.float32, device=device), element)
         self.low = torch.zeros_like(self.values) if desc.dtype == "f16x2" else None
-        blocks = -(-desc.k // SCALE_BLOCK)
-        self.scales = torch.ones((blocks, rows), device=device) if desc.block_scaled else None
         self.operand = Operand(
             self.values.data_ptr(),
-            shape[1] * OPERAND_BYTES[desc.dtype],
-            Scale() if self.scales is None else Scale(self.scales.data_ptr(), 1, rows),
-            0 if self.low is None else self.low.data_ptr(),
+            self.shape[1] * bits // 8,
+            low=0 if self.low is None else self.low.data_ptr(),
         )
+        if desc.block_scaled:
+            blocks = -(-desc.k // SCALE_BLOCK)
+            self.scales = torch.ones((blocks, rows), dtype=torch.float32, device=device)
+            self.operand = self.operand._replace(scale=Scale(self.scales.data_ptr(), 1, rows))
+        elif entry := BLOCK_SCALED.get(desc.dtype):
+            count = entry.blocked_scale_count(rows, desc.k)
+            self.scales = torch.ones(count, dtype=entry.sf).to(device)
+            self.operand = self.operand._replace(microscales=self.scales.data_ptr())
 
 
 class Trial:
@@ -68,8 +82,8 @@ class Trial:
         self._desc, self._target = desc, target
         self._device = torch.device("cuda", device)
         self._generator = torch.Generator(self._device).manual_seed(0)
-        operand_bytes = (desc.m + desc.n) * desc.k * OPERAND_BYTES[desc.dtype]
-        a_type, b_type = operand_types(desc.dtype)
+        operand_bytes = (desc.m + desc.n) * desc.k * operand_bits(desc.dtype) // 8
+        a_type, b_type = elements_of(desc.dtype)
         self._pairs = [
             (
                 _Matrix(desc, desc.m, a_type, self._device),
@@ -96,7 +110,7 @@ class Trial:
 
     def correct(self, specs: list[LaunchSpec]) -> list[LaunchSpec]:
         """Those that get every element exactly right on operands of -1, 0 and 1."""
-        a, b = (self._fill_with_signs(matrix.values) for matrix in self._pairs[0])
+        a, b = (self._fill_with_signs(matrix) for matrix in self._pairs[0])
         # C starts at 1, which is either overwritten or added to.
         with torch.autocast("cuda", enabled=False):
             expected = (a @ b.T).add_(float(self._desc.accumulates)).to(self._c.dtype)
@@ -117,13 +131,14 @@ class Trial:
                 if self._desc.dtype in INTEGER_TYPES:
                     plane.view(torch.uint8).random_(generator=self._generator)
                 else:
-                    plane.copy_(self._scratch_like(plane).normal_(generator=self._generator))
+                    normal = self._scratch_for(matrix).normal_(generator=self._generator)
+                    plane.copy_(stored(normal, matrix.element))
 
-    def _scratch_like(self, values: torch.Tensor) -> torch.Tensor:
-        return torch.empty(values.shape, dtype=torch.float32, device=self._device)
+    def _scratch_for(self, matrix: _Matrix) -> torch.Tensor:
+        return torch.empty(matrix.shape, dtype=torch.float32, device=self._device)
 
-    def _fill_with_signs(self, values: torch.Tensor) -> torch.Tensor:
-        least = 0 if values.dtype == torch.uint8 else -1
-        signs = self._scratch_like(values).random_(least, 2, generator=self._generator)
-        values.copy_(signs)
+    def _fill_with_signs(self, matrix: _Matrix) -> torch.Tensor:
+        least = 0 if matrix.element == "u8" else -1
+        signs = self._scratch_for(matrix).random_(least, 2, generator=self._generator)
+        matrix.values.copy_(stored(signs, matrix.element))
         return signs[:, : self._desc.k]

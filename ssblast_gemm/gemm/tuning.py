@@ -10,12 +10,15 @@ import torch
 
 from ssblast_gemm.gemm import configs
 from ssblast_gemm.gemm.catalog import family_for, kernel_source
-from ssblast_gemm.gemm.descriptors import GemmDesc, LaunchSpec
-from ssblast_gemm.gemm.operands import OPERAND_BYTES
+from ssblast_gemm.gemm.descriptors import GemmDesc, LaunchSpec, is_tma_output
+from ssblast_gemm.gemm.first_use import checked_target
+from ssblast_gemm.gemm.formats import DTYPES
+from ssblast_gemm.gemm.operands import OUTPUT_BYTES, Output, operand_bits
 from ssblast_gemm.gemm.selection import Limits, ranked, select
-from ssblast_gemm.gemm.targets import Target, device_target
+from ssblast_gemm.gemm.targets import Target
 from ssblast_gemm.gemm.timing import time_in_turns
-from ssblast_gemm.gemm.trial import Trial
+from ssblast_gemm.gemm.trial import TORCH_TYPES, Trial
+from ssblast_gemm.gemm.widening import feed_for
 from ssblast_gemm.runtime import compile_all
 
 SETTING = "SSBLAST_GEMM_TUNE"
@@ -59,7 +62,7 @@ def known_spec(desc: GemmDesc, target: Target) -> LaunchSpec:
 
 def needs_tuning(desc: GemmDesc, target: Target) -> bool:
     """Whether the product is large and unseen, and tuning on first use is on."""
-    operand_bytes = (desc.m + desc.n) * desc.k * OPERAND_BYTES[desc.dtype]
+    operand_bytes = (desc.m + desc.n) * desc.k * operand_bits(desc.dtype) // 8
     if desc.m * desc.n * desc.k < _LARGE_PRODUCT and operand_bytes < _LARGE_OPERANDS:
         return False
     setting = os.environ.get(SETTING) or "1"
@@ -90,7 +93,7 @@ def tune(desc: GemmDesc, device: int, *, thorough: bool = True) -> list[LaunchSp
     """
     if min(desc.m, desc.n, desc.k) < 1:
         raise ValueError(f"M, N and K must be positive to tune, not {desc.m}, {desc.n}, {desc.k}")
-    target = device_target(device)
+    target = checked_target(device, desc.dtype, desc.out, desc.block_scaled)
     sample = sample_of(desc)
     specs = candidates(sample, target, thorough=thorough)
     oriented = [sample.swapped() if spec.swapped else sample for spec in specs]
@@ -107,7 +110,9 @@ def tune(desc: GemmDesc, device: int, *, thorough: bool = True) -> list[LaunchSp
         if not correct:
             raise RuntimeError(f"no kernel gave the right result for {sample} on {target.model}")
         for wrong in (spec for spec in specs if spec not in correct):
-            warnings.warn(f"{wrong} gave a wrong result for {sample}", RuntimeWarning, stacklevel=2)
+            warnings.warn(
+                f"{wrong.describe()} gave a wrong result for {sample}", RuntimeWarning, stacklevel=2
+            )
         trial.randomize()
         results = _measure(trial, correct)
         # The finalists meet again, with the leader at other swizzles.
@@ -119,6 +124,18 @@ def tune(desc: GemmDesc, device: int, *, thorough: bool = True) -> list[LaunchSp
 
     configs.remember(configs.Tuned(target.model, sample, results[0]))
     return results
+
+
+def tune_format(name: str, m: int, n: int, k: int, device: int) -> list[tuple[str, float]]:
+    """Tunes the product that ``gemm`` runs for a format; returns each launch and its seconds."""
+    entry = DTYPES[name]
+    out = next(key for key in OUTPUT_BYTES if TORCH_TYPES[key] == entry.out)
+    dtype = feed_for(entry, k, checked_target(device, name, out)).dtype
+    desc = GemmDesc(dtype, m, n, k, out, tma_output=is_tma_output(Output(0, n, 1, out), n, 0))
+    results = tune(desc, device)
+    sample = sample_of(desc)
+    growth = m * n * k / (sample.m * sample.n * sample.k)
+    return [(spec.describe(), (spec.measured or 0) * growth) for spec in results]
 
 
 def candidates(desc: GemmDesc, target: Target, *, thorough: bool) -> list[LaunchSpec]:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ssblast_gemm.gemm.descriptors import GemmDesc, KernelDesc
 from ssblast_gemm.gemm.instantiate import Constants, element_constants, instantiate
-from ssblast_gemm.gemm.operands import FP8_TYPES, OPERAND_BYTES, Operand, Output
-from ssblast_gemm.gemm.tensor_map import TensorMapDesc
+from ssblast_gemm.gemm.operands import FP8_TYPES, OPERAND_BYTES, OUTPUT_BYTES, Operand, Output
+from ssblast_gemm.gemm.tensor_map import DATA_TYPES, TensorMapDesc
 from ssblast_gemm.runtime import KernelSource
 
 
@@ -38,6 +38,13 @@ def is_promoted(dtype: str) -> bool:
     return dtype in FP8_TYPES or dtype == "f16x2"
 
 
+def output_map(desc: GemmDesc, c: Output, box_rows: int) -> TensorMapDesc:
+    """For the boxes that the epilogue stages: rows of 128 bytes, swizzled."""
+    size = OUTPUT_BYTES[desc.out]
+    shape = (desc.n, desc.m), (c.row_stride * size,), (128 // size, box_rows)
+    return TensorMapDesc(DATA_TYPES[desc.out], c.address, *shape, 128)
+
+
 class Family(ABC):
     name: str
     #: Begins its kernels' names.
@@ -52,6 +59,10 @@ class Family(ABC):
     #: Whether the kernels are persistent, add up a split K within a cluster, and may be launched
     #: with programmatic stream serialization.
     uses_clusters = False
+    #: The family that takes the types that this one lacks, or its place if it fails its check.
+    fallback = "simt"
+    #: Whether the kernels have never run on real hardware: see first_use.py.
+    needs_first_use_check = False
 
     @abstractmethod
     def runs_on(self, capability: int) -> bool:
@@ -79,6 +90,13 @@ class Family(ABC):
     def constants(self, kernel: KernelDesc) -> Constants:
         """The members of Config that only this family has."""
 
+    def type_constants(self, dtype: str) -> Constants:
+        return {}
+
+    def variant(self, kernel: KernelDesc) -> str:
+        """The part of a name that tells kernels of one tile apart."""
+        return f"w{kernel.warps_m}x{kernel.warps_n}"
+
     def tile_k(self, kernel: KernelDesc, dtype: str) -> int:
         return kernel.row_bytes // OPERAND_BYTES[dtype]
 
@@ -94,11 +112,12 @@ class Family(ABC):
             dtype + ("_scaled" if block_scaled else ""),
             out,
             f"{kernel.tile_m}x{kernel.tile_n}x{self.tile_k(kernel, dtype)}",
-            f"w{kernel.warps_m}x{kernel.warps_n}",
+            self.variant(kernel),
             f"s{kernel.stages}" + (f"_tma{kernel.boxes}" if kernel.boxes else ""),
         ]
         constants: Constants = {
             **element_constants(dtype, out, block_scaled),
+            **self.type_constants(dtype),
             "kPlanes": planes(dtype),
             "kTileM": kernel.tile_m,
             "kTileN": kernel.tile_n,

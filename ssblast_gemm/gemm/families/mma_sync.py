@@ -42,8 +42,10 @@ class MmaSync(Family):
         tiles = _TURING_TILES if self.generation < 80 else (*large, *_SMALL_TILES)
         row_bytes = 128 // planes(dtype)
         return tuple(
-            KernelDesc(self.name, tile_m, tile_n, row_bytes, *rest, max_splits=_MAX_SPLITS)
-            for tile_m, tile_n, *rest in tiles
+            KernelDesc(
+                self.name, tile_m, tile_n, row_bytes, stages, down, across, max_splits=_MAX_SPLITS
+            )
+            for tile_m, tile_n, stages, down, across in tiles
         )
 
     def is_core(self, kernel: KernelDesc, dtype: str) -> bool:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ssblast_gemm.gemm.descriptors import GemmDesc, KernelDesc
-from ssblast_gemm.gemm.families.base import Family, Rates, planes, products
+from ssblast_gemm.gemm.families.base import Family, Rates, output_map, planes, products
 from ssblast_gemm.gemm.instantiate import Constants
-from ssblast_gemm.gemm.operands import FP8_TYPES, OPERAND_BYTES, OUTPUT_BYTES, Operand, Output
+from ssblast_gemm.gemm.operands import FP8_TYPES, OPERAND_BYTES, Operand, Output
 from ssblast_gemm.gemm.params import A_MAP, B_MAP, C_MAP
 from ssblast_gemm.gemm.tensor_map import DATA_TYPES, TensorMapDesc
 
@@ -111,13 +111,5 @@ class Wgmma(Family):
             if desc.dtype == "f16x2":
                 maps[index + 1] = TensorMapDesc(data_type, operand.low, *shape)
         if kernel.boxes:
-            size = OUTPUT_BYTES[desc.out]
-            maps[C_MAP] = TensorMapDesc(
-                DATA_TYPES[desc.out],
-                c.address,
-                (desc.n, desc.m),
-                (c.row_stride * size,),
-                (_BOX_ROW_BYTES // size, _BOX_ROWS),
-                _BOX_ROW_BYTES,
-            )
+            maps[C_MAP] = output_map(desc, c, _BOX_ROWS)
         return maps

@@ -21,6 +21,7 @@ struct Operand {
   Scale scale;
   const unsigned char* low;  // The second plane of f16x2.
   const unsigned char* microscales;
+  long long microscale_pitch;
 };
 
 // Strides count elements.

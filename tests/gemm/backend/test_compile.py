@@ -1,0 +1,57 @@
+"""Every tiling and every type builds for every generation, with no spills and nothing serialised."""
+
+import itertools
+import re
+
+import pytest
+
+from ssblast_gemm.gemm.catalog import (
+    family_for,
+    kernel_source,
+    kernels_for,
+    sum_splits_source,
+    sum_type,
+)
+from ssblast_gemm.gemm.families.base import is_promoted
+from ssblast_gemm.gemm.operands import FP8_TYPES, OPERAND_BYTES
+from ssblast_gemm.gemm.targets import arch_target
+from ssblast_gemm.runtime import build_cubin
+
+pytestmark = pytest.mark.compile
+
+
+def covering_sources(target):
+    """Pairs types with the tilings that they share, so that each is built at least once."""
+    groups = {}
+    for dtype in OPERAND_BYTES:
+        family = family_for(target, dtype)
+        for block_scaled in (False, True) if dtype in FP8_TYPES else (False,):
+            key = family.name, is_promoted(dtype), dtype == "f16x2"
+            groups.setdefault(key, []).append((family, dtype, block_scaled))
+    for types in groups.values():
+        count = max(len(types), len(binaries(target, *types[0])))
+        for index, (family, dtype, block_scaled) in zip(range(count), itertools.cycle(types)):
+            kernels = binaries(target, family, dtype, block_scaled)
+            # The extra turns go to the last tiling, the smallest and the quickest to build.
+            kernel = kernels[min(index, len(kernels) - 1)]
+            out = ("bf16", "f16", sum_type(dtype))[min(index % 5, 2)]
+            yield kernel_source(kernel, dtype, out, block_scaled)
+
+
+def binaries(target, family, dtype, block_scaled):
+    kernels = kernels_for(target, family, dtype, block_scaled)
+    return [kernel for kernel in kernels if kernel.cluster_m == kernel.cluster_n == 1]
+
+
+def cases():
+    for arch, family in [("sm_90a", ""), ("sm_89", ""), ("sm_80", ""), ("sm_75", ""), ("sm_120", "simt")]:
+        for source in covering_sources(arch_target(arch, family)):
+            yield pytest.param(arch, source, id=f"{arch}-{source.name}")
+    yield pytest.param("sm_75", sum_splits_source("s8", "bf16", False), id="sum_splits")
+
+
+@pytest.mark.parametrize(("arch", "source"), list(cases()))
+def test_builds_cleanly(arch, source):
+    _, log = build_cubin(source, arch, "--ptxas-options=-v")
+    assert re.findall(r"(\d+) bytes spill stores", log) == ["0"]
+    assert not re.search("warning|Performance Loss", log), log

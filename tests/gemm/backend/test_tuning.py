@@ -1,0 +1,140 @@
+"""When tuning happens, and how its results are kept and reused."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from ssblast_gemm.gemm import configs, gemm, tuning
+from ssblast_gemm.gemm.descriptors import GemmDesc
+from ssblast_gemm.gemm.selection import Limits, ranked, select
+from ssblast_gemm.gemm.targets import arch_target
+from ssblast_gemm.gemm.trial import Trial
+
+TARGET = arch_target("sm_90a")
+LIMITS = Limits(workspace=True)
+DESC = GemmDesc("f16", 8192, 8192, 2048)
+
+
+def runner_up(desc=DESC):
+    return configs.Tuned(TARGET.model, desc, ranked(desc, TARGET, LIMITS)[1]._replace(measured=1.0))
+
+
+@pytest.fixture(autouse=True)
+def tuning_is_on(monkeypatch):
+    monkeypatch.delenv(tuning.SETTING, raising=False)
+
+
+def test_the_folder_comes_from_the_first_setting_given(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENGEMM_CONFIGS", str(tmp_path / "open"))
+    monkeypatch.setenv("SSBLAST_GEMM_CACHE", str(tmp_path / "cache"))
+    assert configs.user_path() == tmp_path / "ssblast_gemm_tuned_v1.json"
+    monkeypatch.delenv("SSBLAST_GEMM_CONFIGS")
+    assert configs.user_path().parent == tmp_path / "open"
+    monkeypatch.delenv("OPENGEMM_CONFIGS")
+    assert configs.user_path().parent == tmp_path / "cache"
+
+
+def test_a_saved_result_serves_nearby_shapes_on_the_same_model_only():
+    result = runner_up()
+    configs.add(configs.user_path(), result)
+    nearby = DESC._replace(m=8000, k=2000)
+    assert tuning.known_spec(nearby, TARGET).kernel == result.spec.kernel
+    assert not tuning.needs_tuning(nearby, TARGET)
+    assert tuning.needs_tuning(DESC._replace(m=4096), TARGET)
+    assert tuning.needs_tuning(DESC, TARGET._replace(model="another"))
+
+
+def test_a_result_that_names_no_valid_launch_is_not_used():
+    result = runner_up()
+    spec = result.spec._replace(kernel=result.spec.kernel._replace(stages=99))
+    configs.remember(result._replace(spec=spec))
+    assert tuning.known_spec(DESC, TARGET) == select(DESC, TARGET, LIMITS)
+
+
+def test_writers_do_not_lose_each_others_results():
+    results = [runner_up(DESC._replace(k=256 << power)) for power in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda result: configs.add(configs.user_path(), result), results))
+    assert {found.desc for found in configs.read(configs.user_path()).values()} == {
+        result.desc for result in results
+    }
+
+
+@pytest.mark.parametrize(
+    "content", ["", "[1]", '{"version": 2, "gpus": {}}', '{"version": 1, "gpus": {"x": [{}]}}']
+)
+def test_a_damaged_file_is_reported_and_left_alone(content):
+    configs.user_path().write_text(content)
+    with pytest.warns(RuntimeWarning, match="not read"):
+        assert tuning.known_spec(DESC, TARGET) == select(DESC, TARGET, LIMITS)
+    with pytest.warns(RuntimeWarning, match="not saved"):
+        configs.remember(runner_up())
+    assert configs.user_path().read_text() == content
+    assert tuning.known_spec(DESC, TARGET).measured == 1.0
+
+
+def test_small_shapes_and_the_setting_prevent_tuning(monkeypatch):
+    assert not tuning.needs_tuning(GemmDesc("f16", 512, 512, 512), TARGET)
+    monkeypatch.setenv(tuning.SETTING, "0")
+    assert not tuning.needs_tuning(DESC, TARGET)
+    monkeypatch.setenv(tuning.SETTING, "never")
+    with pytest.raises(ValueError, match="must be 0 or 1"):
+        tuning.needs_tuning(DESC, TARGET)
+
+
+def test_a_huge_product_is_tuned_on_a_part():
+    sample = tuning.sample_of(GemmDesc("f16", 65536, 65536, 4096))
+    assert (sample.m, sample.n, sample.k) == (8192, 16384, 4096)
+
+
+def test_every_shipped_result_is_a_launch_that_selection_offers():
+    assert json.loads(configs.SHIPPED_PATH.read_text())["version"] == configs.VERSION
+    for result in configs.read(configs.SHIPPED_PATH).values():
+        target = arch_target("sm_90a", result.spec.kernel.family)._replace(model=result.model)
+        assert tuning.known_spec(result.desc, target).measured == result.spec.measured
+
+
+def unseen_operands():
+    return [torch.randint(-3, 4, (rows, 1408), device="cuda").half() for rows in (1500, 11000)]
+
+
+@pytest.mark.gpu
+def test_first_use_tunes_once_and_disturbs_nothing():
+    a, b = unseen_operands()
+    out = torch.ones(len(a), len(b), device="cuda")
+    random_state = torch.cuda.get_rng_state()
+    gemm(a, b, out=out, beta=1)
+    assert torch.equal(out.double(), a.double() @ b.double().T + 1)
+    assert torch.equal(torch.cuda.get_rng_state(), random_state)
+    saved = configs.user_path().read_text()
+    assert len(configs.read(configs.user_path())) == 1
+    gemm(a[:-8], b, out=out[:-8], beta=1)
+    assert configs.user_path().read_text() == saved
+
+
+@pytest.mark.gpu
+def test_graph_capture_never_tunes():
+    a, b = unseen_operands()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = gemm(a, b)
+    graph.replay()
+    assert torch.equal(out.double(), a.double() @ b.double().T)
+    assert not configs.user_path().exists()
+
+
+@pytest.mark.gpu
+def test_a_candidate_that_is_fast_but_wrong_loses(monkeypatch):
+    desc = GemmDesc("f16", 512, 512, 512)
+    favourite = tuning.candidates(desc, tuning.device_target(0), thorough=False)[0]
+    runner = Trial.runner
+    monkeypatch.setattr(
+        Trial,
+        "runner",
+        lambda self, spec: (lambda: None) if spec == favourite else runner(self, spec),
+    )
+    with pytest.warns(RuntimeWarning, match="wrong result"):
+        results = tuning.tune(desc, 0, thorough=False)
+    assert favourite[:3] not in [spec[:3] for spec in results]
