@@ -1,0 +1,160 @@
+"""Blackwell's kernels: kernels/tcgen05_gemm.cuh. They have run only against a software model."""
+
+from __future__ import annotations
+
+from ssblast_gemm.gemm.descriptors import GemmDesc, KernelDesc
+from ssblast_gemm.gemm.families.base import Family, Rates, output_map, planes, products
+from ssblast_gemm.gemm.formats import SCALE_TILE_COLUMNS, SCALE_TILE_ROWS, ceil_div, round_up
+from ssblast_gemm.gemm.instantiate import Constants
+from ssblast_gemm.gemm.operands import (
+    INTEGER_TYPES,
+    NARROW_TYPES,
+    Operand,
+    Output,
+    operand_bits,
+    values_per_microscale,
+)
+from ssblast_gemm.gemm.params import A_MAP, B_MAP, C_MAP
+from ssblast_gemm.gemm.tensor_map import DATA_TYPES, TensorMapDesc
+
+#: CUtensorMapDataType's 16U4_ALIGN16B and 16U6_ALIGN16B, by the bits of a value.
+PADDED_DATA_TYPES = {4: 14, 6: 15}
+_UINT64 = 4
+
+_TILE_M, _ROW_BYTES = 128, 128
+_TENSOR_COLUMNS = 512
+_WRITER_WARPS, _BOX_ROWS = 8, 32
+_CHUNK_BYTES = SCALE_TILE_ROWS * SCALE_TILE_COLUMNS
+# The tile's width, and the CTAs that work as one.
+_TILES = ((256, 2), (256, 1), (128, 1))
+_STAGES = range(8, 2, -1)
+
+
+class Tcgen05(Family):
+    prefix = "tcgen05"
+    function = "tcgen05_gemm"
+    shared_limit = 227 * 1024
+    # Estimates, not measurements: they only rank the three tiles.
+    rates = Rates(
+        clock_hz=1.8e9,
+        memory_bytes=24.0,
+        load_bytes=64.0,
+        store_bytes=64.0,
+        start_cycles=4000.0,
+        split_cycles=0.0,
+    )
+    uses_clusters = True
+    fallback = "ada"
+    needs_first_use_check = True
+
+    def __init__(self, name: str, capability: int) -> None:
+        self.name, self.capability = name, capability
+        self.types = self.types | frozenset(NARROW_TYPES)
+        if capability == 103:
+            self.types -= INTEGER_TYPES
+
+    def runs_on(self, capability: int) -> bool:
+        return capability == self.capability
+
+    def kernels(self, dtype: str, block_scaled: bool) -> tuple[KernelDesc, ...]:
+        kernels = []
+        for tile_n, ctas in _TILES:
+            for boxes in (1, 0):
+                shape = KernelDesc(self.name, _TILE_M, tile_n, _ROW_BYTES, 0, 4, 2, boxes, ctas)
+                deepest_first = (shape._replace(stages=stages) for stages in _STAGES)
+                kernels += [k for k in deepest_first if self._fits(k, dtype, block_scaled)][:1]
+        return tuple(kernels)
+
+    def is_core(self, kernel: KernelDesc, dtype: str) -> bool:
+        return kernel.boxes > 0 and (kernel.cluster_m == 2 or kernel.tile_n == 128)
+
+    def threads(self, kernel: KernelDesc) -> int:
+        return 128 + 32 * _WRITER_WARPS
+
+    def tile_k(self, kernel: KernelDesc, dtype: str) -> int:
+        return _ROW_BYTES if _is_padded(dtype) else _ROW_BYTES * 8 // operand_bits(dtype)
+
+    def shared_bytes(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> int:
+        operands = _rows_in_stage(kernel) * _ROW_BYTES * planes(dtype)
+        stage = operands + self._chunks_in_stage(kernel, dtype) * _CHUNK_BYTES
+        boxes = kernel.boxes * _WRITER_WARPS * _BOX_ROWS * 128
+        column_scales = block_scaled * _WRITER_WARPS * kernel.tile_n // 2 * 4
+        barriers_and_padding = 1024
+        return round_up(kernel.stages * stage + boxes + column_scales + barriers_and_padding, 1024)
+
+    def step_cycles(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> float:
+        # The tensor cores, or shared memory, which TMA writes and they then read.
+        return max(2 * kernel.tile_n * products(dtype), 2 * _rows_in_stage(kernel) * planes(dtype))
+
+    def variant(self, kernel: KernelDesc) -> str:
+        return "pair" if kernel.cluster_m == 2 else "single"
+
+    def constants(self, kernel: KernelDesc) -> Constants:
+        return {"kCtas": kernel.cluster_m, "kStages": kernel.stages, "kBoxes": kernel.boxes}
+
+    def type_constants(self, dtype: str) -> Constants:
+        return {"kValuesPerMicroscale": values_per_microscale(dtype)}
+
+    def tensor_maps(
+        self, kernel: KernelDesc, desc: GemmDesc, a: Operand, b: Operand, c: Output
+    ) -> dict[int, TensorMapDesc]:
+        bits, tile_k = operand_bits(desc.dtype), self.tile_k(kernel, desc.dtype)
+        if _is_padded(desc.dtype):
+            data_type, columns, box_columns = PADDED_DATA_TYPES[bits], desc.k, tile_k
+        elif bits == 4:
+            data_type, columns, box_columns = DATA_TYPES["u8"], desc.k // 2, tile_k // 2
+        else:
+            data_type = DATA_TYPES.get(desc.dtype, DATA_TYPES["u8"])
+            columns, box_columns = desc.k, tile_k
+        maps = {C_MAP: output_map(desc, c, _BOX_ROWS)} if kernel.boxes else {}
+        for index, operand, rows, tile_rows, sharers in (
+            (A_MAP, a, desc.m, kernel.tile_m, 1),
+            (B_MAP, b, desc.n, kernel.tile_n, kernel.cluster_m),
+        ):
+            shape = (columns, rows), (operand.pitch,), (box_columns, tile_rows // sharers)
+            maps[index] = TensorMapDesc(data_type, operand.address, *shape, _ROW_BYTES)
+            if desc.dtype == "f16x2":
+                maps[index + 1] = maps[index]._replace(address=operand.low)
+            elif values_per_microscale(desc.dtype):
+                maps[index + 1] = _scale_map(desc, operand, rows, tile_rows, tile_k)
+        return maps
+
+    def _chunks_in_stage(self, kernel: KernelDesc, dtype: str) -> int:
+        chunk_rows = (kernel.tile_m + kernel.tile_n) // SCALE_TILE_ROWS
+        return chunk_rows * _chunks_along(self.tile_k(kernel, dtype), dtype)
+
+    def _fits(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> bool:
+        scale_columns = kernel.stages * self._chunks_in_stage(kernel, dtype) * SCALE_TILE_COLUMNS
+        return (
+            self.shared_bytes(kernel, dtype, block_scaled) <= self.shared_limit
+            and kernel.tile_n + scale_columns <= _TENSOR_COLUMNS
+        )
+
+
+def _is_padded(dtype: str) -> bool:
+    """Whether each value takes a byte of shared memory although it is stored in less."""
+    return operand_bits(dtype) < 8 and not values_per_microscale(dtype)
+
+
+def _rows_in_stage(kernel: KernelDesc) -> int:
+    return kernel.tile_m + kernel.tile_n // kernel.cluster_m
+
+
+def _chunks_along(k: int, dtype: str) -> int:
+    block = values_per_microscale(dtype)
+    return ceil_div(k, block * SCALE_TILE_COLUMNS) if block else 0
+
+
+def _scale_map(
+    desc: GemmDesc, operand: Operand, rows: int, tile_rows: int, tile_k: int
+) -> TensorMapDesc:
+    """A row of the map is the chunks of 128 rows, in 8-byte words so that a box can hold four."""
+    row_bytes = _chunks_along(desc.k, desc.dtype) * _CHUNK_BYTES
+    return TensorMapDesc(
+        _UINT64,
+        operand.microscales,
+        (row_bytes // 8, ceil_div(rows, SCALE_TILE_ROWS)),
+        (operand.microscale_pitch or row_bytes,),
+        (_chunks_along(tile_k, desc.dtype) * _CHUNK_BYTES // 8, tile_rows // SCALE_TILE_ROWS),
+        0,
+    )

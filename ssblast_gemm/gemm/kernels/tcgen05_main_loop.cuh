@@ -1,0 +1,160 @@
+// The threads of the Blackwell kernel that fill the stages and multiply them.
+#pragma once
+
+#include "gemm/kernels/ptx/tcgen05.cuh"
+#include "gemm/kernels/tcgen05_stages.cuh"
+
+namespace gemm::tcgen05 {
+
+// Each public method is the whole life of one thread.
+template <class Config>
+class MainLoop {
+ public:
+  __device__ MainLoop(const Params& params, Stages<Config>& shared)
+      : params_(params), shared_(shared), scheduler_(params.problem, params.schedule) {}
+
+  __device__ __forceinline__ void load() {
+    for (Tile tile; scheduler_.next(tile);) {
+#pragma unroll 1
+      for (int step = 0; step < scheduler_.end_step; ++step, ring_.advance()) {
+        ptx::wait_for_phase(&shared_.empty[ring_.stage], ring_.phase ^ 1);
+        load_stage(tile, step);
+      }
+    }
+    // The last commits must arrive while this CTA still exists.
+    for (int i = 0; i < Config::kStages; ++i, ring_.advance()) {
+      ptx::wait_for_phase(&shared_.empty[ring_.stage], ring_.phase ^ 1);
+    }
+  }
+
+  // In the second CTA of a pair: tells the first when a stage has landed here.
+  __device__ __forceinline__ void relay() {
+    for (Tile tile; scheduler_.next(tile);) {
+#pragma unroll 1
+      for (int step = 0; step < scheduler_.end_step; ++step, ring_.advance()) {
+        ptx::wait_for_phase(&shared_.full[ring_.stage], ring_.phase);
+        ptx::arrive_in_cta(&shared_.full[ring_.stage], 0);
+      }
+    }
+  }
+
+  // In the first CTA, for both.
+  __device__ __forceinline__ void multiply() {
+    const unsigned base = shared_.tensor_memory;
+    RingPosition<G::kAccumulators> accumulator;
+    for (Tile tile; scheduler_.next(tile);) {
+#pragma unroll 1
+      for (int step = 0; step < scheduler_.end_step; ++step, ring_.advance()) {
+        const bool starts_sum = G::kPromotes || step == 0;
+        const bool ends_sum = G::kPromotes || step == scheduler_.end_step - 1;
+        if (starts_sum) {
+          ptx::wait_for_phase(&shared_.drained[accumulator.stage], accumulator.phase ^ 1);
+        }
+        ptx::wait_for_phase(&shared_.full[ring_.stage], ring_.phase);
+        fence_after_wait();
+
+        const unsigned sums = base + G::accumulator_column(accumulator.stage);
+        if constexpr (G::kMicroscaled) {
+          multiply_scaled(sums, base + G::scale_column(ring_.stage), step);
+        } else if constexpr (Config::kPlanes == 2) {
+          // The small products come first, while the sum is still small enough to hold them.
+          multiply_planes(sums, 1, 0, false);
+          multiply_planes(sums, 0, 1, true);
+          multiply_planes(sums, 0, 0, true);
+        } else {
+          multiply_planes(sums, 0, 0, !starts_sum);
+        }
+
+        commit<kCtas>(&shared_.empty[ring_.stage]);
+        if (ends_sum) {
+          commit<kCtas>(&shared_.summed[accumulator.stage]);
+          accumulator.advance();
+        }
+      }
+    }
+  }
+
+ private:
+  using G = Geometry<Config>;
+  static constexpr int kCtas = Config::kCtas;
+  static constexpr int kMmaM = kCtas * kTileM;
+  static constexpr unsigned kInstruction =
+      instruction_descriptor(Config::kA, Config::kB, G::kMicroscale, kMmaM, Config::kTileN);
+
+  __device__ __forceinline__ void load_stage(const Tile& tile, int step) const {
+    auto& stage = shared_.stages[ring_.stage];
+    unsigned long long* full = &shared_.full[ring_.stage];
+    const auto load_rows = [&](void* rows, const TensorMap& map, int first_row) {
+      if constexpr (G::kPadded) {
+        tma_load_padded(rows, map, step * G::kMapStep, first_row, full);
+      } else {
+        ptx::tma_load(rows, map, step * G::kMapStep, first_row, full);
+      }
+    };
+    ptx::arrive_expecting_bytes(full, G::kLoadedBytes);
+#pragma unroll
+    for (int plane = 0; plane < Config::kPlanes; ++plane) {
+      load_rows(&stage.a[plane], params_.a_maps[plane], tile.row);
+      load_rows(&stage.b[plane], params_.b_maps[plane],
+                tile.column + scheduler_.rank_m * G::kRowsOfB);
+    }
+    if constexpr (G::kMicroscaled) {
+      // A row of these maps is all the chunks of 128 rows, in 8-byte words so that a box holds
+      // four.
+      const int word = step * G::kChunks * kChunkBytes / 8;
+      auto& scales = shared_.microscales[ring_.stage];
+      ptx::tma_load(scales[0], params_.a_maps[1], word, tile.row / 128, full);
+      ptx::tma_load(scales[1], params_.b_maps[1], word, tile.column / 128, full);
+    }
+  }
+
+  __device__ unsigned long long a_descriptor(int plane) const {
+    return operand_descriptor(ptx::shared_address(&shared_.stages[ring_.stage].a[plane]));
+  }
+
+  __device__ unsigned long long b_descriptor(int plane) const {
+    return operand_descriptor(ptx::shared_address(&shared_.stages[ring_.stage].b[plane]));
+  }
+
+  __device__ __forceinline__ void multiply_planes(unsigned sums, int a_plane, int b_plane,
+                                                  bool accumulate) const {
+    const auto a = a_descriptor(a_plane), b = b_descriptor(b_plane);
+#pragma unroll
+    for (int byte = 0; byte < kRowBytes; byte += kMmaBytes) {
+      mma<kCtas, G::kKind>(sums, a + byte / 16, b + byte / 16, kInstruction,
+                           accumulate || byte > 0);
+    }
+  }
+
+  __device__ __forceinline__ void multiply_scaled(unsigned sums, unsigned scales, int step) const {
+    // The chunks of one step along K lie side by side: A's, then B's for each 128 rows.
+    constexpr int kChunkRows = 1 + G::kChunkRowsOfB;
+    const auto column = [&](int chunk, int row) {
+      return scales + (chunk * kChunkRows + row) * kChunkColumns;
+    };
+#pragma unroll
+    for (int i = 0; i < G::kChunks * kChunkRows; ++i) {
+      const int chunk = i / kChunkRows, row = i % kChunkRows;
+      const unsigned address = ptx::shared_address(shared_.microscales[ring_.stage][row]);
+      copy_scales<kCtas>(column(chunk, row), chunk_descriptor(address + chunk * kChunkBytes));
+    }
+    const auto a = a_descriptor(0), b = b_descriptor(0);
+    const int remaining = params_.problem.k - step * G::kTileK;
+#pragma unroll
+    for (int byte = 0; byte < kRowBytes; byte += kMmaBytes) {
+      const int k = byte * 8 / G::kBits, scale = k / G::kValuesPerScale;
+      // Past K the values are zero, but the scales may be anything, NaN included.
+      if (k >= remaining) break;
+      mma<kCtas, G::kKind>(sums, a + byte / 16, b + byte / 16,
+                           with_scale_id(kInstruction, scale % 4), step > 0 || byte > 0,
+                           column(scale / 4, 0), column(scale / 4, 1));
+    }
+  }
+
+  const Params& params_;
+  Stages<Config>& shared_;
+  typename G::Scheduler scheduler_;
+  RingPosition<Config::kStages> ring_;
+};
+
+}  // namespace gemm::tcgen05

@@ -1,0 +1,103 @@
+"""Makes a Hopper GPU, or the emulator, run the Blackwell kernels on the software model."""
+
+import contextlib
+import struct
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+import torch
+
+from ssblast_gemm.detect import describe_gpu
+from ssblast_gemm.gemm import first_use, prepared
+from ssblast_gemm.gemm.descriptors import GemmDesc, LaunchSpec
+from ssblast_gemm.gemm.exact_check import ExactProblem
+from ssblast_gemm.gemm.families import FAMILIES
+from ssblast_gemm.gemm.families.tcgen05 import PADDED_DATA_TYPES
+from ssblast_gemm.gemm.operands import NARROW_TYPES
+from ssblast_gemm.gemm.selection import Limits
+from ssblast_gemm.gemm.targets import device_target
+from ssblast_gemm.gemm.tensor_map import encode_tensor_map
+from ssblast_gemm.runtime import launch, source
+from tests.emulator import emulated_gpu, forget_devices
+
+MODEL = Path(__file__).with_name("model")
+BLACKWELL = FAMILIES["blackwell"]
+#: Where the model can run.
+HOSTS = ["emulator", pytest.param("hopper", marks=pytest.mark.gpu)]
+
+
+class Fault(NamedTuple):
+    """A change to one of the kernel's headers."""
+
+    header: str
+    right: str
+    wrong: str
+
+
+def model_headers(fault=None):
+    """A context in which kernels are built with the model in place of ptx/tcgen05.cuh."""
+    read_from_package = source._read_header
+
+    def read(path):
+        if (MODEL / path).is_file():
+            return (MODEL / path).read_text(encoding="utf-8")
+        text = read_from_package(path)
+        if fault and path == f"gemm/kernels/{fault.header}":
+            assert fault.right in text, "the fault no longer applies"
+            return text.replace(fault.right, fault.wrong)
+        return text
+
+    return mock.patch.object(source, "_read_header", read)
+
+
+def _encode(desc):
+    """Maps of the padded types become the model's PaddedMap, within the limits in cuda.h."""
+    bits = {code: bits for bits, code in PADDED_DATA_TYPES.items()}.get(desc.data_type)
+    if bits is None:
+        return encode_tensor_map(desc)
+    assert desc.address % 32 == 0 and desc.strides[0] % 32 == 0
+    assert desc.sizes[0] % 128 == 0 and desc.box[0] == 128 and desc.swizzle_bytes == 128
+    return struct.pack("Qq4i96x", desc.address, *desc.strides, *desc.sizes, desc.box[1], bits)
+
+
+@contextlib.contextmanager
+def modelled_blackwell(host, fault=None, *, checked=True, **emulator_options):
+    """Device 0 gets the Blackwell family. Yields the torch device that its memory is on."""
+    with contextlib.ExitStack() as stack:
+        enter = stack.enter_context
+        if host == "emulator":
+            enter(emulated_gpu("sm_100a", **emulator_options))
+        else:
+            if describe_gpu(0).capability != (9, 0):
+                pytest.skip("the model runs on a Hopper GPU")
+            stack.callback(forget_devices)
+            forget_devices()
+            enter(mock.patch.object(BLACKWELL, "capability", 90))
+            enter(mock.patch.object(launch, "_loaded", {}))
+        enter(model_headers(fault))
+        enter(mock.patch.object(prepared, "encode_tensor_map", _encode))
+        enter(mock.patch.object(BLACKWELL, "needs_first_use_check", not checked))
+        enter(mock.patch.object(first_use, "_accepted", set()))
+        enter(mock.patch.object(first_use, "_failed_devices", set()))
+        yield torch.device("cpu") if host == "emulator" else torch.device("cuda", 0)
+
+
+def kernel_of(desc, tile_n, ctas, boxes):
+    kernels = BLACKWELL.kernels(desc.dtype, desc.block_scaled)
+    return next(k for k in kernels if (k.tile_n, k.cluster_m, k.boxes) == (tile_n, ctas, boxes))
+
+
+def ragged(dtype, m, n, steps, **options):
+    """A product whose K ends within its last stage, as far as the type allows."""
+    tile_k = BLACKWELL.tile_k(None, dtype)
+    multiple = NARROW_TYPES[dtype].k_multiple if dtype in NARROW_TYPES else 1
+    k = (steps - 1) * tile_k + -(-(3 * tile_k // 4 - 3) // multiple) * multiple
+    return GemmDesc(dtype, m, n, k, **options)
+
+
+def wrong_elements(desc, kernel, device, *, sms=2, swapped=False):
+    problem = ExactProblem(desc, device)
+    spec = LaunchSpec(kernel, swapped)
+    return problem.wrong_elements(problem.prepare(device_target(0), spec, Limits(sm_limit=sms)))

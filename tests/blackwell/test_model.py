@@ -1,0 +1,59 @@
+"""The Blackwell kernels are exact on the software model."""
+
+import pytest
+
+from ssblast_gemm.gemm.catalog import sum_type
+from ssblast_gemm.gemm.formats import DTYPES, TYPE_NAMES
+from tests.blackwell.modelled import HOSTS, kernel_of, modelled_blackwell, ragged, wrong_elements
+
+pytestmark = pytest.mark.timeout(120)
+
+# The tile's width and the CTAs that share it.
+TILES = [pytest.param(128, 1, id="single"), pytest.param(256, 2, id="pair")]
+
+
+@pytest.fixture(params=HOSTS)
+def device(request):
+    with modelled_blackwell(request.param) as device:
+        yield device
+
+
+@pytest.mark.parametrize(("tile_n", "ctas"), TILES)
+@pytest.mark.parametrize("name", DTYPES)
+def test_every_format(device, name, tile_n, ctas):
+    desc = ragged(name, 128 * ctas - 7, tile_n + 24, 2, out=TYPE_NAMES[DTYPES[name].out])
+    assert wrong_elements(desc, kernel_of(desc, tile_n, ctas, 1), device, sms=ctas) == 0
+
+
+@pytest.mark.parametrize(("tile_n", "ctas"), TILES)
+@pytest.mark.parametrize(
+    ("dtype", "block_scaled"),
+    [("f16x2", False), ("e4m3", True), ("mxfp8", False), ("nvfp4", False)],
+)
+def test_the_solvers_updates(device, dtype, block_scaled, tile_n, ctas):
+    """They add to a strided float32 C, and go round the rings of stages and of accumulators."""
+    desc = ragged(dtype, 100, 2 * tile_n + 4, 3, block_scaled=block_scaled, accumulates=True)
+    assert wrong_elements(desc, kernel_of(desc, tile_n, ctas, 1), device, sms=ctas) == 0
+
+
+@pytest.mark.parametrize(
+    ("dtype", "out", "tile_n", "ctas", "swapped"),
+    [
+        ("nvfp4", "bf16", 256, 1, False),
+        ("mxfp8", "f16", 128, 1, True),
+        ("e4m3xe5m2", "f32", 256, 2, True),
+        ("s8", "f32", 256, 1, False),
+        ("u8", sum_type("u8"), 128, 1, False),
+    ],
+)
+def test_unaligned_output_on_several_sms(device, dtype, out, tile_n, ctas, swapped):
+    desc = ragged(dtype, 131, 259, 1, out=out, tma_output=False, accumulates=True)
+    kernel = kernel_of(desc, tile_n, ctas, 0)
+    assert wrong_elements(desc, kernel, device, sms=4, swapped=swapped) == 0
+
+
+@pytest.mark.parametrize(("dtype", "block_scaled"), [("nvfp4", False), ("e4m3", True)])
+def test_threads_in_the_opposite_order(dtype, block_scaled):
+    desc = ragged(dtype, 200, 260, 3, block_scaled=block_scaled, accumulates=True)
+    with modelled_blackwell("emulator", reverse_threads=True) as device:
+        assert wrong_elements(desc, kernel_of(desc, 256, 2, 1), device) == 0
