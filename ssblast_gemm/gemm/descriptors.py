@@ -98,6 +98,8 @@ class KernelDesc(NamedTuple):
     cluster_m: int = 1
     cluster_n: int = 1
     max_splits: int = 1
+    #: The 64-column pieces of a finished tile that are stored during the next one.
+    deferred: int = 0
 
     def serves(self, desc: GemmDesc) -> bool:
         """Whether this kernel, taken from its family's list for the type, can write that C."""

@@ -104,7 +104,7 @@ def _oriented_options(
     for kernel, tile_k, step_cycles in _costed_kernels(
         target, family, dtype, out, block_scaled, tma, limits.core
     ):
-        _, tile_m, tile_n, _, _, _, _, boxes, cluster_m, cluster_n, max_splits = kernel
+        _, tile_m, tile_n, _, _, _, _, boxes, cluster_m, cluster_n, max_splits, _ = kernel
         groups = -(-m // (tile_m * cluster_m)) * -(-n // (tile_n * cluster_n))
         sharers = cluster_m * cluster_n
         if sharers > sms:

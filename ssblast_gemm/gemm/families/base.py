@@ -114,6 +114,7 @@ class Family(ABC):
             f"{kernel.tile_m}x{kernel.tile_n}x{self.tile_k(kernel, dtype)}",
             self.variant(kernel),
             f"s{kernel.stages}" + (f"_tma{kernel.boxes}" if kernel.boxes else ""),
+            *([f"d{kernel.deferred}"] if kernel.deferred else []),
         ]
         constants: Constants = {
             **element_constants(dtype, out, block_scaled),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ssblast_gemm.gemm.descriptors import GemmDesc, KernelDesc
 from ssblast_gemm.gemm.families.base import Family, Rates, output_map, planes, products
 from ssblast_gemm.gemm.instantiate import Constants
@@ -13,12 +15,49 @@ _BOX_ROWS, _BOX_ROW_BYTES = 16, 128
 _MAX_STAGES = 12
 _MAX_CLUSTER = 8
 
-# Rows, columns, warpgroups that multiply, and boxes of C for each of their warps.
-_SMALL_TILES = ((128, 128, 2, 4), (128, 64, 2, 2), (64, 128, 1, 4), (64, 64, 1, 2))
-_NARROW_TILES = ((64, 32, 1, 0), (64, 16, 1, 0), (128, 32, 2, 0), (128, 16, 2, 0))
-_PLAIN_TILES = ((128, 256, 2, 2), (256, 128, 2, 2), (128, 192, 2, 3), *_SMALL_TILES, *_NARROW_TILES)
-_FP8_TILES = ((256, 128, 2, 1), (192, 128, 3, 2), (128, 192, 2, 3), *_SMALL_TILES, *_NARROW_TILES)
-_F16X2_TILES = ((128, 128, 2, 2), (64, 128, 1, 4), (64, 64, 1, 2))
+
+class _Tiling(NamedTuple):
+    rows: int
+    columns: int
+    #: Those that multiply.
+    warpgroups: int
+    boxes: int = 0
+    deferred: int = 0
+
+
+_SMALL_TILINGS = (
+    _Tiling(128, 128, 2, boxes=4),
+    _Tiling(128, 64, 2, boxes=2),
+    _Tiling(64, 128, 1, boxes=4),
+    _Tiling(64, 64, 1, boxes=2),
+    _Tiling(128, 32, 2),
+    _Tiling(128, 16, 2),
+    _Tiling(64, 32, 1),
+    _Tiling(64, 16, 1),
+)
+_PLAIN_TILINGS = (
+    _Tiling(128, 256, 2, boxes=2, deferred=2),
+    _Tiling(256, 128, 2, boxes=2, deferred=2),
+    _Tiling(128, 192, 2, boxes=3, deferred=2),
+    *_SMALL_TILINGS,
+)
+_FP8_TILINGS = (
+    _Tiling(256, 128, 2, boxes=1),
+    _Tiling(192, 128, 3, boxes=2),
+    _Tiling(128, 192, 2, boxes=3),
+    *_SMALL_TILINGS,
+)
+_F16X2_TILINGS = (
+    _Tiling(128, 128, 2, boxes=2, deferred=1),
+    _Tiling(64, 128, 1, boxes=4),
+    _Tiling(64, 64, 1, boxes=2),
+)
+
+
+def _tilings(dtype: str) -> tuple[_Tiling, ...]:
+    if dtype == "f16x2":
+        return _F16X2_TILINGS
+    return _FP8_TILINGS if dtype in FP8_TYPES else _PLAIN_TILINGS
 
 
 class Wgmma(Family):
@@ -40,14 +79,11 @@ class Wgmma(Family):
         return capability == 90
 
     def kernels(self, dtype: str, block_scaled: bool) -> tuple[KernelDesc, ...]:
-        tiles = (
-            _F16X2_TILES if dtype == "f16x2" else _FP8_TILES if dtype in FP8_TYPES else _PLAIN_TILES
-        )
         kernels = []
-        for tile_m, tile_n, warpgroups, boxes in tiles:
-            for count in dict.fromkeys((boxes, 0)):
-                kernel = KernelDesc(self.name, tile_m, tile_n, 128, 0, 4 * warpgroups, boxes=count)
-                kernel = self.with_most_stages(kernel, dtype, block_scaled)
+        for tile_m, tile_n, warpgroups, boxes, deferred in _tilings(dtype):
+            direct = KernelDesc(self.name, tile_m, tile_n, 128, 0, 4 * warpgroups)
+            for shallow in dict.fromkeys((direct._replace(boxes=boxes, deferred=deferred), direct)):
+                kernel = self.with_most_stages(shallow, dtype, block_scaled)
                 splittable = tile_m * tile_n <= 128 * 128
                 kernels.append(kernel._replace(max_splits=_MAX_CLUSTER if splittable else 1))
                 if tile_n >= 64:
@@ -93,6 +129,7 @@ class Wgmma(Family):
             "kStages": kernel.stages,
             "kConsumers": kernel.warps_m // 4,
             "kBoxes": kernel.boxes,
+            "kDeferred": kernel.deferred,
         }
 
     def tensor_maps(

@@ -1,9 +1,9 @@
-// The warpgroups of the Hopper kernel that multiply the stages and write C.
+// The warpgroups of the Hopper kernel that multiply the stages.
 #pragma once
 
-#include "gemm/kernels/epilogue.cuh"
 #include "gemm/kernels/ptx/wgmma.cuh"
 #include "gemm/kernels/wgmma_producer.cuh"
+#include "gemm/kernels/wgmma_writer.cuh"
 
 namespace gemm {
 
@@ -24,12 +24,12 @@ class WgmmaConsumer {
         lane_(lane),
         signals_(lane < params.schedule.cluster_m * params.schedule.cluster_n),
         // A cluster shares either its loads or its K, never both.
-        signalled_rank_(lane + blockIdx.x % params.schedule.splits) {}
+        signalled_rank_(lane + blockIdx.x % params.schedule.splits),
+        writer_(params, shared, warp, lane, warp_row(0)) {}
 
   __device__ __forceinline__ void run() {
     WgmmaScheduler<Config> scheduler(params_.problem, params_.schedule);
     const int steps = scheduler.end_step - scheduler.first_step;
-    const Output epilogue(params_.problem);
     for (Tile tile; scheduler.next(tile);) {
       Accumulator sums[kSlabs][kSums];
       if constexpr (kPromotes) {
@@ -40,22 +40,13 @@ class WgmmaConsumer {
       if constexpr (kSplittable) {
         if (params_.schedule.splits > 1 && !gather_splits(sums[0], scheduler.split)) continue;
       }
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-#pragma unroll
-        for (int offset = 0; offset < Config::kTileN; offset += kPieceN) {
-          write(epilogue, sums[slab] + offset / 2, tile.row + warp_row(slab), tile.column + offset);
-        }
-      }
+      writer_.write(sums, tile);
     }
-    if (Config::kBoxes > 0 && ptx::elect_one()) ptx::wait_for_tma_reads<0>();
+    writer_.finish();
   }
 
  private:
   using Accumulator = Sum<Config::kA>;
-  using Output = Epilogue<Config::kOut, !Config::kBlockScaled>;
-  // The columns that are scaled at one time. More would spill registers.
-  static constexpr int kPieceN = Config::kTileN < 64 ? Config::kTileN : 64;
   static constexpr int kRowBytes = Config::kRowBytes;
   // The tensor cores truncate their sums, to about 14 bits for fp8. Where that would cost more
   // than the operands' own rounding, each stage starts from zero and is added up in float32.
@@ -100,6 +91,7 @@ class WgmmaConsumer {
       ptx::wgmma_wait<1>();
       if (step > 0) release(previous_stage);
       previous_stage = ring_.stage;
+      writer_.continue_at(step, steps);
     }
     ptx::wgmma_wait<0>();
 #pragma unroll
@@ -126,6 +118,7 @@ class WgmmaConsumer {
         }
         issue(partial, slab, 0, 0, Config::kPlanes == 2);
         ptx::wgmma_commit();
+        if (slab == 0) writer_.continue_at(step, steps);
         if constexpr (Config::kBlockScaled) {
           promote_scaled(sums[slab], partial, slab);
         } else {
@@ -198,54 +191,13 @@ class WgmmaConsumer {
     return finishes;
   }
 
-  // Writes this warp's 16 rows by kPieceN columns, which start at (row, column) of C.
-  __device__ __forceinline__ void write(const Output& epilogue, const Accumulator* sums, int row,
-                                        int column) {
-    const int lane_row = MmaLayout::first_row(lane_), lane_column = MmaLayout::first_column(lane_);
-    typename Output::Value values[kPieceN / 2];
-    epilogue.template scale<MmaLayout>(values, sums, row + lane_row, column + lane_column);
-    if constexpr (Config::kBoxes == 0) {
-      constexpr int kWidth = kPieceN < 32 ? kPieceN : 32;
-#pragma unroll
-      for (int offset = 0; offset < kPieceN; offset += kWidth) {
-        epilogue.template store_scaled<MmaLayout, kWidth / 2>(values + offset / 2, row + lane_row,
-                                                              column + offset + lane_column);
-      }
-    } else {
-      // Each warp has its own ring of boxes, so no warp waits for another, and the last boxes
-      // drain while the next tile is multiplied.
-      constexpr int kWidth = 128 / bytes_of(Config::kOut);
-      static_assert(kPieceN % kWidth == 0);
-#pragma unroll
-      for (int offset = 0; offset < kPieceN; offset += kWidth, boxes_.advance()) {
-        unsigned char* box =
-            shared_.boxes + (warp_ * Config::kBoxes + boxes_.stage) * shared_.kBoxBytes;
-        if (ptx::elect_one()) ptx::wait_for_tma_reads<Config::kBoxes - 1>();
-        __syncwarp();
-        Output::template stage<MmaLayout, kWidth / 2>(values + offset / 2, box, lane_row,
-                                                      lane_column);
-        ptx::fence_async_proxy();
-        __syncwarp();
-        if (ptx::elect_one()) {
-          // The host picks this path only when beta is 0 or 1.
-          if (bytes_of(Config::kOut) == 4 && epilogue.beta() != 0) {
-            ptx::tma_add(params_.c_map, column + offset, row, box);
-          } else {
-            ptx::tma_store(params_.c_map, column + offset, row, box);
-          }
-          ptx::commit_tma_stores();
-        }
-      }
-    }
-  }
-
   const Params& params_;
   WgmmaStages<Config>& shared_;
   const int warp_, lane_;
   const bool signals_;
   const unsigned signalled_rank_;
   RingPosition<Config::kStages> ring_;
-  RingPosition<Config::kBoxes> boxes_;
+  WgmmaWriter<Config> writer_;
 };
 
 }  // namespace gemm

@@ -9,6 +9,7 @@
 //   kStages          the stages in the ring
 //   kConsumers       the warpgroups that multiply; one more loads
 //   kBoxes           each warp's buffers for TMA stores, or 0 to store from registers
+//   kDeferred        the pieces of C that wait in registers; see WgmmaWriter
 //   kSharedBytes     the dynamic shared memory of a launch
 #pragma once
 

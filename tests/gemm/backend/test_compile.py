@@ -1,4 +1,4 @@
-"""Every tiling and every type builds for every generation, with no spills and nothing serialised."""
+"""Every tiling and type builds for every generation, with no spills and nothing serialised."""
 
 import itertools
 import re
@@ -44,7 +44,13 @@ def binaries(target, family, dtype, block_scaled):
 
 
 def cases():
-    for arch, family in [("sm_90a", ""), ("sm_89", ""), ("sm_80", ""), ("sm_75", ""), ("sm_120", "simt")]:
+    for arch, family in [
+        ("sm_90a", ""),
+        ("sm_89", ""),
+        ("sm_80", ""),
+        ("sm_75", ""),
+        ("sm_120", "simt"),
+    ]:
         for source in covering_sources(arch_target(arch, family)):
             yield pytest.param(arch, source, id=f"{arch}-{source.name}")
     yield pytest.param("sm_75", sum_splits_source("s8", "bf16", False), id="sum_splits")

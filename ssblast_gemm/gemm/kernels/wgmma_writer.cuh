@@ -1,0 +1,139 @@
+// How one warp of the Hopper kernel writes its rows of C.
+#pragma once
+
+#include "gemm/kernels/epilogue.cuh"
+#include "gemm/kernels/ptx/tma.cuh"
+#include "gemm/kernels/scheduler.cuh"
+#include "gemm/kernels/wgmma_stages.cuh"
+
+namespace gemm {
+
+// A warp's share of a tile goes out in pieces of 16 rows and 64 columns, through the warp's own
+// ring of boxes, so that no warp waits for another.
+//
+// All SMs finish their tiles at about the same time, and memory takes microseconds to absorb that
+// burst. The boxes hold only part of a large tile, so its last kDeferred pieces wait in spare
+// registers and leave while the next tile is multiplied.
+template <class Config>
+class WgmmaWriter {
+ public:
+  // `first_row` is the warp's within a tile. Its further slabs follow every 64 rows.
+  __device__ WgmmaWriter(const Params& params, WgmmaStages<Config>& shared, int warp, int lane,
+                         int first_row)
+      : epilogue_(params.problem),
+        c_map_(params.c_map),
+        boxes_(shared.boxes + warp * Config::kBoxes * kBoxBytes),
+        first_row_(first_row),
+        lane_row_(MmaLayout::first_row(lane)),
+        lane_column_(MmaLayout::first_column(lane)) {}
+
+  template <class Accumulator, int kSlabs, int kSums>
+  __device__ __forceinline__ void write(const Accumulator (&sums)[kSlabs][kSums], Tile tile) {
+    put_deferred(kDeferred);
+    tile_ = tile;
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const Accumulator* first = sums[piece / kPiecesInSlab] + piece % kPiecesInSlab * kValues;
+      if (piece < kImmediate) {
+        Value values[kValues];
+        scale(values, first, piece);
+        put(values, piece);
+      } else {
+        scale(deferred_[piece - kImmediate], first, piece);
+      }
+    }
+    deferred_written_ = 0;
+  }
+
+  // Called at each step of a tile, to spread the last tile's deferred pieces over it.
+  __device__ __forceinline__ void continue_at(int step, int steps) {
+    if (kDeferred > 0 && step == (deferred_written_ + 1) * (steps / (kDeferred + 2))) {
+      put_deferred(deferred_written_ + 1);
+    }
+  }
+
+  __device__ __forceinline__ void finish() {
+    put_deferred(kDeferred);
+    if (Config::kBoxes > 0 && ptx::elect_one()) ptx::wait_for_tma_reads<0>();
+  }
+
+ private:
+  using Output = Epilogue<Config::kOut, !Config::kBlockScaled>;
+  using Value = typename Output::Value;
+  static constexpr int kBoxBytes = WgmmaStages<Config>::kBoxBytes;
+  static constexpr int kPieceN = Config::kTileN < 64 ? Config::kTileN : 64;
+  static constexpr int kValues = kPieceN / 2;
+  static constexpr int kPiecesInSlab = Config::kTileN / kPieceN;
+  static constexpr int kPieces = Config::kTileM / 64 / Config::kConsumers * kPiecesInSlab;
+  static constexpr int kDeferred = Config::kDeferred;
+  static constexpr int kImmediate = kPieces - kDeferred;
+
+  __device__ Tile origin(int piece) const {
+    return {tile_.row + first_row_ + piece / kPiecesInSlab * 64,
+            tile_.column + piece % kPiecesInSlab * kPieceN};
+  }
+
+  template <class Accumulator>
+  __device__ __forceinline__ void scale(Value (&values)[kValues], const Accumulator* sums,
+                                        int piece) const {
+    const Tile at = origin(piece);
+    epilogue_.template scale<MmaLayout>(values, sums, at.row + lane_row_, at.column + lane_column_);
+  }
+
+  // Writes those of the first `count` deferred pieces that are still waiting.
+  __device__ __forceinline__ void put_deferred(int count) {
+#pragma unroll
+    for (int i = 0; i < kDeferred; ++i) {
+      if (i == deferred_written_ && i < count) {
+        put(deferred_[i], kImmediate + i);
+        ++deferred_written_;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void put(Value* values, int piece) {
+    const Tile at = origin(piece);
+    if constexpr (Config::kBoxes == 0) {
+      constexpr int kWidth = kPieceN < 32 ? kPieceN : 32;
+#pragma unroll
+      for (int offset = 0; offset < kPieceN; offset += kWidth) {
+        epilogue_.template store_scaled<MmaLayout, kWidth / 2>(
+            values + offset / 2, at.row + lane_row_, at.column + offset + lane_column_);
+      }
+    } else {
+      constexpr int kWidth = 128 / bytes_of(Config::kOut);
+      static_assert(kPieceN % kWidth == 0);
+#pragma unroll
+      for (int offset = 0; offset < kPieceN; offset += kWidth, ring_.advance()) {
+        unsigned char* box = boxes_ + ring_.stage * kBoxBytes;
+        if (ptx::elect_one()) ptx::wait_for_tma_reads<Config::kBoxes - 1>();
+        __syncwarp();
+        Output::template stage<MmaLayout, kWidth / 2>(values + offset / 2, box, lane_row_,
+                                                      lane_column_);
+        ptx::fence_async_proxy();
+        __syncwarp();
+        if (ptx::elect_one()) {
+          // The host picks this path only when beta is 0 or 1.
+          if (bytes_of(Config::kOut) == 4 && epilogue_.beta() != 0) {
+            ptx::tma_add(c_map_, at.column + offset, at.row, box);
+          } else {
+            ptx::tma_store(c_map_, at.column + offset, at.row, box);
+          }
+          ptx::commit_tma_stores();
+        }
+        __syncwarp();
+      }
+    }
+  }
+
+  const Output epilogue_;
+  const TensorMap& c_map_;
+  unsigned char* const boxes_;
+  const int first_row_, lane_row_, lane_column_;
+  RingPosition<Config::kBoxes> ring_;
+  Tile tile_ = {};
+  Value deferred_[kDeferred ? kDeferred : 1][kValues];
+  int deferred_written_ = kDeferred;
+};
+
+}  // namespace gemm
