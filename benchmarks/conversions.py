@@ -15,6 +15,7 @@ from ssblast_gemm.gemm import conversion
 from ssblast_gemm.gemm.conversion import DecodeJob, Rows
 from ssblast_gemm.gemm.formats import TYPE_NAMES
 from ssblast_gemm.gemm.samples import random_problem
+from ssblast_gemm.runtime import current_stream
 
 
 def device_seconds(call, calls=10, repeats=5):
@@ -51,12 +52,14 @@ def widening(name, packed, scales, dtype):
     """The launch by which gemm() widens an operand, and its output."""
     entry, (rows, columns) = sg.DTYPES[name], packed.shape
     wide = torch.empty(rows, entry.k_of(columns), dtype=dtype, device="cuda")
+    device = wide.get_device()
     blocked = None if scales is None else sg.to_blocked(scales)
 
     def call():
         factors = Rows() if scales is None else Rows.blocked(blocked.data_ptr(), scales.shape[1])
         job = DecodeJob(Rows.of(packed), Rows.of(wide), factors, rows)
-        conversion.decode(wide.get_device(), entry, TYPE_NAMES.get(dtype, "e4m3"), job, DecodeJob())
+        launch = conversion.decode(device, entry, TYPE_NAMES.get(dtype, "e4m3"), job, DecodeJob())
+        launch(current_stream(device))
 
     return call, wide
 

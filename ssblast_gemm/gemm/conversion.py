@@ -1,4 +1,7 @@
-"""Sources and launches of the kernels that encode, decode and align rows."""
+"""Sources and launches of the kernels that encode, decode and align rows.
+
+The matrices must not be empty.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from torch import Tensor
 from ssblast_gemm.gemm.formats import BLOCK_SCALED, DTYPES, PACKED_ELEMENTS, Format, ceil_div
 from ssblast_gemm.gemm.targets import Target
 from ssblast_gemm.gemm.widening import wide_type
-from ssblast_gemm.runtime import KernelSource, current_stream, entry_point, load_kernel
+from ssblast_gemm.runtime import KernelSource, Launch, current_stream, entry_point, load_kernel
 
 # These mirror the kernels' constants.
 THREADS = 256
@@ -130,11 +133,13 @@ def all_sources(target: Target) -> list[KernelSource]:
 
 def encode(
     device: int, entry: Format, input_type: str, values: Tensor, codes: Rows, scales: Rows
-) -> None:
+) -> Launch:
     rows, k = values.shape
     fragments = ceil_div(scales.bytes * entry.block or k, _ENCODE_VALUES)
     params = EncodeParams(Rows.of(values), codes, scales, rows, fragments)
-    _launch(encode_source(entry, input_type), device, params, ceil_div(rows * fragments, THREADS))
+    return _prepare(
+        encode_source(entry, input_type), device, params, ceil_div(rows * fragments, THREADS)
+    )
 
 
 def decode_blocks(job: DecodeJob) -> int:
@@ -144,27 +149,26 @@ def decode_blocks(job: DecodeJob) -> int:
 
 def decode(
     device: int, entry: Format, output_type: str, first: DecodeJob, second: DecodeJob
-) -> None:
+) -> Launch:
     blocks = decode_blocks(first) + decode_blocks(second)
-    _launch(decode_source(entry, output_type), device, DecodeParams(first, second), blocks)
+    return _prepare(decode_source(entry, output_type), device, DecodeParams(first, second), blocks)
 
 
-def align(device: int, matrix: Tensor, destination: Rows) -> None:
+def align(device: int, matrix: Tensor, destination: Rows) -> Launch:
     rows, columns = matrix.shape
     params = AlignParams(matrix.data_ptr(), *matrix.stride(), rows, columns, destination)
     blocks = ceil_div(rows, _ALIGN_ROWS) * ceil_div(destination.bytes, _ALIGN_BYTES)
-    _launch(align_source(matrix.element_size()), device, params, blocks)
+    return _prepare(align_source(matrix.element_size()), device, params, blocks)
 
 
 def with_contiguous_columns(device: int, matrix: Tensor) -> Tensor:
     """The matrix itself, or a copy if its columns are strided."""
-    if matrix.stride(1) == 1:
+    if matrix.stride(1) == 1 or matrix.numel() == 0:
         return matrix
     copy = matrix.new_empty(matrix.shape)
-    align(device, matrix, Rows.of(copy))
+    align(device, matrix, Rows.of(copy))(current_stream(device))
     return copy
 
 
-def _launch(source: KernelSource, device: int, params: ctypes.Structure, blocks: int) -> None:
-    if blocks:
-        load_kernel(source, device).prepare(params, blocks, THREADS)(current_stream(device))
+def _prepare(source: KernelSource, device: int, params: ctypes.Structure, blocks: int) -> Launch:
+    return load_kernel(source, device).prepare(params, blocks, THREADS)

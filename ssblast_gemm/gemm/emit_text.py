@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ssblast_gemm.gemm.conversion import decode_source
 from ssblast_gemm.gemm.emit_launcher import entry_point_body, plan_emitted
+from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.formats import DTYPES, Format
 from ssblast_gemm.gemm.targets import Target
 from ssblast_gemm.gemm.widening import feed_for
@@ -18,6 +19,10 @@ FORMAT_VERSION = 1
 _TAG = re.compile(
     r"^// ssblast_gemm kernel, version (\d+): (\w+) m=(\d+) n=(\d+) k=(\d+) arch=(sm_\d+[a-z]?)$",
     re.MULTILINE,
+)
+_UNTESTED = (
+    "// This kernel was checked against a software model, and has never run on a B200.\n"
+    "// `ssblast-gemm run` checks its result."
 )
 _LAUNCHER = KernelSource("launcher", '#include "gemm/kernels/launcher.cuh"')
 
@@ -79,6 +84,7 @@ def emitted_texts(tag: Tag, target: Target, header_name: str) -> tuple[str, str]
     source = "\n\n".join(
         [
             _summary(tag, header_name.removesuffix(".cuh")),
+            *([_UNTESTED] if FAMILIES[plan.kernel.family].needs_first_use_check else []),
             f'#include "{header_name}"',
             "// Named after this product, so that emitted files can be linked together.\n"
             + "\n".join(
@@ -115,7 +121,7 @@ def _summary(tag: Tag, stem: str) -> str:
         "All are dense, row-major, and on one GPU.",
         f"A is {entry.a_element} and B is {entry.b_element}{packing}.",
         *_scale_summary(entry),
-        f"C is {str(entry.out).removeprefix('torch.')}, and starts on a 16-byte boundary.",
+        f"C is {str(entry.out).removeprefix('torch.')}, 16-byte aligned.",
         "",
         f"  nvcc -O3 -std=c++20 {tag.gencode} --expt-relaxed-constexpr",
         f"      -shared -Xcompiler -fPIC -lcuda {stem}.cu -o {stem}.so",
@@ -127,8 +133,8 @@ def _scale_summary(entry: Format) -> list[str]:
     if not entry.block:
         return []
     return [
-        f"sfa and sfb hold one {entry.scale_element} scale per {entry.block} values, in the 128x4 "
-        "blocked layout, on a 16-byte boundary."
+        f"sfa and sfb hold one {entry.scale_element} scale per {entry.block} values in the 128x4 "
+        "blocked layout, 16-byte aligned."
     ]
 
 

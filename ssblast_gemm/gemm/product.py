@@ -5,22 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ssblast_gemm.gemm import dispatch, reference
+from ssblast_gemm.gemm import dispatch, recent, reference
 from ssblast_gemm.gemm.validation import Product, check_product
 
 _INPUTS = ("a", "b", "sfa", "sfb", "scale_a", "scale_b")
-
-
-def run_product(product: Product, out: Tensor, tune: bool = True) -> str:
-    """Writes the product to `out`, which overlaps no input, and names the kernel that ran."""
-    if out.is_meta or product.m == 0 or product.n == 0:
-        return "none"
-    if out.is_cuda:
-        return dispatch.multiply(product, out, out.get_device(), tune)
-    if not out.is_cpu:
-        raise ValueError(f"gemm runs on NVIDIA GPUs and on the CPU, not on {out.device}")
-    reference.multiply(product, out)
-    return "float64 on the CPU"
 
 
 def gemm_on_tensors(
@@ -36,8 +24,10 @@ def gemm_on_tensors(
     scale_a: Tensor | None,
     scale_b: Tensor | None,
     out_dtype: torch.dtype | None,
+    signature: recent.Signature | None = None,
 ) -> Tensor:
-    product = check_product(
+    """Runs the product. If `signature` is given, `recent.repeat` can then run it again."""
+    checked = product = check_product(
         a, b, sfa, sfb, out, atype, btype, alpha, beta, scale_a, scale_b, out_dtype
     )
     if out is None:
@@ -45,7 +35,17 @@ def gemm_on_tensors(
     else:
         product = apart_from(product, out)
         torch.autograd.graph.increment_version(out)
-    run_product(product, out)
+    if out.is_cuda and out.numel():
+        product = dispatch.addressable(product, out.get_device())
+        steps, workspace = dispatch.plan_steps(product, out, out.get_device())
+        steps.queue(tune=True)
+        # If an input was copied, the steps point at memory that is about to be freed.
+        if signature is not None and product is checked:
+            recent.remember(signature, steps, out, workspace)
+    elif out.is_cpu:
+        reference.multiply(product, out)
+    elif not (out.is_cuda or out.is_meta):
+        raise ValueError(f"gemm runs on NVIDIA GPUs and on the CPU, not on {out.device}")
     return out
 
 
@@ -56,7 +56,7 @@ def apart_from(product: Product, out: Tensor) -> Product:
         tensor = getattr(product, name)
         if tensor is not None and tensor.data_ptr() < end and _span(tensor)[1] > start:
             bits = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor.detach()
-            product = product._replace(**{name: bits.clone().view(tensor.dtype)})  # type: ignore[arg-type]
+            product = product._replace(**{name: bits.clone().view(tensor.dtype)})
     return product
 
 

@@ -20,6 +20,7 @@ from ssblast_gemm.gemm.formats import (
     ceil_div,
 )
 from ssblast_gemm.gemm.validation import FLOAT_OUTPUTS, ShapeError
+from ssblast_gemm.runtime import current_stream
 from ssblast_gemm.runtime.arrays import array_kind, on_stream_of
 
 _SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -158,11 +159,16 @@ def _encode(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
     """The packed bytes and the scale bytes, of which an unscaled format has no columns."""
     entry = DTYPES[name]
     codes, scales = _empty_codes(values, name)
+    if values.numel() == 0:
+        return codes, scales
     if values.is_cuda:
         device = values.get_device()
         values = conversion.with_contiguous_columns(device, values)
         input_type = TYPE_NAMES[values.dtype]
-        conversion.encode(device, entry, input_type, values, Rows.of(codes), Rows.of(scales))
+        launch = conversion.encode(
+            device, entry, input_type, values, *map(Rows.of, (codes, scales))
+        )
+        launch(current_stream(device))
     elif entry.block:
         for target, source in zip(
             (codes, scales), encoding.quantize_blocks(values.float(), entry), strict=True
@@ -175,6 +181,8 @@ def _encode(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
 
 def _decode(codes: Tensor, scales: Tensor | None, name: str, k: int) -> Tensor:
     entry = DTYPES[name]
+    if codes.shape[0] * k == 0:
+        return _empty_values(codes, scales, name, k)
     if not codes.is_cuda:
         if scales is None:
             return encoding.decode(encoding.unpack_codes(codes, entry.bits, k), name).contiguous()
@@ -186,7 +194,7 @@ def _decode(codes: Tensor, scales: Tensor | None, name: str, k: int) -> Tensor:
         scales = conversion.with_contiguous_columns(device, scales)
         scale_rows = Rows.of(scales)
     job = DecodeJob(Rows.of(codes), Rows.of(values), scale_rows, codes.shape[0])
-    conversion.decode(device, entry, "f32", job, DecodeJob())
+    conversion.decode(device, entry, "f32", job, DecodeJob())(current_stream(device))
     return values
 
 

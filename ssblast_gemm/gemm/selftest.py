@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from ssblast_gemm.gemm import dispatch, reference
 from ssblast_gemm.gemm.formats import DTYPES
-from ssblast_gemm.gemm.product import run_product
 from ssblast_gemm.gemm.samples import random_problem
 from ssblast_gemm.gemm.validation import check_product
 
@@ -43,6 +43,10 @@ def selftest(device: str | torch.device | None = None) -> Iterator[Check]:
             product = check_product(**sample.arguments)
             # Poisoned, so that an element that is never written fails.
             result = torch.full(shape[:2], 2**30, dtype=product.out_dtype, device=device)
-            kernel = run_product(product, result, tune=False)
+            if result.is_cuda:
+                kernel = dispatch.multiply(product, result, result.get_device(), tune=False)
+            else:
+                kernel = "float64 on the CPU"
+                reference.multiply(product, result)
             worst = max(worst, sample.error_ratio(result))
         yield Check(name, shape, kernel, worst, worst <= 1)

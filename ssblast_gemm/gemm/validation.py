@@ -16,8 +16,6 @@ from ssblast_gemm.gemm.operands import FP8_TYPES, SCALE_BLOCK
 FLOAT_OUTPUTS = (torch.float32, torch.bfloat16, torch.float16)
 MAX_EXTENT = 2**31 - 1
 
-_format_cache: dict[tuple[Any, ...], Format] = {}
-
 
 class ShapeError(TypeError, ValueError):
     """A wrong shape. NumPy code expects a ValueError for that, and OpenGEMM code a TypeError."""
@@ -92,14 +90,10 @@ def check_product(
 def check_format(
     a: Tensor, b: Tensor, sfa: Tensor | None, atype: str | None, btype: str | None
 ) -> Format:
-    key = (a.dtype, b.dtype, None if sfa is None else sfa.dtype, atype, btype)
-    entry = _format_cache.get(key)
-    if entry is None:
-        entry = DTYPES[dtype_name(a, b, sfa, atype, btype)]
-        check_dtypes(a, b, entry)
-        if entry.block and sfa is None:
-            raise TypeError(f"{entry.name} is block-scaled: pass its scales as sfa and sfb")
-        _format_cache[key] = entry
+    entry = DTYPES[dtype_name(a, b, sfa, atype, btype)]
+    check_dtypes(a, b, entry)
+    if entry.block and sfa is None:
+        raise TypeError(f"{entry.name} is block-scaled: pass its scales as sfa and sfb")
     return entry
 
 
@@ -200,8 +194,6 @@ def _checked_scale(
         raise TypeError(f"{argument} must be torch.float32, not {scale.dtype}")
     if scale.device != device:
         raise ValueError(f"a is on {device} but {argument} is on {scale.device}")
-    if 0 in scale.stride():
-        scale = scale.clone(memory_format=torch.contiguous_format)  # kernels read 0 as one value
     shape = scale.shape
     if scale.numel() == 1 or shape == (rows,) or shape == (rows, 1):
         return scale

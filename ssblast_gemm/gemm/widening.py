@@ -8,7 +8,7 @@ from ssblast_gemm.gemm.formats import Format, ceil_div, element_bits, round_up
 from ssblast_gemm.gemm.operands import ALIGNMENT, NARROW_TYPES
 from ssblast_gemm.gemm.targets import Target
 
-_CACHE_LINE = 128
+CACHE_LINE = 128
 
 
 class Feed(NamedTuple):
@@ -25,7 +25,7 @@ class Feed(NamedTuple):
     @property
     def pitch(self) -> int:
         """The pitch of a copy. Long rows start on a cache line, so that no load straddles two."""
-        step = _CACHE_LINE if self.row_bytes > _CACHE_LINE else self.alignment
+        step = CACHE_LINE if self.row_bytes > CACHE_LINE else self.alignment
         return round_up(self.row_bytes, step)
 
 

@@ -60,13 +60,14 @@ def test_the_kernels_give_the_bits_of_their_twins(name, dtype):
 
             codes, codes_intact = guarded(*expected.shape, margin)
             scales, scales_intact = guarded(*expected_scales.shape, margin)
-            conversion.encode(0, entry, TYPE_NAMES[dtype], values, Rows.of(codes), Rows.of(scales))
+            targets = Rows.of(codes), Rows.of(scales)
+            conversion.encode(0, entry, TYPE_NAMES[dtype], values, *targets)(0)
             assert torch.equal(codes, expected.view(torch.uint8))
             assert torch.equal(scales, expected_scales.view(torch.uint8))
 
             decoded, decoded_intact = guarded(37, 4 * k, 4 * margin)
             job = DecodeJob(Rows.of(codes), Rows.of(decoded), Rows.of(scales), 37)
-            conversion.decode(0, entry, "f32", job, DecodeJob())
+            conversion.decode(0, entry, "f32", job, DecodeJob())(0)
             assert same_values(decoded.view(torch.float32), restored)
             assert codes_intact() and scales_intact() and decoded_intact()
 
@@ -78,7 +79,7 @@ def test_align_copies_any_view_and_pads_it_with_zeros(dtype):
         for view in [big[1:, 1:], big.T, big[::2, ::3], big[:1].expand(5, 290)]:
             rows, columns = view.shape
             copy, is_intact = guarded(rows, 304 * dtype.itemsize, 16)
-            conversion.align(0, view, Rows.of(copy))
+            conversion.align(0, view, Rows.of(copy))(0)
             assert torch.equal(copy.view(dtype)[:, :columns], view)
             assert not copy.view(dtype)[:, columns:].any() and is_intact()
 

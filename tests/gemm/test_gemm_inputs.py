@@ -62,6 +62,32 @@ def test_block_scales_may_be_strided_or_longer_than_needed(device):
     assert sample.error_ratio(gemm(sample.a, sample.b, sfa, sfb)) == 0
 
 
+@pytest.mark.parametrize("name", ["f16", "nvfp4"])
+def test_a_repeated_call_sees_new_values_and_leaves_old_results(device, name):
+    samples = [random_problem(name, 70, 40, 100, device, seed, integers=True) for seed in range(4)]
+    reused = random_problem(name, 70, 40, 100, device).arguments
+    results = []
+    for sample in 3 * samples:
+        for argument, tensor in reused.items():
+            if isinstance(tensor, torch.Tensor):
+                tensor.view(torch.uint8).copy_(sample.arguments[argument].view(torch.uint8))
+        gemm(**reused)  # freed at once, so the next call has the same addresses
+        results.append(gemm(**reused))
+    assert all(s.error_ratio(r) == 0 for s, r in zip(3 * samples, results, strict=True))
+
+
+def test_one_address_may_hold_different_operands_in_turn(device):
+    square = torch.randint(-3, 4, (32, 32), device=device).float()
+    out = torch.empty(32, 32, device=device)
+    for _ in range(2):
+        for a, alpha in [(square, 1), (square.T, 1), (square, 2), (square[:, :16], 1)]:
+            expected = alpha * a.double() @ a.double().T
+            assert torch.equal(gemm(a, a, out=out, alpha=alpha).double(), expected)
+            scale = square[:1, 0].expand(32)
+            assert torch.equal(gemm(a, a, scale_a=scale, alpha=alpha).double(), scale * expected)
+        square += 1
+
+
 def test_out_may_overlap_the_operands(device):
     matrix = torch.randint(-3, 4, (512, 512), device=device).float()
     expected = matrix.double() @ matrix.double().T * matrix[:, :1].double()

@@ -1,0 +1,80 @@
+"""Remembers the launches of recent calls, so that a repeated call skips checking and planning."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ssblast_gemm.gemm.dispatch import Steps
+from ssblast_gemm.gemm.targets import forced_family
+
+Signature = tuple[Any, ...]
+
+_MAX_CALLS = 2048
+# In a loop, torch's allocator alternates between a few addresses.
+_MAX_PLACEMENTS = 16
+_PLAIN = (Tensor, torch.nn.Parameter)
+_OPTION_TYPES = frozenset({int, float, str, torch.dtype, type(None)})
+
+
+class _Call(NamedTuple):
+    m: int
+    n: int
+    out_dtype: torch.dtype
+    device: torch.device
+    workspace_bytes: int
+    #: By the addresses of the output and the workspace.
+    steps: dict[tuple[int, int], Steps]
+
+
+_calls: dict[Signature, _Call] = {}
+
+
+def signature_of(arrays: tuple[Any, ...], options: tuple[Any, ...]) -> Signature | None:
+    """All that checking and planning depend on; None unless the arrays are plain torch tensors."""
+    if not _OPTION_TYPES.issuperset(map(type, options)):
+        return None
+    parts: list[Any] = [options, forced_family()]
+    for x in arrays:
+        if x is None:
+            parts.append(None)
+        elif type(x) in _PLAIN and x.layout is torch.strided and not x.is_neg():
+            parts.append((x.data_ptr(), x.shape, x.stride(), x.dtype, x.get_device()))
+        else:
+            return None
+    return tuple(parts)
+
+
+def repeat(signature: Signature, out: Tensor | None) -> Tensor | None:
+    """Queues a remembered call and returns its output, or returns None and does nothing."""
+    call = _calls.get(signature)
+    if call is None:
+        return None
+    m, n, out_dtype, device, workspace_bytes, known_steps = call
+    if out is None:
+        out = torch.empty(m, n, dtype=out_dtype, device=device)
+    else:
+        torch.autograd.graph.increment_version(out)
+    workspace_address = 0
+    if workspace_bytes:
+        workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
+        workspace_address = workspace.data_ptr()
+    steps = known_steps.get((out.data_ptr(), workspace_address))
+    if steps is None:
+        return None
+    steps.queue(True)
+    return out
+
+
+def remember(signature: Signature, steps: Steps, out: Tensor, workspace: Tensor | None) -> None:
+    """`steps` may refer to no memory but that of the signature's arrays and of these two."""
+    if len(_calls) >= _MAX_CALLS:
+        _calls.clear()
+    address, size = (0, 0) if workspace is None else (workspace.data_ptr(), workspace.numel())
+    m, n = out.shape
+    call = _calls.setdefault(signature, _Call(m, n, out.dtype, out.device, size, {}))
+    if len(call.steps) >= _MAX_PLACEMENTS:
+        call.steps.clear()
+    call.steps[out.data_ptr(), address] = steps
