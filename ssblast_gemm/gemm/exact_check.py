@@ -31,6 +31,9 @@ from ssblast_gemm.runtime import current_stream
 
 #: Operands are the first K values of longer rows, and C the first N of longer ones.
 _MARGIN = 128
+#: Ragged, and long enough to go round every ring of stages. On so few SMs, each CTA also takes more
+#: tiles than it has accumulators.
+_M, _N, _STAGES, _SMS = 700, 840, 9, 4
 
 
 class ExactProblem:
@@ -102,18 +105,16 @@ def launches_to_check(
     """Each of the group's kernels, in both operand orders, with and without beta."""
     family = family_for(target, types.dtype)
     kernels = kernels_for(target, family, types.dtype, types.block_scaled)
-    # Ragged in every direction, and long enough to go round each ring. On four SMs, each CTA takes
-    # more tiles than it has accumulators.
     multiple = NARROW_TYPES[types.dtype].k_multiple if types.dtype in NARROW_TYPES else 1
-    k = round_up(9 * family.tile_k(kernels[0], types.dtype) + 40, multiple)
+    k = round_up(_STAGES * family.tile_k(kernels[0], types.dtype) + 40, multiple)
     for accumulates in (False, True):
         tma_output = not accumulates or OUTPUT_BYTES[types.out] == 4
-        desc = GemmDesc(types.dtype, 700, 840, k, *types[1:], tma_output, accumulates)
+        desc = GemmDesc(types.dtype, _M, _N, k, *types[1:], tma_output, accumulates)
         problem = ExactProblem(desc, device)
         for swapped, seen in ((False, desc), (True, desc.swapped())):
             for kernel in (kernel for kernel in kernels if kernel.serves(seen)):
                 spec = LaunchSpec(kernel, swapped, swizzle=2)
-                yield problem, problem.prepare(target, spec, Limits(sm_limit=4))
+                yield problem, problem.prepare(target, spec, Limits(sm_limit=_SMS))
 
 
 def main(device: torch.device, types: Types) -> int:

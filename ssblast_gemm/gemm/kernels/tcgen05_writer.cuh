@@ -42,6 +42,7 @@ class Writer {
   using Accumulator = Sum<Config::kA>;
   using Output = Epilogue<Config::kOut, !Config::kBlockScaled>;
   static constexpr int kSums = Config::kTileN / 2;
+  static constexpr int kPiece = 16;  // The columns that are moved at a time; more would spill.
 
   __device__ int first_row() const { return warp_ % 4 * 32; }
   __device__ int first_column() const { return warp_ / 4 * kSums; }
@@ -55,11 +56,11 @@ class Writer {
     __syncwarp();
     fence_after_wait();
 #pragma unroll
-    for (int offset = 0; offset < kSums; offset += 32) {
-      unsigned cells[32];
+    for (int offset = 0; offset < kSums; offset += kPiece) {
+      unsigned cells[kPiece];
       load(cells, address + offset);
 #pragma unroll
-      for (int i = 0; i < 32; ++i) {
+      for (int i = 0; i < kPiece; ++i) {
         if constexpr (is_integer(Config::kA)) {
           take(offset + i, static_cast<int>(cells[i]));
         } else {
@@ -111,7 +112,6 @@ class Writer {
   __device__ __forceinline__ void write(const Output& epilogue, const Accumulator (&sums)[kSums],
                                         int row, int column) const {
     using Layout = RowLayout<16 / bytes_of(Config::kOut)>;
-    constexpr int kPiece = 16;  // Columns at a time, to spare registers.
     constexpr int kBoxWidth = 128 / bytes_of(Config::kOut);
     unsigned char* box = shared_.boxes + Config::kBoxes * warp_ * shared_.kBoxBytes;
 #pragma unroll

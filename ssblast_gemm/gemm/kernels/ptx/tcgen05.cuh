@@ -98,13 +98,13 @@ __device__ __forceinline__ void commit(unsigned long long* barrier) {
   }
 }
 
-// Warp w reads from lanes 32 * (w % 4) on: each thread gets 32 columns of one lane. The wait is in
+// Warp w reads from lanes 32 * (w % 4) on: each thread gets 16 columns of one lane. The wait is in
 // the same statement so that the compiler cannot use the registers before it.
-__device__ __forceinline__ void load(unsigned (&d)[32], unsigned address) {
-  asm volatile("tcgen05.ld.sync.aligned.32x32b.x32.b32 {" GEMM_SLOTS_32
-               "}, [%32];\n"
+__device__ __forceinline__ void load(unsigned (&d)[16], unsigned address) {
+  asm volatile("tcgen05.ld.sync.aligned.32x32b.x16.b32 {" GEMM_SLOTS_16
+               "}, [%16];\n"
                "tcgen05.wait::ld.sync.aligned;"
-               : GEMM_BIND_32("=r", 0)
+               : GEMM_BIND_16("=r", 0)
                : "r"(address)
                : "memory");
 }

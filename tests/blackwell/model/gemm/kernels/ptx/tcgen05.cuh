@@ -167,18 +167,20 @@ __device__ void commit(unsigned long long* barrier) {
   for (int rank = 0; rank < kCtas; ++rank) ptx::arrive_in_cta(barrier, rank);
 }
 
-__device__ inline void load(unsigned (&d)[32], unsigned address) {
+__device__ inline void load(unsigned (&d)[16], unsigned address) {
   model::Cta& cta = model::this_cta();
   const int quarter = model::warp() % 4, column = address & 0xFFFF;
   MODEL_REQUIRE(__shfl_sync(~0u, address, 0) == address, "a warp loads from several addresses");
   MODEL_REQUIRE(address >> 16 == 32 * quarter, "a warp loads from another quarter's lanes");
-  model::require_allocated(cta, column, 32);
-  volatile unsigned char& use = cta.use[quarter][column + model::lane()];
+  model::require_allocated(cta, column, 16);
+  const int watched = column + model::lane() % 16;
+  volatile unsigned char& use = cta.use[quarter][watched];
   MODEL_REQUIRE(use == model::kUnreadSums, "a load of sums that are not committed");
-  MODEL_REQUIRE(cta.finished_by[column + model::lane()] <= __ldcg(&cta.fenced_after[model::warp()]),
+  MODEL_REQUIRE(cta.finished_by[watched] <= __ldcg(&cta.fenced_after[model::warp()]),
                 "a load of sums with no fence after their commit");
 #pragma unroll
-  for (int i = 0; i < 32; ++i) d[i] = __ldcg(&cta.cells[32 * quarter + model::lane()][column + i]);
+  for (int i = 0; i < 16; ++i) d[i] = __ldcg(&cta.cells[32 * quarter + model::lane()][column + i]);
+  __syncwarp();
   use = model::kReadByWarp + model::warp();
   __syncwarp();
 }

@@ -1,0 +1,116 @@
+"""Every Blackwell kernel builds, with the right instructions and nothing spilled.
+
+The kernel's static assertions check that its shared and tensor memory fit.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from ssblast_gemm.detect import nvrtc_architectures
+from ssblast_gemm.gemm import DTYPES, emit_kernel
+from ssblast_gemm.gemm.catalog import sources_for
+from ssblast_gemm.gemm.formats import TYPE_NAMES
+from ssblast_gemm.gemm.operands import FP8_TYPES, values_per_microscale
+from ssblast_gemm.gemm.run import find_nvcc
+from ssblast_gemm.gemm.targets import arch_target
+from ssblast_gemm.runtime import build_cubin
+
+# The mnemonics do not tell the formats of one kind apart; the descriptors do: see test_cutlass.py.
+MNEMONICS = {
+    **dict.fromkeys(("f16", "bf16", "tf32", "f16x2"), "UTCHMMA"),
+    **dict.fromkeys(("s8", "u8"), "UTCIMMA"),
+    **dict.fromkeys((*FP8_TYPES, "e3m2", "e2m3", "e2m1", "mxfp8"), "UTCQMMA"),
+    "mxfp4": "UTCOMMA",
+    "nvfp4": "UTCOMMA.4X",
+}
+# Each format with its default output, then the solver's products.
+TYPES = [
+    *((name, TYPE_NAMES[entry.out], False) for name, entry in DTYPES.items()),
+    ("f16x2", "f32", False),
+    ("e4m3", "f32", True),
+    ("mxfp8", "f32", False),
+    ("nvfp4", "f32", False),
+]
+
+
+def in_parallel(function, items):
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(function, items))
+
+
+def build_cleanly(source, arch):
+    cubin, log = build_cubin(source, arch, "--ptxas-options=-v")
+    assert re.findall(r"(\d+) bytes spill stores", log) == ["0"], log
+    assert not re.search("warning|Performance Loss", log), log
+    # setmaxnreg divides exactly these among the warps; with fewer it would wait forever.
+    assert "Used 168 registers" in log, log
+    return cubin
+
+
+def instructions(cubin, folder):
+    """The mnemonics of the tensor-core and tensor-memory instructions."""
+    wheels = (Path(root, "nvidia/cu13/bin") for root in sys.path)
+    places = os.pathsep.join(map(str, (*wheels, os.environ["PATH"])))
+    if not (nvdisasm := shutil.which("nvdisasm", path=places)):
+        pytest.skip("needs nvdisasm, which the dev extra installs")
+    (folder / "k.cubin").write_bytes(cubin)
+    sass = subprocess.check_output([nvdisasm, "-c", folder / "k.cubin"], text=True)
+    return set(re.findall(r"\b(?:UTC\w+|LDTM|\w+MMA)[\w.]*", sass))
+
+
+def check_instructions(found, dtype, pair):
+    mma = {name.replace("BLOCK16", "4X") for name in found if "MMA" in name}
+    assert {name.replace(".2CTA", "") for name in mma} == {MNEMONICS[dtype]}
+    assert all(("2CTA" in name) == pair for name in found if re.match("UTC(.MMA|CP|BAR)", name))
+    assert any(name.startswith("LDTM") for name in found)
+    assert any(name.startswith("UTCCP") for name in found) == bool(values_per_microscale(dtype))
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize(("dtype", "out", "block_scaled"), TYPES)
+def test_every_variant_for_b200(dtype, out, block_scaled, tmp_path):
+    sources = sources_for(arch_target("sm_100a"), dtype, out, block_scaled)
+    cubins = in_parallel(lambda source: build_cleanly(source, "sm_100a"), sources)
+    # Those with TMA stores are the shortest to disassemble.
+    check_instructions(instructions(cubins[0], tmp_path), dtype, pair=True)
+    check_instructions(instructions(cubins[-2], tmp_path), dtype, pair=False)
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize("dtype", ["bf16", "tf32", "e3m2", "mxfp8", "mxfp4", "nvfp4"])
+def test_each_kind_for_b300(dtype, tmp_path):
+    if (10, 3) not in nvrtc_architectures():
+        pytest.skip("sm_103a needs NVRTC 12.9")
+    source = sources_for(arch_target("sm_103a"), dtype, "f32")[0]
+    check_instructions(instructions(build_cleanly(source, "sm_103a"), tmp_path), dtype, pair=True)
+
+
+@pytest.mark.compile
+def test_b300_multiplies_integers_with_mma_sync(tmp_path):
+    if (10, 3) not in nvrtc_architectures():
+        pytest.skip("sm_103a needs NVRTC 12.9")
+    target = arch_target("sm_103a")
+    assert "s8" in target.tensor_core_types
+    cubin, _ = build_cubin(sources_for(target, "s8", "s32", core=True)[-1], "sm_103a")
+    assert {name.split(".")[0] for name in instructions(cubin, tmp_path)} == {"IMMA"}
+
+
+@pytest.mark.skipif(find_nvcc() is None, reason="needs nvcc")
+def test_an_emitted_file_of_each_format_builds_with_nvcc(tmp_path):
+    def build(name):
+        file = tmp_path / f"{name}.cu"
+        source, _ = emit_kernel(m=4096, n=4096, k=4096, atype=name, file=file)
+        flags = "-O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a --expt-relaxed-constexpr"
+        command = [find_nvcc(), *flags.split(), "-cubin", file, "-o", file.with_suffix(".cubin")]
+        subprocess.run(command, check=True)
+        return file.with_suffix(".cubin").read_bytes(), "kCtas = 2" in source
+
+    for name, (cubin, pair) in zip(DTYPES, in_parallel(build, DTYPES), strict=True):
+        check_instructions(instructions(cubin, tmp_path), name, pair)

@@ -1,0 +1,147 @@
+"""No Blackwell kernel is launched for a user before it has passed its check in a child process."""
+
+import sys
+import warnings
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from ssblast_gemm.gemm import DTYPES, first_use
+from ssblast_gemm.gemm.first_use import checked_target
+from ssblast_gemm.gemm.launch import launch_gemm
+from ssblast_gemm.gemm.operands import Operand, Output
+from ssblast_gemm.gemm.targets import device_target
+from ssblast_gemm.gemm.widening import feed_for
+from ssblast_gemm.runtime import CompileError
+from tests.blackwell.modelled import HOSTS, modelled_blackwell
+from tests.emulator import emulated_gpu
+
+pytestmark = pytest.mark.timeout(120)
+
+PASSES = "print('running k'); print('passed')"
+IS_WRONG = "print('running k'); raise SystemExit('5 elements are wrong')"
+HANGS = "import time; print('running k', flush=True); time.sleep(600)"
+CRASHES = "import os; print('running k', flush=True); os._exit(139)"
+STOPS_EARLY = "print('running k')"
+CANNOT_START = "raise ImportError('no torch')"
+HAS_NO_MEMORY = f"print('running k'); raise SystemExit({first_use.NO_MEMORY})"
+
+
+@pytest.fixture
+def child(monkeypatch, tmp_path):
+    """Sets the program that stands in for the check. ``child.runs()`` counts its runs."""
+    monkeypatch.setenv("SSBLAST_GEMM_CACHE", str(tmp_path))
+    monkeypatch.setattr(first_use, "compile_all", lambda *_, **__: None)
+    log = tmp_path / "runs"
+    log.touch()
+
+    def use(program):
+        counted = f"open({str(log)!r}, 'a').write('.')\n{program}"
+        monkeypatch.setattr(first_use, "_CHILD", [sys.executable, "-S", "-c", counted])
+
+    use.runs = lambda: len(log.read_text())
+    return use
+
+
+def new_process():
+    return modelled_blackwell("emulator", checked=False)
+
+
+def multiply():
+    """Returns the name of the kernel that gave the right product."""
+    a, c = torch.arange(64.0).view(8, 8).half(), torch.empty(8, 8)
+    operand = Operand(a.data_ptr(), 16)
+    name = launch_gemm(0, 0, "f16", 8, 8, 8, operand, operand, Output(c.data_ptr(), 8), core=True)
+    assert torch.equal(c, a.float() @ a.float().T)
+    return name
+
+
+def test_a_pass_is_cached_for_its_types_only(child):
+    child(PASSES)
+    for _ in range(2):
+        with new_process():
+            assert multiply().startswith("tcgen05")
+    assert child.runs() == 1
+    with new_process():
+        checked_target(0, "f16", "bf16")
+    assert child.runs() == 2
+
+
+@pytest.mark.parametrize(
+    ("program", "report", "lasting"),
+    [
+        (IS_WRONG, "k: 5 elements are wrong", True),
+        (HANGS, "k: no answer in 2 s", True),
+        (CRASHES, "k: exit status 139", True),
+        (STOPS_EARLY, "k: exit status 0", True),
+        (CANNOT_START, "could not run .ImportError: no torch", False),
+        (HAS_NO_MEMORY, "could not run", False),
+    ],
+)
+def test_after_a_failure_mma_sync_takes_over(child, monkeypatch, program, report, lasting):
+    child(program)
+    monkeypatch.setattr(first_use, "_TIME_LIMIT", 2 if program == HANGS else 60)
+    for _ in range(2):
+        with new_process(), pytest.warns(RuntimeWarning, match=report) as caught:
+            assert multiply().startswith("mma_sm89")
+            assert feed_for(DTYPES["nvfp4"], 256, checked_target(0, "nvfp4")).widened
+        assert len(caught) == 1
+    assert child.runs() == (1 if lasting else 2)
+
+
+def test_types_that_passed_stay_usable_after_others_fail(child):
+    with new_process():
+        child(PASSES)
+        assert "nvfp4" in checked_target(0, "nvfp4").tensor_core_types
+        child(IS_WRONG)
+        with pytest.warns(RuntimeWarning):
+            assert checked_target(0, "f16").family == "ada"
+        assert "nvfp4" in checked_target(0, "nvfp4").tensor_core_types
+
+
+def test_a_kernel_that_does_not_compile_fails(child, monkeypatch):
+    def refuse(*_, **__):
+        raise CompileError("k does not compile")
+
+    monkeypatch.setattr(first_use, "compile_all", refuse)
+    with new_process(), pytest.warns(RuntimeWarning, match="k does not compile"):
+        assert checked_target(0, "f16").family == "ada"
+
+
+def test_an_unchecked_narrow_type_is_refused(child):
+    child(IS_WRONG)
+    operand = Operand(1024, 32, microscales=2048)
+    with new_process(), warnings.catch_warnings(), pytest.raises(ValueError, match="widen it"):
+        warnings.simplefilter("ignore")
+        launch_gemm(0, 0, "nvfp4", 8, 8, 64, operand, operand, Output(4096, 8))
+
+
+@pytest.mark.parametrize(("arch", "family"), [("sm_90a", ""), ("sm_100a", "ada")])
+def test_other_families_are_not_checked(child, monkeypatch, arch, family):
+    child(IS_WRONG)
+    monkeypatch.setenv("SSBLAST_GEMM_FAMILY", family)
+    with emulated_gpu(arch):
+        assert checked_target(0, "f16").family == (family or "hopper")
+    assert child.runs() == 0
+
+
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("fault", ["", "wrong_swizzle"])
+def test_the_real_check_on_the_model(monkeypatch, host, fault):
+    command = [sys.executable, "-m", "tests.blackwell.modelled_check", host, fault]
+    monkeypatch.setattr(first_use, "_CHILD", command)
+    monkeypatch.setattr(first_use, "read_entry", lambda _: None)
+    monkeypatch.setattr(first_use, "write_entry", lambda *_: None)
+    if host == "emulator":
+        monkeypatch.setattr(first_use, "compile_all", lambda *_, **__: None)
+    expectation = pytest.warns(RuntimeWarning, match=r"tcgen05_mxfp8\w+: \d+ elements are wrong")
+    with modelled_blackwell(host, checked=False), expectation if fault else nullcontext():
+        assert checked_target(0, "mxfp8", "bf16").family == ("ada" if fault else "blackwell")
+
+
+@pytest.mark.gpu
+def test_the_real_command_passes_kernels_that_work(monkeypatch):
+    monkeypatch.setenv("SSBLAST_GEMM_FAMILY", "simt")
+    verdict = first_use._run_check(0, device_target(0), first_use.Types("e4m3", "f32", True))
+    assert verdict.text == first_use.PASSED
