@@ -44,53 +44,88 @@ struct To {
   __device__ static unsigned bits(float value) { return Float::encode_exact(value); }
 };
 
-__device__ inline unsigned load_scale(const Rows& scales, long long row, int column) {
-  if (scales.pitch >= 0) return scales.address[row * scales.pitch + column];
-  return scales.address[small_floats::blocked_scale_offset(row, column, scales.bytes)];
+// The scales of one block of K in kDecodeRows rows, which are evenly spaced in either layout.
+template <class Scale>
+class ScaleColumn {
+ public:
+  __device__ ScaleColumn(const Rows& scales, long long first_row, unsigned first_value) {
+    if constexpr (Scale::kBlock != 0) {
+      const int column = first_value / Scale::kBlock;
+      const bool blocked = scales.pitch < 0;
+      first_ = scales.address +
+               (blocked ? small_floats::blocked_scale_offset(first_row, column, scales.bytes)
+                        : first_row * scales.pitch + column);
+      step_ = blocked ? 16 : scales.pitch;
+    }
+  }
+
+  __device__ float operator[](int row) const {
+    if constexpr (Scale::kBlock != 0) {
+      return Scale::decode(first_[row * step_]);
+    } else {
+      return 1.0f;
+    }
+  }
+
+ private:
+  const unsigned char* first_ = nullptr;
+  long long step_ = 0;
+};
+
+template <class Element, class Output, int kValues>
+__device__ Fragment<kValues, Output::kBits> decoded(const Fragment<kValues, Element::kBits>& codes,
+                                                    float scale) {
+  Fragment<kValues, Output::kBits> values;
+#pragma unroll
+  for (int i = 0; i < kValues; ++i)
+    values.set(i, Output::bits(Element::decode(codes.get(i)) * scale));
+  return values;
 }
 
 template <class Element, class Scale, class Output>
 __device__ void decode_job(const DecodeJob& job, long long block) {
   constexpr int kValues = 128 / Output::kBits;
+  using Codes = Fragment<kValues, Element::kBits>;
+  using Values = Fragment<kValues, Output::kBits>;
   const long long thread = block * kThreads + threadIdx.x;
   const long long fragments_per_row = (job.values.bytes + 15) / 16;
   const long long group = thread / fragments_per_row;
   const long long index = thread - group * fragments_per_row;
   const long long first_row = group * kDecodeRows;
+  const ScaleColumn<Scale> scales(job.scales, first_row, index * kValues);
 
-  Fragment<kValues, Element::kBits> codes[kDecodeRows];
-  [[maybe_unused]] unsigned scale_codes[kDecodeRows] = {};
+  if (first_row + kDecodeRows <= job.rows && Codes::is_whole(job.codes, index) &&
+      Values::is_whole(job.values, index)) {
+    const unsigned char* source = Codes::address_of(job.codes, first_row, index);
+    unsigned char* target = Values::address_of(job.values, first_row, index);
+    Codes codes[kDecodeRows];
+    float factors[kDecodeRows];
 #pragma unroll
-  for (int r = 0; r < kDecodeRows; ++r) {
-    if (first_row + r >= job.rows) break;
-    codes[r].load(job.codes, first_row + r, index);
-    if constexpr (Scale::kBlock != 0) {
-      scale_codes[r] = load_scale(job.scales, first_row + r, index / (Scale::kBlock / kValues));
+    for (int r = 0; r < kDecodeRows; ++r) {
+      codes[r].load_whole(source + r * job.codes.pitch);
+      factors[r] = scales[r];
     }
+#pragma unroll
+    for (int r = 0; r < kDecodeRows; ++r) {
+      decoded<Element, Output>(codes[r], factors[r]).store_whole(target + r * job.values.pitch);
+    }
+    return;
   }
 
-#pragma unroll
-  for (int r = 0; r < kDecodeRows; ++r) {
-    if (first_row + r >= job.rows) break;
-    float scale = 1.0f;
-    if constexpr (Scale::kBlock != 0) scale = Scale::decode(scale_codes[r]);
-    Fragment<kValues, Output::kBits> values;
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) {
-      values.set(i, Output::bits(Element::decode(codes[r].get(i)) * scale));
-    }
-    values.store(job.values, first_row + r, index);
+#pragma unroll 1
+  for (int r = 0; r < kDecodeRows && first_row + r < job.rows; ++r) {
+    Codes codes;
+    codes.load(job.codes, first_row + r, index);
+    decoded<Element, Output>(codes, scales[r]).store(job.values, first_row + r, index);
   }
 }
 
 template <class Element, class Scale, class Output>
 __device__ void decode_rows(const DecodeParams& params) {
   const long long first_blocks = decode_blocks(params.first);
-  if (blockIdx.x < first_blocks) {
-    decode_job<Element, Scale, Output>(params.first, blockIdx.x);
-  } else {
-    decode_job<Element, Scale, Output>(params.second, blockIdx.x - first_blocks);
-  }
+  const bool first = blockIdx.x < first_blocks;
+  decode_job<Element, Scale, Output>(first ? params.first : params.second,
+                                     first ? blockIdx.x : blockIdx.x - first_blocks);
 }
 
 }  // namespace conversion

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/kernels/fragment.cuh"
+#include "gemm/kernels/ptx/narrow.cuh"
 #include "gemm/kernels/small_floats.cuh"
 
 namespace conversion {
@@ -26,7 +27,9 @@ struct FromBfloat16 {
 
 struct FromFloat16 {
   static constexpr int kBits = 16;
-  __device__ static float value(unsigned bits) { return small_floats::Float16::decode(bits); }
+  __device__ static float value(unsigned bits) {
+    return gemm::ptx::widen<gemm::Element::f16>(bits);
+  }
 };
 
 template <class Input, class Element, class Scale>
@@ -47,7 +50,7 @@ __device__ void encode_rows(const EncodeParams& params) {
   if constexpr (Scale::kBlock == 0) {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
-      codes.set(i, values[i] == values[i] ? Element::encode(values[i]) : 0);
+      codes.set(i, Element::encode(values[i] == values[i] ? values[i] : 0.0f));
     }
   } else {
     // Compared as integers, so that a NaN is the largest.

@@ -49,13 +49,18 @@ class Fragment {
     if (shift + kBits > 32) words_[word + 1] |= field >> (32 - shift);
   }
 
-  // Loads fragment number `index` of a row. What lies past the end of the row reads as zero.
-  __device__ void load(const Rows& rows, long long row, long long index) {
-    const unsigned char* address = rows.address + row * rows.pitch + index * kBytes;
-    const long long remaining = rows.bytes - index * kBytes;
-    if (remaining < kBytes || !is_aligned(address)) {
-      load_pieces<kGrain>(address, remaining);
-    } else if constexpr (kAlignment == 16) {
+  // Whether fragment number `index` of every row is aligned and ends within the row.
+  __device__ static bool is_whole(const Rows& rows, long long index) {
+    const auto start = reinterpret_cast<unsigned long long>(rows.address);
+    return (start | rows.pitch) % kAlignment == 0 && (index + 1) * kBytes <= rows.bytes;
+  }
+
+  __device__ static unsigned char* address_of(const Rows& rows, long long row, long long index) {
+    return rows.address + row * rows.pitch + index * kBytes;
+  }
+
+  __device__ void load_whole(const unsigned char* address) {
+    if constexpr (kAlignment == 16) {
 #pragma unroll
       for (int i = 0; i < kWords; i += 4) {
         const uint4 vector = reinterpret_cast<const uint4*>(address)[i / 4];
@@ -70,19 +75,32 @@ class Fragment {
     }
   }
 
-  // Stores fragment number `index` of a row, up to the end of the row.
-  __device__ void store(const Rows& rows, long long row, long long index) const {
+  __device__ void store_whole(unsigned char* address) const {
     static_assert(kBytes <= 16);
-    unsigned char* address = rows.address + row * rows.pitch + index * kBytes;
-    const long long remaining = rows.bytes - index * kBytes;
-    if (remaining < kBytes || !is_aligned(address)) {
-      store_pieces<kGrain>(address, remaining);
-    } else if constexpr (kAlignment == 16) {
+    if constexpr (kAlignment == 16) {
       *reinterpret_cast<uint4*>(address) = uint4{words_[0], words_[1], words_[2], words_[3]};
     } else if constexpr (kAlignment == 8) {
       *reinterpret_cast<uint2*>(address) = uint2{words_[0], words_[1]};
     } else {
       store_pieces<kAlignment>(address, kBytes);
+    }
+  }
+
+  // Loads fragment number `index` of a row. What lies past the end of the row reads as zero.
+  __device__ void load(const Rows& rows, long long row, long long index) {
+    if (is_whole(rows, index)) {
+      load_whole(address_of(rows, row, index));
+    } else {
+      load_pieces<kGrain>(address_of(rows, row, index), bytes_within(rows, index));
+    }
+  }
+
+  // Stores fragment number `index` of a row, up to the end of the row.
+  __device__ void store(const Rows& rows, long long row, long long index) const {
+    if (is_whole(rows, index)) {
+      store_whole(address_of(rows, row, index));
+    } else {
+      store_pieces<kGrain>(address_of(rows, row, index), bytes_within(rows, index));
     }
   }
 
@@ -92,22 +110,23 @@ class Fragment {
   // The alignment that every row has anyway.
   static constexpr int kGrain = kBits < 8 ? 1 : kBits / 8;
 
-  __device__ static bool is_aligned(const void* address) {
-    return reinterpret_cast<unsigned long long>(address) % kAlignment == 0;
+  __device__ static int bytes_within(const Rows& rows, long long index) {
+    const long long remaining = rows.bytes - index * kBytes;
+    return remaining < kBytes ? remaining : kBytes;
   }
 
   template <int kPiece>
-  __device__ void load_pieces(const unsigned char* address, long long count) {
+  __device__ void load_pieces(const unsigned char* address, int count) {
 #pragma unroll
     for (int i = 0; i < kBytes; i += kPiece) {
-      if (i >= count) break;
-      const unsigned piece = *reinterpret_cast<const typename Word<kPiece>::Type*>(address + i);
+      const auto* source = reinterpret_cast<const typename Word<kPiece>::Type*>(address + i);
+      const unsigned piece = i < count ? *source : 0;
       words_[i / 4] |= piece << 8 * (i % 4);
     }
   }
 
   template <int kPiece>
-  __device__ void store_pieces(unsigned char* address, long long count) const {
+  __device__ void store_pieces(unsigned char* address, int count) const {
 #pragma unroll
     for (int i = 0; i < kBytes; i += kPiece) {
       if (i >= count) break;

@@ -26,7 +26,7 @@ struct SmallFloat {
       ((1 << kMantissaBits) + (kLargestCode & kMantissaMask)) *
       power_of_two(static_cast<int>(kLargestCode >> kMantissaBits) - kBias - kMantissaBits);
 
-  // Nearest, ties to even, saturating. `value` must not be NaN.
+  // Nearest, ties to even, saturating. A NaN gives the largest magnitude.
   __device__ static unsigned encode(float value) {
     const float magnitude = fminf(fabsf(value), kLargest);
     const float binade =
@@ -45,14 +45,16 @@ struct SmallFloat {
 
   // The code is in the low kBits; higher bits are ignored.
   __device__ static float decode(unsigned code) {
-    const unsigned magnitude = code & (kSignBit - 1);
-    const unsigned sign = (code << (32 - kBits)) & 0x80000000u;
-    if constexpr (kLargestCode + 1 < kSignBit) {
-      if (magnitude > kLargestCode) {
-        return (magnitude & kMantissaMask) ? not_a_number() : __uint_as_float(sign | 0x7F800000u);
-      }
+    // One arithmetic shift leaves the sign on top and the other fields where float32 has them.
+    constexpr unsigned kFields = 0x80000000u | (kSignBit - 1) << kDroppedBits;
+    const int spread = static_cast<int>(code << (32 - kBits)) >> (8 - kExponentBits);
+    const float value = __uint_as_float(spread & kFields) * kFromCodeBias;
+    if constexpr (kLargestCode + 1 == kSignBit) {
+      return value;
+    } else {
+      static_assert(kLargestCode + 2 == kSignBit, "infinities are not decoded");
+      return fabsf(value) > kLargest ? not_a_number() : value;
     }
-    return __uint_as_float(sign | magnitude << kDroppedBits) * kFromCodeBias;
   }
 
  private:
@@ -66,7 +68,6 @@ struct SmallFloat {
 
 using Float16 = SmallFloat<5, 10, 0x7BFF>;
 using E4M3 = SmallFloat<4, 3, 0x7E>;
-using E5M2 = SmallFloat<5, 2, 0x7B>;
 using E3M2 = SmallFloat<3, 2, 0x1F>;
 using E2M3 = SmallFloat<2, 3, 0x1F>;
 using E2M1 = SmallFloat<2, 1, 0x7>;
@@ -85,8 +86,8 @@ struct UE8M0 {
   }
 
   __device__ static float decode(unsigned code) {
-    if (code == 0xFF) return not_a_number();
-    return __uint_as_float(code == 0 ? 0x00400000u : code << 23);
+    const unsigned bits = code == 0 ? 0x00400000u : code << 23;
+    return __uint_as_float(code == 0xFF ? 0x7FFFFFFFu : bits);
   }
 };
 
@@ -115,13 +116,12 @@ class BlockQuantizer {
 
   // Under a zero or NaN scale every code is zero.
   __device__ unsigned encode(float value) const {
-    if (!(scale_ > 0.0f)) return 0;
     float quotient = value * reciprocal_;
     if constexpr (Scale::kBlock == UE4M3::kBlock) {
       // One Newton step makes it the correctly rounded quotient, on which ties depend.
       quotient = copysignf(fmaf(fmaf(-quotient, scale_, value), reciprocal_, quotient), value);
     }
-    return Element::encode(quotient);
+    return Element::encode(quotient) & (scale_ > 0.0f ? ~0u : 0u);
   }
 
  private:
