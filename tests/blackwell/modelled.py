@@ -10,15 +10,17 @@ import pytest
 import torch
 
 from ssblast_gemm.detect import describe_gpu
-from ssblast_gemm.gemm import first_use, prepared
+from ssblast_gemm.gemm import dispatch, first_use, prepared
 from ssblast_gemm.gemm.descriptors import GemmDesc, LaunchSpec
 from ssblast_gemm.gemm.exact_check import ExactProblem
 from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.families.tcgen05 import PADDED_DATA_TYPES
 from ssblast_gemm.gemm.operands import NARROW_TYPES
+from ssblast_gemm.gemm.samples import random_problem
 from ssblast_gemm.gemm.selection import Limits
 from ssblast_gemm.gemm.targets import device_target
 from ssblast_gemm.gemm.tensor_map import encode_tensor_map
+from ssblast_gemm.gemm.validation import check_product
 from ssblast_gemm.runtime import launch, source
 from tests.emulator import emulated_gpu, forget_devices
 
@@ -101,3 +103,11 @@ def wrong_elements(desc, kernel, device, *, sms=2, swapped=False):
     problem = ExactProblem(desc, device)
     spec = LaunchSpec(kernel, swapped)
     return problem.wrong_elements(problem.prepare(device_target(0), spec, Limits(sm_limit=sms)))
+
+
+def random_product(name, m, n, k, device):
+    """Goes through gemm()'s front end. Returns the kernel, and the error over its bound."""
+    sample = random_problem(name, m, n, k, device)
+    product = check_product(**sample.arguments)
+    result = torch.empty((m, n), dtype=product.out_dtype, device=device)
+    return dispatch.multiply(product, result, 0, tune=False), sample.error_ratio(result)

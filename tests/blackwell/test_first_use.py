@@ -7,14 +7,13 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from ssblast_gemm.gemm import DTYPES, first_use
+from ssblast_gemm.gemm import first_use
 from ssblast_gemm.gemm.first_use import checked_target
 from ssblast_gemm.gemm.launch import launch_gemm
 from ssblast_gemm.gemm.operands import Operand, Output
 from ssblast_gemm.gemm.targets import device_target
-from ssblast_gemm.gemm.widening import feed_for
 from ssblast_gemm.runtime import CompileError
-from tests.blackwell.modelled import HOSTS, modelled_blackwell
+from tests.blackwell.modelled import HOSTS, modelled_blackwell, random_product
 from tests.emulator import emulated_gpu
 
 pytestmark = pytest.mark.timeout(120)
@@ -85,7 +84,8 @@ def test_after_a_failure_mma_sync_takes_over(child, monkeypatch, program, report
     for _ in range(2):
         with new_process(), pytest.warns(RuntimeWarning, match=report) as caught:
             assert multiply().startswith("mma_sm89")
-            assert feed_for(DTYPES["nvfp4"], 256, checked_target(0, "nvfp4")).widened
+            kernel, error_ratio = random_product("nvfp4", 8, 8, 64, "cpu")
+            assert kernel.startswith("mma_sm89_bf16") and error_ratio <= 1
         assert len(caught) == 1
     assert child.runs() == (1 if lasting else 2)
 

@@ -1,19 +1,15 @@
 """gemm(), selection and tuning reach the Blackwell kernels with the right arguments."""
 
 import pytest
-import torch
 
-from ssblast_gemm.gemm import DTYPES, gemm
-from ssblast_gemm.gemm.api import run_product
+from ssblast_gemm.gemm import DTYPES
 from ssblast_gemm.gemm.descriptors import GemmDesc
 from ssblast_gemm.gemm.operands import Operand
-from ssblast_gemm.gemm.samples import random_problem
 from ssblast_gemm.gemm.selection import ranked, select
 from ssblast_gemm.gemm.targets import arch_target, device_target
 from ssblast_gemm.gemm.trial import Trial
-from ssblast_gemm.gemm.validation import check_product
 from ssblast_gemm.gemm.widening import feed_for
-from tests.blackwell.modelled import modelled_blackwell
+from tests.blackwell.modelled import HOSTS, modelled_blackwell, random_product
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -47,19 +43,15 @@ def test_the_back_end_refuses_what_tma_cannot_load(name, k, operand, complaint):
         GemmDesc(name, 8, 8, k).check(operand, operand)
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("host", HOSTS)
 @pytest.mark.parametrize(
     ("name", "m", "k"), [("nvfp4", 130, 320), ("mxfp8", 3, 130), ("e2m3", 130, 128)]
 )
-def test_gemm_meets_its_bound_on_random_values(name, m, k):
-    sample = random_problem(name, m, 136, k)
-    with modelled_blackwell("hopper"):
-        result = gemm(**sample.arguments)
-        kernel = run_product(
-            check_product(**sample.arguments), torch.empty_like(result), tune=False
-        )
+def test_gemm_meets_its_bound_on_random_values(host, name, m, k):
+    with modelled_blackwell(host) as device:
+        kernel, error_ratio = random_product(name, m, 136, k, device)
     assert kernel.startswith(f"tcgen05_{name}")
-    assert sample.error_ratio(result) <= 1
+    assert error_ratio <= 1
 
 
 @pytest.mark.gpu
