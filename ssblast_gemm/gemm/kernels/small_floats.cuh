@@ -51,9 +51,11 @@ struct SmallFloat {
     const float value = __uint_as_float(spread & kFields) * kFromCodeBias;
     if constexpr (kLargestCode + 1 == kSignBit) {
       return value;
-    } else {
-      static_assert(kLargestCode + 2 == kSignBit, "infinities are not decoded");
+    } else if constexpr (kLargestCode + 2 == kSignBit) {
       return fabsf(value) > kLargest ? not_a_number() : value;
+    } else {
+      const float infinity_or_nan = __uint_as_float(__float_as_uint(value) | 0x7F800000u);
+      return fabsf(value) > kLargest ? infinity_or_nan : value;
     }
   }
 
@@ -68,6 +70,7 @@ struct SmallFloat {
 
 using Float16 = SmallFloat<5, 10, 0x7BFF>;
 using E4M3 = SmallFloat<4, 3, 0x7E>;
+using E5M2 = SmallFloat<5, 2, 0x7B>;
 using E3M2 = SmallFloat<3, 2, 0x1F>;
 using E2M3 = SmallFloat<2, 3, 0x1F>;
 using E2M1 = SmallFloat<2, 1, 0x7>;
