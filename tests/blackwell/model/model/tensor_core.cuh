@@ -99,7 +99,7 @@ __device__ __forceinline__ float decode(const uint4& unit, unsigned type, int i)
     return E2M1::decode(code(4));
   } else {
     return type == 0   ? E4M3::decode(code(8))
-           : type == 1 ? E5M2::decode(code(8))
+           : type == 1 ? gemm::ptx::widen<Element::f16>(code(8) << 8)
            : type == 3 ? E2M3::decode(code(6))
            : type == 4 ? E3M2::decode(code(6))
                        : E2M1::decode(code(4));
