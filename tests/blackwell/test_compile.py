@@ -21,6 +21,7 @@ from ssblast_gemm.gemm.operands import FP8_TYPES, values_per_microscale
 from ssblast_gemm.gemm.run import find_nvcc
 from ssblast_gemm.gemm.targets import arch_target
 from ssblast_gemm.runtime import build_cubin
+from ssblast_gemm.runtime.source import PACKAGE_ROOT
 
 # The mnemonics do not tell the formats of one kind apart; the descriptors do: see test_cutlass.py.
 MNEMONICS = {
@@ -40,6 +41,9 @@ TYPES = [
 ]
 
 
+needs_nvcc = pytest.mark.skipif(find_nvcc() is None, reason="needs nvcc")
+
+
 def in_parallel(function, items):
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(pool.map(function, items))
@@ -54,14 +58,18 @@ def build_cleanly(source, arch):
     return cubin
 
 
-def instructions(cubin, folder):
-    """The mnemonics of the tensor-core and tensor-memory instructions."""
+def disassemble(cubin, folder):
     wheels = (Path(root, "nvidia/cu13/bin") for root in sys.path)
     places = os.pathsep.join(map(str, (*wheels, os.environ["PATH"])))
     if not (nvdisasm := shutil.which("nvdisasm", path=places)):
         pytest.skip("needs nvdisasm, which the dev extra installs")
     (folder / "k.cubin").write_bytes(cubin)
-    sass = subprocess.check_output([nvdisasm, "-c", folder / "k.cubin"], text=True)
+    return subprocess.check_output([nvdisasm, "-c", folder / "k.cubin"], text=True)
+
+
+def instructions(cubin, folder):
+    """The mnemonics of the tensor-core and tensor-memory instructions."""
+    sass = disassemble(cubin, folder)
     return set(re.findall(r"\b(?:UTC\w+|LDTM|\w+MMA)[\w.]*", sass))
 
 
@@ -102,15 +110,30 @@ def test_b300_multiplies_integers_with_mma_sync(tmp_path):
     assert {name.split(".")[0] for name in instructions(cubin, tmp_path)} == {"IMMA"}
 
 
-@pytest.mark.skipif(find_nvcc() is None, reason="needs nvcc")
+def build_with_nvcc(file, cubin, *options):
+    flags = "-O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a --expt-relaxed-constexpr"
+    subprocess.run([find_nvcc(), *flags.split(), *options, "-cubin", file, "-o", cubin], check=True)
+    return cubin.read_bytes()
+
+
+@needs_nvcc
+@pytest.mark.parametrize("ctas", [1, 2])
+def test_the_wrappers_give_the_same_machine_code_as_nvidias(ctas, tmp_path):
+    def build(whose):
+        options = f"-I{PACKAGE_ROOT}", f"-DCTAS={ctas}", f"-D{whose}"
+        return build_with_nvcc(Path(__file__).with_name("wrappers.cu"), tmp_path / whose, *options)
+
+    ours, theirs = (disassemble(c, tmp_path) for c in in_parallel(build, ["OURS", "THEIRS"]))
+    assert len(re.findall("UTC.MMA", ours)) == 7
+    assert ours == theirs
+
+
+@needs_nvcc
 def test_an_emitted_file_of_each_format_builds_with_nvcc(tmp_path):
     def build(name):
         file = tmp_path / f"{name}.cu"
         source, _ = emit_kernel(m=4096, n=4096, k=4096, atype=name, file=file)
-        flags = "-O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a --expt-relaxed-constexpr"
-        command = [find_nvcc(), *flags.split(), "-cubin", file, "-o", file.with_suffix(".cubin")]
-        subprocess.run(command, check=True)
-        return file.with_suffix(".cubin").read_bytes(), "kCtas = 2" in source
+        return build_with_nvcc(file, file.with_suffix(".cubin")), "kCtas = 2" in source
 
     for name, (cubin, pair) in zip(DTYPES, in_parallel(build, DTYPES), strict=True):
         check_instructions(instructions(cubin, tmp_path), name, pair)
