@@ -35,6 +35,8 @@ class EmulatedGpu:
     reverse_threads: bool = False
     #: Whether all blocks run at once, as they always do in a cooperative launch.
     all_resident: bool = False
+    #: How long one thread may compute without waiting before it counts as stuck.
+    patience_ms: int = 10_000
     #: The names of the kernels that have run.
     launched: list[str] = dataclasses.field(default_factory=list)
 

@@ -22,6 +22,7 @@ class _Launch(ctypes.Structure):
         ("shared_bytes", c_uint),
         ("all_resident", c_uint),
         ("reverse_threads", c_uint),
+        ("patience_ms", c_uint),
     )
 
 
@@ -79,6 +80,7 @@ class EmulatedLaunch:
         request.params = ctypes.addressof(self.params)
         request.all_resident |= self._gpu.all_resident
         request.reverse_threads = self._gpu.reverse_threads
+        request.patience_ms = self._gpu.patience_ms
         self._gpu.launched.append(self._name)
         if error := _core().emulator_launch(ctypes.byref(request)):
             raise KernelError(f"{self._name}: {error.decode()}")

@@ -2,7 +2,6 @@
 // a barrier gives a wrong result in at least one of the two thread orders.
 #include <algorithm>
 #include <chrono>
-#include <csignal>
 #include <cstdarg>
 #include <cstdio>
 #include <cstring>
@@ -16,6 +15,7 @@
 
 #include "emulator.h"
 #include "fiber.h"
+#include "watchdog.h"
 
 uint3 threadIdx, blockIdx;
 dim3 blockDim, gridDim;
@@ -27,7 +27,7 @@ struct Launch {
   void (*kernel)(const void*);
   const void* params;
   dim3 grid, block, cluster;
-  unsigned shared_bytes, all_resident, reverse_threads;
+  unsigned shared_bytes, all_resident, reverse_threads, patience_ms;
 };
 
 namespace {
@@ -123,6 +123,7 @@ std::string describe(uint3 i) {
 }
 
 void become(Thread* thread) {
+  Watchdog::note_switch();
   current = thread;
   threadIdx = thread->index;
   blockIdx = thread->block->index;
@@ -309,23 +310,6 @@ void discard_wave() {
   }
 }
 
-// Turns a wild pointer into an error of the launch, for as long as it lives.
-class FaultHandler {
- public:
-  FaultHandler() {
-    struct sigaction action{};
-    action.sa_flags = SA_SIGINFO;
-    action.sa_sigaction = [](int, siginfo_t* info, void*) {
-      fail("illegal address %p", info->si_addr);
-    };
-    sigaction(SIGSEGV, &action, &previous_);
-  }
-  ~FaultHandler() { sigaction(SIGSEGV, &previous_, nullptr); }
-
- private:
-  struct sigaction previous_;
-};
-
 }  // namespace
 
 void fail(const char* format, ...) {
@@ -445,7 +429,7 @@ extern "C" const char* emulator_launch(const Launch* request) {
   launch = *request;
   gridDim = launch.grid;
   blockDim = launch.block;
-  const FaultHandler handler;
+  const Watchdog watchdog(launch.patience_ms);
   if (sigsetjmp(on_failure, 1)) {
     discard_wave();
     return error.c_str();

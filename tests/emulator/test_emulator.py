@@ -17,7 +17,7 @@ using namespace gemm::ptx;
 
 struct Params { int* data; int which; };
 enum { collectives, race, neighbours, handoff, unwritten, lost_arrival, endless_poll,
-       wild_pointer, misaligned, shared_overrun, array_overrun };
+       wild_pointer, misaligned, shared_overrun, array_overrun, plain_spin };
 
 extern "C" __global__ void cases(const Params p) {
   const int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;
@@ -54,6 +54,7 @@ extern "C" __global__ void cases(const Params p) {
     case wild_pointer: *reinterpret_cast<int*>(8ull * p.which) = 1; break;
     case misaligned: *reinterpret_cast<float4*>(p.data + 1) = {}; break;
     case shared_overrun: shared[64] = 0; break;
+    case plain_spin: while (!*static_cast<volatile int*>(p.data)) {} break;
     case array_overrun: int few[4] = {}; p.data[i] = few[t]; break;
   }
 }
@@ -67,7 +68,7 @@ class Params(ctypes.Structure):
 
 def run(which, *, reverse_threads=False, **options):
     data = torch.zeros(2, 64, dtype=torch.int32)
-    with emulated_gpu(reverse_threads=reverse_threads):
+    with emulated_gpu(reverse_threads=reverse_threads, patience_ms=300):
         params = Params(data.data_ptr(), which)
         load_kernel(SOURCE, 0).prepare(params, 2, 64, shared_bytes=8 + 256, **options)(0)
     return data
@@ -106,6 +107,7 @@ def test_shared_memory_starts_as_nan():
         (8, r"kernel.cpp:\d+: misaligned"),
         (9, "wrote outside its 264 bytes"),
         (10, "index 4 is outside"),
+        (11, "an endless loop"),
     ],
 )
 def test_a_fault_is_reported_and_the_next_launch_works(which, report):
