@@ -74,7 +74,7 @@ def gpu_count() -> int:
 
 @functools.cache
 def gpu_problem(index: int = 0) -> str | None:
-    """Why a GPU that is present cannot be used at all, and the cure. None if it can, or is absent."""
+    """Why a GPU that is present cannot be used, and the cure. None if it can, or is absent."""
     if gpu_count() == 0:
         present, driver = _driver()
         if not present:

@@ -77,9 +77,8 @@ def compile_all(
     sources: Iterable[KernelSource], arch: str, *, announce: bool = False
 ) -> list[bytes]:
     """The cubins, in order. Those not yet cached are built side by side."""
-    cubins = {
-        source: read_entry(_entry_name(source, arch)) for source in (sources := list(sources))
-    }
+    sources = list(sources)
+    cubins = {source: read_entry(_entry_name(source, arch)) for source in sources}
     missing = [source for source, cubin in cubins.items() if cubin is None]
     if missing and announce:
         _log.warning(
