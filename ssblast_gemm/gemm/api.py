@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from ssblast_gemm.gemm import recent, tracing
 from ssblast_gemm.gemm.arrays import (
     as_kind,
@@ -56,7 +54,7 @@ def gemm(
     """
     if out_dtype is not None:
         out_dtype = torch_dtype_of(out_dtype, "out_dtype")
-    if torch.compiler.is_compiling():
+    if tracing.is_traced(a):
         return tracing.record(
             a, b, sfa, sfb, out, atype, btype, alpha, beta, scale_a, scale_b, out_dtype
         )

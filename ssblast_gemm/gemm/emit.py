@@ -14,6 +14,8 @@ from ssblast_gemm.gemm.targets import Target, arch_target, device_target
 from ssblast_gemm.gemm.validation import MAX_EXTENT, check_dtypes, check_shapes
 
 DEFAULT_ARCH = "sm_100a"
+# Also keeps the number of tiles within a grid.
+_MAX_OUTPUT_ELEMENTS = 2**40
 
 File = str | os.PathLike[str]
 
@@ -56,6 +58,8 @@ def emit_kernel(
             raise ValueError(f"the operands have (m, n, k) = {found}, but {shape} was passed")
         shape, device = found, a.device.index if a.is_cuda else None
     m, n, k = (_checked_size(size, name) for size, name in zip(shape, "mnk", strict=True))
+    if m * n > _MAX_OUTPUT_ELEMENTS:
+        raise ValueError(f"an output of {m} x {n} elements fits on no GPU")
     if entry.k_of(entry.columns(k)) != k:
         raise ValueError(
             f"{entry.name} packs rows into whole bytes, which cannot hold exactly k={k} values; "

@@ -15,10 +15,14 @@ from ssblast_gemm.gemm.formats import (
     BLOCK_SCALED,
     DTYPES,
     PACKED_ELEMENTS,
+    SCALE_TILE_COLUMNS,
+    SCALE_TILE_ROWS,
     TYPE_NAMES,
     Format,
     ceil_div,
+    round_up,
 )
+from ssblast_gemm.gemm.tracing import operator_when_traced
 from ssblast_gemm.gemm.validation import FLOAT_OUTPUTS, ShapeError
 from ssblast_gemm.runtime import current_stream
 from ssblast_gemm.runtime.arrays import array_kind, on_stream_of
@@ -34,12 +38,11 @@ def quantize(x: Any, name: str) -> tuple[Any, Any]:
     Returns:
         The operand, and its (rows, ceil(K / block)) scales. `gemm` takes `to_blocked(scales)`.
     """
-    entry = _block_scaled_format(name)
-    assert entry.sf is not None
+    _block_scaled_format(name)
     with on_stream_of(x):
-        packed, scales = _encoded(_real_matrix(x), name)
+        packed, scales = _encode(_real_matrix(x), name)
         kind = array_kind(x)
-        return as_kind(packed.view(entry.a), kind), as_kind(scales.view(entry.sf), kind)
+        return as_kind(packed, kind), as_kind(scales, kind)
 
 
 def dequantize(packed: Any, scales: Any, name: str) -> Any:
@@ -58,8 +61,7 @@ def dequantize(packed: Any, scales: Any, name: str) -> Any:
             )
         if factors.device != codes.device:
             raise ValueError(f"packed is on {codes.device} but scales is on {factors.device}")
-        values = _decoded(codes.view(torch.uint8), factors.view(torch.uint8), name, k)
-        return as_kind(values, array_kind(packed))
+        return as_kind(_decode(codes, factors, name, k), array_kind(packed))
 
 
 def pack(x: Any, elem: str) -> Any:
@@ -69,7 +71,7 @@ def pack(x: Any, elem: str) -> Any:
     """
     _packed_format(elem)
     with on_stream_of(x):
-        return as_kind(_encoded(_real_matrix(x), elem)[0], array_kind(x))
+        return as_kind(_encode(_real_matrix(x), elem)[0], array_kind(x))
 
 
 def unpack(packed: Any, elem: str, k: int) -> Any:
@@ -77,13 +79,12 @@ def unpack(packed: Any, elem: str, k: int) -> Any:
     entry = _packed_format(elem)
     with on_stream_of(packed):
         codes = _matrix(packed, "packed")
-        if codes.dtype is torch.float4_e2m1fn_x2 and elem == "e2m1":
-            codes = codes.view(torch.uint8)
-        codes = _typed_matrix(codes, "packed", torch.uint8)
+        if not (codes.dtype is torch.float4_e2m1fn_x2 and elem == "e2m1"):
+            codes = _typed_matrix(codes, "packed", torch.uint8)
         k, most = operator.index(k), entry.k_of(codes.shape[1])
         if not 0 <= k <= most:
             raise ValueError(f"k must be from 0 to {most}, which a row of packed holds, not {k}")
-        return as_kind(_decoded(codes, None, elem, k), array_kind(packed))
+        return as_kind(_decode(codes, None, elem, k), array_kind(packed))
 
 
 def to_blocked(scales: Any) -> Any:
@@ -93,8 +94,9 @@ def to_blocked(scales: Any) -> Any:
     """
     with on_stream_of(scales):
         matrix = _matrix(scales, "scales")
-        bits = matrix.view(_SAME_SIZE_INTEGER[matrix.element_size()])
-        return as_kind(encoding.block_scales(bits).view(matrix.dtype), array_kind(scales))
+        if matrix.is_complex():
+            raise TypeError(f"scales must be real, not {matrix.dtype}")
+        return as_kind(_block(matrix), array_kind(scales))
 
 
 def _block_scaled_format(name: str) -> Format:
@@ -130,24 +132,12 @@ def _real_matrix(x: Any) -> Tensor:
     return matrix if matrix.dtype in FLOAT_OUTPUTS else matrix.float()
 
 
-def _encoded(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
-    if torch.compiler.is_compiling():
-        return _encode_operator(values, name)
-    return _encode(values, name)
-
-
-def _decoded(codes: Tensor, scales: Tensor | None, name: str, k: int) -> Tensor:
-    if torch.compiler.is_compiling():
-        return _decode_operator(codes, scales, name, k)
-    return _decode(codes, scales, name, k)
-
-
 def _empty_codes(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
     entry, (rows, k) = DTYPES[name], values.shape
     scales_per_row = ceil_div(k, entry.block) if entry.block else 0
     return (
-        values.new_empty((rows, entry.columns(k)), dtype=torch.uint8),
-        values.new_empty((rows, scales_per_row), dtype=torch.uint8),
+        values.new_empty((rows, entry.columns(k)), dtype=entry.a),
+        values.new_empty((rows, scales_per_row), dtype=entry.sf or torch.uint8),
     )
 
 
@@ -155,8 +145,14 @@ def _empty_values(codes: Tensor, scales: Tensor | None, name: str, k: int) -> Te
     return codes.new_empty((codes.shape[0], k), dtype=torch.float32)
 
 
+def _empty_blocked(scales: Tensor) -> Tensor:
+    rows, columns = scales.shape
+    return scales.new_empty(round_up(rows, SCALE_TILE_ROWS) * round_up(columns, SCALE_TILE_COLUMNS))
+
+
+@operator_when_traced("encode", _empty_codes)
 def _encode(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
-    """The packed bytes and the scale bytes, of which an unscaled format has no columns."""
+    """The operand and its scales, of which an unscaled format has no columns."""
     entry = DTYPES[name]
     codes, scales = _empty_codes(values, name)
     if values.numel() == 0:
@@ -164,25 +160,25 @@ def _encode(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
     if values.is_cuda:
         device = values.get_device()
         values = conversion.with_contiguous_columns(device, values)
-        input_type = TYPE_NAMES[values.dtype]
-        launch = conversion.encode(
-            device, entry, input_type, values, *map(Rows.of, (codes, scales))
-        )
+        targets = Rows.of(codes), Rows.of(scales)
+        launch = conversion.encode(device, entry, TYPE_NAMES[values.dtype], values, *targets)
         launch(current_stream(device))
     elif entry.block:
-        for target, source in zip(
-            (codes, scales), encoding.quantize_blocks(values.float(), entry), strict=True
-        ):
-            target.copy_(source)
+        code_bytes, scale_bytes = encoding.quantize_blocks(values.float(), entry)
+        codes.view(torch.uint8).copy_(code_bytes)
+        scales.view(torch.uint8).copy_(scale_bytes)
     else:
         codes.copy_(encoding.pack_codes(encoding.encode(values.float(), name), entry.bits))
     return codes, scales
 
 
+@operator_when_traced("decode", _empty_values)
 def _decode(codes: Tensor, scales: Tensor | None, name: str, k: int) -> Tensor:
     entry = DTYPES[name]
     if codes.shape[0] * k == 0:
         return _empty_values(codes, scales, name, k)
+    codes = codes.view(torch.uint8)
+    scales = None if scales is None else scales.view(torch.uint8)
     if not codes.is_cuda:
         if scales is None:
             return encoding.decode(encoding.unpack_codes(codes, entry.bits, k), name).contiguous()
@@ -198,8 +194,7 @@ def _decode(codes: Tensor, scales: Tensor | None, name: str, k: int) -> Tensor:
     return values
 
 
-# What torch.compile records. Eager calls go around the dispatcher, which is slow.
-_encode_operator = torch.library.custom_op("ssblast_gemm::encode", _encode, mutates_args=())
-_decode_operator = torch.library.custom_op("ssblast_gemm::decode", _decode, mutates_args=())
-_encode_operator.register_fake(_empty_codes)
-_decode_operator.register_fake(_empty_values)
+@operator_when_traced("to_blocked", _empty_blocked)
+def _block(scales: Tensor) -> Tensor:
+    bits = scales.view(_SAME_SIZE_INTEGER[scales.itemsize])
+    return encoding.block_scales(bits).view(scales.dtype)

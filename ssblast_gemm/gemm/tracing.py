@@ -1,7 +1,11 @@
-"""`gemm` as operators that torch.compile can record. Eager calls skip the slow dispatcher."""
+"""The operators that torch.compile records. Eager calls skip the slow dispatcher.
+
+Every change of dtype stays inside an operator, as Inductor cannot generate code for fp4 or e8m0.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,10 +14,35 @@ from torch import Tensor
 from ssblast_gemm.gemm.product import gemm_on_tensors
 from ssblast_gemm.gemm.validation import check_format
 
+Function = Callable[..., Any]
+
+_NO_DISPATCH = Tensor.__torch_dispatch__
 _ARGUMENTS = (
     "Tensor a, Tensor b, Tensor? sfa, Tensor? sfb, {out}, str? atype, str? btype, "
     "Scalar alpha, Scalar beta, Tensor? scale_a, Tensor? scale_b, ScalarType? out_dtype"
 )
+
+
+def is_traced(array: Any) -> bool:
+    """Whether torch.compile is at work, or the array is a fake or wrapped tensor with no memory."""
+    return torch.compiler.is_compiling() or (
+        getattr(type(array), "__torch_dispatch__", _NO_DISPATCH) is not _NO_DISPATCH
+    )
+
+
+def operator_when_traced(name: str, empty_result: Function) -> Callable[[Function], Function]:
+    """Makes a function of a tensor, and perhaps more, one opaque node of a traced graph."""
+
+    def decorate(function: Function) -> Function:
+        operator = torch.library.custom_op(f"ssblast_gemm::{name}", function, mutates_args=())
+        operator.register_fake(empty_result)
+
+        def call(tensor: Tensor, *others: Any) -> Any:
+            return operator(tensor, *others) if is_traced(tensor) else function(tensor, *others)
+
+        return call
+
+    return decorate
 
 
 def record(a: Any, b: Any, sfa: Any, sfb: Any, out: Any, *options: Any) -> Any:

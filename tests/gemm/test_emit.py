@@ -72,6 +72,7 @@ def test_file_names(tmp_path, file, stem):
     [
         ({"k": None}, ValueError, "pass m, n and k"),
         ({"m": 0}, ValueError, "m must be from 1"),
+        ({"m": 2**30, "n": 2**30}, ValueError, "fits on no GPU"),
         ({"n": 2.5}, TypeError, "n must be an integer"),
         ({"atype": "f64"}, TypeError, "no format 'f64'"),
         ({"atype": "e2m1", "k": 33}, ValueError, "pad k to 34"),

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from ssblast_gemm.gemm import DTYPES, gemm, quantize, to_blocked
 from ssblast_gemm.gemm.samples import random_problem
@@ -111,6 +112,14 @@ def test_no_gradient_is_recorded_and_autograd_sees_the_write(device):
         loss.backward()
     with torch.inference_mode():
         assert (gemm(a, a, out=torch.empty(8, 8, device=device)) == 8).all()
+
+
+def test_fake_tensors_launch_nothing():
+    with FakeTensorMode():
+        a = torch.empty(3, 64, device="cuda")
+        packed, scales = quantize(a, "mxfp4")
+        result = gemm(packed, packed, to_blocked(scales), to_blocked(scales))
+    assert (result.shape, result.dtype, result.is_cuda) == ((3, 3), torch.bfloat16, True)
 
 
 def test_meta_tensors_give_a_meta_result():

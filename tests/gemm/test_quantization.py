@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from ssblast_gemm.gemm import DTYPES, dequantize, pack, quantize, to_blocked, unpack
+from ssblast_gemm.gemm import DTYPES, dequantize, gemm, pack, quantize, to_blocked, unpack
 
 ORACLES = {
     "e4m3": ml_dtypes.float8_e4m3fn,
@@ -200,14 +200,17 @@ def test_numpy_arrays_come_back_as_numpy_where_it_has_the_type():
     np.testing.assert_array_equal(dequantize(*quantize(values, "mxfp4"), "mxfp4"), values)
 
 
-def test_conversions_stay_in_one_compiled_graph(device):
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp8"])
+def test_conversions_stay_in_one_compiled_graph(device, name):
     def round_trip(x):
-        packed, scales = quantize(x, "mxfp8")
+        packed, scales = quantize(x, name)
+        blocked = to_blocked(scales)
         small = unpack(pack(x, "e2m3"), "e2m3", 64)
-        return dequantize(packed, scales, "mxfp8") + small, to_blocked(scales).view(torch.uint8)
+        return dequantize(packed, scales, name), small, gemm(packed, packed, blocked, blocked)
 
+    torch.compiler.reset()
     values = spread_values(4, 64).to(device)
-    compiled = torch.compile(round_trip, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(round_trip, fullgraph=True)
     assert all(map(torch.equal, compiled(values), round_trip(values)))
 
 
