@@ -9,7 +9,6 @@ import functools
 import math
 
 import torch
-from torch.nn.functional import pad
 
 from ssblast_gemm.gemm.formats import (
     SCALE_TILE_COLUMNS,
@@ -26,6 +25,17 @@ _UE8M0_NAN = 0xFF
 _UE8M0_FLOOR = 127 - 99  # keeps every dequantized value a normal bfloat16
 _E4M3_NAN = 0x7F
 _E4M3_OVERFLOW = 464.0  # halfway from 448 to the next step up
+
+
+def _padded(matrix: torch.Tensor, column_multiple: int, row_multiple: int = 1) -> torch.Tensor:
+    """The matrix with zeros up to these multiples. torch 2.8's `pad` refuses an empty one."""
+    rows, columns = matrix.shape
+    shape = round_up(rows, row_multiple), round_up(columns, column_multiple)
+    if shape == matrix.shape:
+        return matrix
+    padded = matrix.new_zeros(shape)
+    padded[:rows, :columns] = matrix
+    return padded
 
 
 def encode(values: torch.Tensor, element: str) -> torch.Tensor:
@@ -65,7 +75,7 @@ def pack_codes(codes: torch.Tensor, bits: int) -> torch.Tensor:
     if bits == 8:
         return codes
     k = codes.shape[1]
-    padded = pad(codes, (0, -k % 4))
+    padded = _padded(codes, 4)
     first, second, third, fourth = (padded[:, i::4] for i in range(4))
     if bits == 4:
         parts = [first | second << 4, third | fourth << 4]
@@ -81,7 +91,7 @@ def unpack_codes(packed: torch.Tensor, bits: int, k: int) -> torch.Tensor:
     if bits == 4:
         parts = [packed, packed >> 4]
     else:
-        padded = pad(packed, (0, -packed.shape[1] % 3))
+        padded = _padded(packed, 3)
         low, middle, high = (padded[:, i::3] for i in range(3))
         parts = [low, low >> 6 | middle << 2, middle >> 4 | high << 4, high >> 2]
     return torch.stack(parts, dim=2).flatten(1)[:, :k] & (2**bits - 1)
@@ -108,7 +118,7 @@ def quantize_blocks(values: torch.Tensor, entry: Format) -> tuple[torch.Tensor, 
     """The packed bytes and the scale bytes of (rows, K) float32 values."""
     rows, k = values.shape
     count = ceil_div(k, entry.block)
-    blocks = pad(values, (0, -k % entry.block)).reshape(rows, count, entry.block)
+    blocks = _padded(values, entry.block).reshape(rows, count, entry.block)
     scale_codes = _encode_scales(blocks.abs().amax(dim=2), entry)
     scales = decode_scales(scale_codes, entry).unsqueeze(2)
     codes = encode(torch.where(scales > 0, blocks / scales, 0.0), entry.a_element)
@@ -128,7 +138,7 @@ def dequantize_blocks(
 def block_scales(scales: torch.Tensor) -> torch.Tensor:
     """(rows, columns) scales in the flat 128x4 blocked layout, padded with zeros."""
     rows, columns = scales.shape
-    padded = pad(scales, (0, -columns % SCALE_TILE_COLUMNS, 0, -rows % SCALE_TILE_ROWS))
+    padded = _padded(scales, SCALE_TILE_COLUMNS, SCALE_TILE_ROWS)
     down, across = ceil_div(rows, SCALE_TILE_ROWS), ceil_div(columns, SCALE_TILE_COLUMNS)
     # Within a tile, rows r, r + 32, r + 64 and r + 96 lie side by side.
     return padded.reshape(down, 4, 32, across, 4).permute(0, 3, 2, 1, 4).flatten().contiguous()
