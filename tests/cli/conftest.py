@@ -1,5 +1,6 @@
 import pytest
 
+from ssblast_gemm.cli import main
 from ssblast_gemm.cli.files import Request, read_operand
 
 
@@ -13,3 +14,40 @@ def read(tmp_path):
         return read_operand(str(path), request or Request(**options))
 
     return save_and_read
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+class CommandLine:
+    def __init__(self, capsys):
+        self._capsys = capsys
+
+    def run(self, command):
+        try:
+            status = main(command.split())
+        except SystemExit as exit:
+            status = exit.code
+        return status, *self._capsys.readouterr()
+
+    def succeeds(self, command):
+        status, out, err = self.run(command)
+        assert status == 0, err
+        return out, err
+
+    def fails(self, command):
+        """The one line that a refused command prints."""
+        status, out, err = self.run(command)
+        assert status != 0
+        assert out == ""
+        (line,) = err.splitlines()
+        assert line.startswith("ssblast-gemm: error: ")
+        return line
+
+
+@pytest.fixture
+def cli(capsys, folder):
+    return CommandLine(capsys)
