@@ -11,11 +11,11 @@ from typing import Any, NoReturn
 import torch
 
 from ssblast_gemm import __version__
-from ssblast_gemm.cli import info, kernels
+from ssblast_gemm.cli import demo, info, kernels, solve
 from ssblast_gemm.cli.console import PROGRAM, say
 from ssblast_gemm.runtime import CompileError, CudaError
 
-_COMMAND_MODULES = (info, kernels)
+_COMMAND_MODULES = (demo, solve, info, kernels)
 
 # What the library raises for bad input, LinAlgError among the ValueErrors. All else is a bug.
 _USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, torch.OutOfMemoryError, CudaError)

@@ -1,0 +1,144 @@
+"""`solve`: a system from files."""
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+import math
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ssblast_gemm.cli import files, plot
+from ssblast_gemm.cli.console import (
+    Commands,
+    add_command,
+    add_device_option,
+    add_precision_option,
+    say,
+)
+from ssblast_gemm.solver import solve
+
+_JSON_VERSION = 1
+_DECIMAL_MARKS = {"point": ".", "comma": ","}
+_PRINTED_ROWS = 10
+_PRINTED_COLUMNS = 4
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(commands, "solve", _run, "solve Ax = b from files")
+    add = parser.add_argument
+    add("A", help=".npy, .npz, .mtx, .mat or delimited text; FILE:NAME picks one of several arrays")
+    add("b", nargs="?", help="one or more right-hand sides (default: the row sums of A)")
+    add("-o", "--output", type=Path, metavar="FILE", help="x: .npy .npz .mat .mtx .csv .tsv .txt")
+    add("--json", action="store_true", help="print the report as JSON, with x unless -o is given")
+    add("--plot", type=Path, metavar="FILE", help="draw the convergence history: .png .svg .pdf")
+    add_precision_option(parser)
+    add_device_option(parser, "whichever is faster")
+    add("--assume-a", choices=["gen", "pos"], default="gen", help="pos: positive definite")
+    add("--tol", type=float, help="a backward error to stop at (default: float64 accuracy)")
+    add("--decimal", choices=_DECIMAL_MARKS, help="the decimal mark, where a file leaves it open")
+    add(
+        "--b-index",
+        action=argparse.BooleanOptionalAction,
+        help="whether the first column of b numbers the rows, where a file leaves it open",
+    )
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    _check_outputs(arguments)
+    a, b, notes = _read_system(arguments)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        x, report = solve(
+            a,
+            b,
+            precision=arguments.precision,
+            assume_a=arguments.assume_a,
+            device=arguments.device,
+            tol=arguments.tol,
+            return_report=True,
+        )
+    if arguments.output:
+        with files.atomic_output(arguments.output) as stream:
+            files.writer_for(arguments.output)(stream, x)
+    if arguments.plot:
+        plot.draw_history(report, arguments.plot)
+
+    # Only now, so that a failure stays one line.
+    cautions = [str(warning.message) for warning in caught]
+    for kind, messages in (("note", notes), ("warning", cautions)):
+        for message in messages:
+            say(kind, message)
+    if arguments.json:
+        document = {"version": _JSON_VERSION, "shape": x.shape, "report": report}
+        document |= {"notes": notes, "warnings": cautions}
+        document |= {"output": arguments.output} if arguments.output else {"x": x}
+        print(json.dumps(_plain(document)))
+    else:
+        print(report)
+        if arguments.b is None:
+            print(f"largest |x - 1|: {np.abs(x - 1).max():.1e}")
+        print(f"wrote x to {arguments.output}" if arguments.output else _excerpt(x))
+    return 0
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    inputs = [files.split_source(source)[0] for source in (arguments.A, arguments.b) if source]
+    if arguments.output:
+        files.check_destination(arguments.output, inputs)
+        files.writer_for(arguments.output)
+    if arguments.plot:
+        files.check_destination(arguments.plot, inputs)
+        plot.image_format(arguments.plot)
+        if importlib.util.find_spec("matplotlib") is None:
+            raise ValueError("--plot needs matplotlib: pip install matplotlib")
+
+
+def _read_system(arguments: argparse.Namespace) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    notes: list[str] = []
+
+    def read(source: str, **expected: Any) -> np.ndarray:
+        request = files.Request(decimal=_DECIMAL_MARKS.get(arguments.decimal), **expected)
+        operand = files.read_operand(source, request)
+        notes.extend(f"{source}: {note}" for note in request.notes)
+        return operand
+
+    a = read(arguments.A)
+    if arguments.b is not None:
+        return a, read(arguments.b, rows=len(a), index_column=arguments.b_index), notes
+    with np.errstate(over="ignore", invalid="ignore"):
+        b = a.sum(axis=1)
+    if not np.isfinite(b).all():
+        raise ValueError("no b was given, and A*1 overflows float64")
+    return a, b, [*notes, "no b was given, so b = A*1 and x should be all ones"]
+
+
+def _excerpt(x: np.ndarray) -> str:
+    table = x.reshape(len(x), -1)
+    shown = table[:_PRINTED_ROWS, :_PRINTED_COLUMNS]
+    lines = ["x =", *("  " + "  ".join(map(files.format_number, row)) for row in shown.tolist())]
+    if shown.size < table.size:
+        lines.append(f"  ... of shape {x.shape}; -o FILE writes all of it")
+    return "\n".join(lines)
+
+
+def _plain(value: Any) -> Any:
+    """`value` in strict JSON's types, which have no complex numbers, NaN or infinity."""
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, np.ndarray):
+        is_complex = np.iscomplexobj(value)
+        return _plain({"real": value.real, "imag": value.imag}) if is_complex else value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, int | str) else str(value)
