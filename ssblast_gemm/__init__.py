@@ -1,5 +1,7 @@
 """Float64-accurate dense solves on low-precision tensor cores, and the GEMM kernels behind them."""
 
+from ssblast_gemm.detect import is_installed as _is_installed
+
 # This binds `gemm` to the function. The subpackage is loaded by then, so no later import undoes it.
 from ssblast_gemm.gemm import (
     DTYPES,
@@ -14,20 +16,31 @@ from ssblast_gemm.gemm import (
     to_blocked,
     unpack,
 )
+from ssblast_gemm.solver import ConvergenceError, Factorization, SolveReport, factorize, solve
+
+CUPY_AVAILABLE = _is_installed("cupy")
+TRITON_AVAILABLE = _is_installed("triton")
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CUPY_AVAILABLE",
     "DTYPES",
+    "TRITON_AVAILABLE",
+    "ConvergenceError",
+    "Factorization",
+    "SolveReport",
     "__version__",
     "dequantize",
     "dtype_name",
     "emit_kernel",
+    "factorize",
     "gemm",
     "pack",
     "prebuild",
     "quantize",
     "run_kernel",
+    "solve",
     "to_blocked",
     "unpack",
 ]

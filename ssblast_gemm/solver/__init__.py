@@ -1,0 +1,6 @@
+"""The dense solver: validate, plan, dispatch, factor, refine, report."""
+
+from ssblast_gemm.solver.api import Factorization, factorize, solve
+from ssblast_gemm.solver.report import ConvergenceError, SolveReport
+
+__all__ = ["ConvergenceError", "Factorization", "SolveReport", "factorize", "solve"]

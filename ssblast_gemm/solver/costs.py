@@ -1,0 +1,128 @@
+"""A cost model of the solver, over plain data.
+
+The constants are fitted on an H100 and an H200. Other GPUs are scaled from their published rates.
+The model only has to rank the choices; accuracy never depends on it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+from ssblast_gemm.detect import DeviceInfo
+
+
+class Problem(NamedTuple):
+    n: int
+    columns: int = 1
+    is_complex: bool = False
+    is_positive: bool = False
+
+
+class Rates(NamedTuple):
+    """Sustained operations, and bytes, a second."""
+
+    fp64: float
+    fp32: float
+    fp16: float
+    bandwidth: float
+
+
+# For one SM, or one CPU thread. A GPU takes the last entry that is not newer than itself.
+_UNIT_RATES = {
+    (0, 0): Rates(30e9, 60e9, 0, 8e9),
+    (3, 0): Rates(12e9, 250e9, 0, 12e9),
+    (6, 0): Rates(60e9, 120e9, 0, 10e9),
+    (6, 1): Rates(12e9, 300e9, 0, 13e9),
+    (7, 0): Rates(70e9, 140e9, 0, 10e9),
+    (7, 5): Rates(6e9, 150e9, 600e9, 8e9),
+    (8, 0): Rates(130e9, 130e9, 1900e9, 15e9),
+    (8, 6): Rates(6e9, 250e9, 700e9, 10e9),
+    (8, 9): Rates(9e9, 350e9, 1100e9, 7e9),
+    (9, 0): Rates(320e9, 310e9, 4900e9, 23e9),
+    (10, 0): Rates(200e9, 380e9, 9000e9, 45e9),
+    (10, 3): Rates(7e9, 380e9, 9000e9, 45e9),
+    (11, 0): Rates(9e9, 350e9, 1100e9, 9e9),
+}
+
+#: The relative error of one operand.
+ROUNDOFF = {
+    "nvfp4": 2.0**-2,
+    "mxfp8": 2.0**-4,
+    "fp8": 2.0**-4,
+    "fp16": 2.0**-11,
+    "fp16x2": 2.0**-22,
+    "fp32": 2.0**-24,
+}
+
+_HOST_LINK = 25e9
+
+
+@functools.cache
+def rates(device: DeviceInfo) -> Rates:
+    unit = _UNIT_RATES[max(known for known in _UNIT_RATES if known <= device.capability)]
+    return Rates(*(rate * device.sm_count for rate in unit))
+
+
+def has_block_scaling(device: DeviceInfo) -> bool:
+    """Whether the library has block-scaled kernels for this GPU."""
+    return device.capability[0] == 10
+
+
+def update_rate(device: DeviceInfo, precision: str) -> float:
+    """Formats that the kernels widen run at the rate of fp16."""
+    speedup = {"fp16x2": 1 / 3}
+    if "e4m3" in device.native_formats:
+        speedup["fp8"] = 1.6
+    if has_block_scaling(device):
+        speedup |= {"mxfp8": 1.9, "nvfp4": 3.5}
+    return rates(device).fp16 * speedup.get(precision, 1)
+
+
+def panel_column_seconds(device: DeviceInfo, rows: float) -> float:
+    """The pivoting panel's time for one column."""
+    return (0.75e-6 if device.capability[0] in (9, 10) else 2.5e-6) + rows * 25e-12
+
+
+def factor_seconds(device: DeviceInfo, problem: Problem, precision: str, pivots: bool) -> float:
+    n, parts = problem.n, 1 + problem.is_complex
+    operations = (1 if problem.is_positive else 2) / 3 * n**3 * parts**2
+    if precision in ("fp64", "fp32"):
+        latency = min(2.5e-6 + n * 1.2e-10, 5e-6) * (1 if pivots else 0.3) if device.is_gpu else 0
+        return operations / getattr(rates(device), precision) + n * latency
+    latency = 0.45e-6 * parts + (panel_column_seconds(device, n / 2) if pivots else 0)
+    return operations / update_rate(device, precision) + n * latency
+
+
+def step_seconds(device: DeviceInfo, problem: Problem) -> float:
+    """One refinement step: a product with A and two triangular solves, the probe included."""
+    rate, parts = rates(device), 1 + problem.is_complex
+    elements, columns = problem.n**2 * parts, problem.columns + 1
+    arithmetic = 2 * elements * parts * columns * (1 / rate.fp64 + 2 / rate.fp32)
+    return max(12 * elements / rate.bandwidth, arithmetic) + 0.25e-3
+
+
+def expected_steps(precision: str, coupling: float) -> float:
+    """``coupling`` is the largest ratio of a row's off-diagonal 2-norm to its diagonal entry."""
+    gain = ROUNDOFF[precision] * coupling * max(coupling, 1) / 6
+    if precision in ("fp16x2", "fp32"):
+        gain = min(gain, 5e-3)  # with pivoting, the diagonal no longer says anything
+    if gain > 0.2:
+        return math.inf
+    return math.ceil(-16 / math.log10(max(gain, 2e-5)))
+
+
+def solve_seconds(
+    device: DeviceInfo, problem: Problem, precision: str, coupling: float, pivots: bool
+) -> float:
+    steps = 2 if precision == "fp64" else 2 + expected_steps(precision, coupling)
+    pivots = not problem.is_positive and (pivots or precision in ("fp64", "fp32"))
+    return factor_seconds(device, problem, precision, pivots) + steps * step_seconds(
+        device, problem
+    )
+
+
+def transfer_seconds(problem: Problem) -> float:
+    elements = problem.n * (problem.n + 2 * problem.columns) * (1 + problem.is_complex)
+    return 8 * elements / _HOST_LINK + 0.3e-3

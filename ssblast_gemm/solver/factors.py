@@ -1,0 +1,115 @@
+"""What refinement needs of a factorization, and those that LAPACK and cuSOLVER supply."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import torch
+from numpy.linalg import LinAlgError
+
+#: Pivots this many times A's largest entry leave float64 factors with half of their digits.
+_LARGEST_GROWTH = 2.0**26
+
+
+class Breakdown(Exception):
+    """A factorization cannot serve, but another may. The message says why."""
+
+
+class Factors(Protocol):
+    def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
+        """Applies the inverse, or its plain transpose, to float64 vectors."""
+
+
+def check_pivots(pivots: torch.Tensor, positive: bool) -> None:
+    sizes = pivots.real if positive else pivots.abs()
+    smallest, largest = torch.stack(sizes.aminmax()).tolist()
+    if not 0 < smallest <= largest < torch.inf:
+        raise Breakdown(f"a pivot is {'not positive' if positive else 'zero'}, or overflowed")
+
+
+class _AdjointSolver:
+    """The libraries solve with the conjugate transpose, from which the plain one follows."""
+
+    _dtype: torch.dtype
+
+    def _solve(self, columns: torch.Tensor, adjoint: bool) -> torch.Tensor:
+        raise NotImplementedError
+
+    def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
+        columns = vectors.T.to(self._dtype)
+        if transposed:
+            solution = self._solve(columns.conj().resolve_conj(), True).conj().resolve_conj()
+        else:
+            solution = self._solve(columns, False)
+        return solution.T.to(vectors.dtype).contiguous()
+
+
+def _info_like(matrix: torch.Tensor) -> torch.Tensor:
+    return torch.empty((), dtype=torch.int32, device=matrix.device)
+
+
+def _is_wide(matrix: torch.Tensor) -> bool:
+    return matrix.dtype in (torch.float64, torch.complex128)
+
+
+class LibraryLu(_AdjointSolver):
+    """Factors a column-major matrix in place. Only in float64 may it call the matrix singular."""
+
+    def __init__(self, matrix: torch.Tensor, largest: float) -> None:
+        self.lu, self._dtype = matrix, matrix.dtype
+        self.pivots = torch.empty(len(matrix), dtype=torch.int32, device=matrix.device)
+        info = torch.linalg.lu_factor_ex(matrix, out=(matrix, self.pivots, _info_like(matrix)))[2]
+        zero, top = torch.stack([info, matrix.diagonal().abs().amax()]).tolist()
+        if zero and _is_wide(matrix):
+            raise LinAlgError(f"A is singular: pivot {zero:.0f} of {len(matrix)} is exactly zero")
+        if zero:
+            raise Breakdown("a pivot is zero")
+        if not top <= _LARGEST_GROWTH * largest:
+            raise Breakdown(f"the pivots grew {top / largest:.0e} times")
+
+    def _solve(self, columns: torch.Tensor, adjoint: bool) -> torch.Tensor:
+        return torch.linalg.lu_solve(self.lu, self.pivots, columns, adjoint=adjoint)
+
+
+class LibraryCholesky(_AdjointSolver):
+    """Factors a column-major matrix in place. Only in float64 may it call the matrix indefinite."""
+
+    def __init__(self, matrix: torch.Tensor) -> None:
+        self._lower, self._dtype = matrix, matrix.dtype
+        order = int(torch.linalg.cholesky_ex(matrix, out=(matrix, _info_like(matrix)))[1])
+        if order and _is_wide(matrix):
+            raise LinAlgError(
+                f"A is not positive definite: its leading minor of order {order} is not; "
+                'use assume_a="gen"'
+            )
+        if order:
+            raise Breakdown("a pivot is not positive")
+
+    def _solve(self, columns: torch.Tensor, adjoint: bool) -> torch.Tensor:
+        half = torch.linalg.solve_triangular(self._lower, columns, upper=False)
+        return torch.linalg.solve_triangular(self._lower.mH, half, upper=True)
+
+
+class LibraryQr(_AdjointSolver):
+    """The last resort, which no pivot growth can hurt."""
+
+    def __init__(self, matrix: torch.Tensor) -> None:
+        self._dtype = matrix.dtype
+        self._packed, self._weights = torch.geqrf(matrix, out=(matrix, matrix.new_empty(0)))
+
+    def _solve(self, columns: torch.Tensor, adjoint: bool) -> torch.Tensor:
+        if adjoint:
+            half = torch.linalg.solve_triangular(self._packed.mH, columns, upper=False)
+            return torch.ormqr(self._packed, self._weights, half)
+        half = torch.ormqr(self._packed, self._weights, columns, transpose=True)
+        return torch.linalg.solve_triangular(self._packed, half, upper=True)
+
+
+class Transposed:
+    """The factors of a matrix, from those of its transpose."""
+
+    def __init__(self, factors: Factors) -> None:
+        self._factors = factors
+
+    def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
+        return self._factors.solve(vectors, not transposed)

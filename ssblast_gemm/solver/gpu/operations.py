@@ -1,0 +1,241 @@
+"""The blocked factorization's operations on the GPU.
+
+They work on raw addresses and read nothing back, so the host stays ahead of the device.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from ctypes import Structure
+
+import torch
+
+from ssblast_gemm.detect import describe_gpu
+from ssblast_gemm.gemm.catalog import core_sources
+from ssblast_gemm.gemm.first_use import checked_target
+from ssblast_gemm.gemm.formats import ceil_div, round_up
+from ssblast_gemm.gemm.launch import launch_gemm
+from ssblast_gemm.gemm.operands import Output
+from ssblast_gemm.gemm.targets import Target
+from ssblast_gemm.runtime import KernelSource, current_stream, load_kernel, load_kernels
+from ssblast_gemm.solver import costs
+from ssblast_gemm.solver.factors import Breakdown
+from ssblast_gemm.solver.gpu import sources
+from ssblast_gemm.solver.gpu.factors import GpuFactors, line_tile_bytes
+from ssblast_gemm.solver.gpu.packed import PackedRing, Words
+from ssblast_gemm.solver.lu import MULTIPLIER_LIMIT, PANEL_FLOATS, panel_columns
+from ssblast_gemm.solver.plan import Method, Profile
+from ssblast_gemm.solver.rounding import outer_scales
+
+# As in the kernels.
+_LARGEST_TEAM, _PANEL_BYTES, _MAILBOX_WORDS = 16, 48 << 10, 4 + 2 * 256 * 4
+_BORDER_METHODS = {Method.PIVOTED: 0, Method.UNPIVOTED: 1, Method.CHOLESKY: 2, Method.SHIFTED: 2}
+
+
+def _storage_for(device: int, precision: str, is_complex: bool) -> tuple[str, Target]:
+    """Block scales stay packed only where the GEMM takes them, and panels are 128 rows apart."""
+    name, storage = precision, sources.STORAGE[precision]
+    if storage.has_blocked_scales and (
+        is_complex or precision not in checked_target(device, precision).tensor_core_types
+    ):
+        name = f"{precision}_widened"
+    return name, checked_target(device, sources.STORAGE[name].dtype, "f32", name == "fp8")
+
+
+@functools.cache
+def _fits_cluster(device: int, source: KernelSource) -> bool:
+    kernel = load_kernel(source, device)
+    return kernel.max_active_clusters(sources.THREADS, _PANEL_BYTES, _LARGEST_TEAM) > 0
+
+
+def _block_floats(floats: int, storage: sources.Storage) -> int:
+    """The K of trailing updates. A larger one hides the traffic of C, but the panels' own
+    updates, which are slower, grow with it."""
+    return 512 if floats <= 6144 else 1024 if floats <= 12288 or storage.planes == 2 else 2048
+
+
+class GpuOperations:
+    """Implements ``lu.Operations``. The GEMM kernels that run become keys of ``kernels``."""
+
+    def __init__(
+        self,
+        device: int,
+        work: torch.Tensor,
+        precision: str,
+        method: Method,
+        profile: Profile,
+        kernels: dict[str, None],
+    ) -> None:
+        self.work, self._device, self._method, self._kernels = work, device, method, kernels
+        self._info, self._stream = describe_gpu(device), current_stream(device)
+        self._precision, self._is_complex = precision, work.is_complex()
+        self._size, self._parts = len(work), 1 + work.is_complex()
+        self._address, self._pitch = work.data_ptr(), work.stride(0) * self._parts
+        name, target = _storage_for(device, precision, self._is_complex)
+        self._storage = sources.STORAGE[name]
+        self.panel = panel_columns(self._is_complex)
+        self.block = _block_floats(self._size * self._parts, self._storage) // self._parts
+
+        scales = outer_scales(precision, profile, method in (Method.CHOLESKY, Method.SHIFTED))
+        self._alpha = -1 / (scales[0] * scales[1])
+        self._lower, self._upper = (
+            PackedRing(work, self._storage, rows, 2 * self.block * self._parts, scale)
+            for rows, scale in zip((self._size, self._size * self._parts), scales, strict=True)
+        )
+        self._order = torch.arange(self._size, dtype=torch.int32, device=work.device)
+        self._too_large = self._order.new_zeros(())
+
+        self._lines = 64 if line_tile_bytes(self._is_complex, 64) <= target.shared_memory else 32
+        self._border = sources.border(self._is_complex, name, self._lines)
+        self._overlaps = target.family in ("hopper", "blackwell", "blackwell-ultra")
+        self._in_cluster = self._overlaps
+        self._columns_address = self._column_pitch = 0
+        load_kernels(
+            [*core_sources(target, self._storage.dtype, name == "fp8"), *self._own_sources()],
+            device,
+        )
+        if method is Method.PIVOTED:
+            self._prepare_panels()
+
+    def _own_sources(self) -> list[KernelSource]:
+        c = self._is_complex
+        found = [self._border, sources.invert(c), sources.substitute(c, 2, False)]
+        if self._method is not Method.PIVOTED:
+            return [*found, sources.diagonal(c)]
+        heights = [h for h in sources.panel_heights(c) if h <= self._team(self._size)[1]]
+        panels = [sources.panel(c, height, self._in_cluster) for height in heights]
+        return [*panels, *found, sources.transpose_panel(), sources.swap(c)]
+
+    def _prepare_panels(self) -> None:
+        blocks, height = self._team(self._size)
+        if self._in_cluster:
+            tallest = sources.panel(self._is_complex, height, True)
+            self._in_cluster = _fits_cluster(self._device, tallest)
+        self._column_pitch = blocks * height * sources.THREADS
+        floats = PANEL_FLOATS * self._column_pitch
+        self._scratch = self._order.new_zeros(floats + 2 * self.panel + _MAILBOX_WORDS)
+        self._columns_address = self._scratch.data_ptr()
+        self._moves = self._columns_address + 4 * floats
+
+    def _team(self, rows: int) -> tuple[int, int]:
+        """The panel's blocks, and the rows of each thread."""
+        most = min(_LARGEST_TEAM, 2 ** int(math.log2(self._info.sm_count)))
+        for height in sources.panel_heights(self._is_complex):
+            if (blocks := ceil_div(rows, height * sources.THREADS)) <= most:
+                return max(2, 2 ** math.ceil(math.log2(blocks))), height
+        raise Breakdown(f"the pivoting panel cannot hold {rows} rows on this GPU")
+
+    def _at(self, row: int, column: int) -> int:
+        return self._address + 4 * (row * self._pitch + column * self._parts)
+
+    def _launch(
+        self,
+        source: KernelSource,
+        params: Structure,
+        blocks: int,
+        shared_bytes: int,
+        threads: int = sources.THREADS,
+    ) -> None:
+        kernel = load_kernel(source, self._device)
+        kernel.prepare(params, blocks, threads, shared_bytes=shared_bytes)(self._stream)
+
+    def update(self, rows: range, columns: range, inner: range, beside_panel: bool) -> None:
+        parts, overlap = self._parts, beside_panel and self._overlaps
+        busy = self._team(len(rows))[0] if overlap and self._method is Method.PIVOTED else 2
+        name = launch_gemm(
+            self._device,
+            self._stream,
+            self._storage.dtype,
+            len(rows),
+            len(columns) * parts,
+            len(inner) * parts,
+            self._lower.operand(rows.start, inner.start * parts),
+            self._upper.operand(columns.start * parts, inner.start * parts),
+            Output(self._at(rows.start, columns.start), self._pitch),
+            self._alpha,
+            1.0,
+            core=True,
+            sm_limit=max(2, self._info.sm_count - busy) if overlap else 0,
+            overlap=overlap,
+        )
+        self._kernels[name] = None
+
+    def factor_panel(self, j: int) -> None:
+        rows, mailbox = self._size - j, self._moves + 8 * self.panel
+        params = sources.PanelParams(
+            self._at(j, j),
+            self._columns_address,
+            self._moves,
+            mailbox,
+            self._pitch,
+            self._column_pitch,
+            rows,
+        )
+        self._launch(sources.transpose_panel(), params, rows // 32, 32 * 129 * 4)
+        blocks, height = self._team(rows)
+        source = sources.panel(self._is_complex, height, self._in_cluster)
+        load_kernel(source, self._device).prepare(
+            params,
+            blocks,
+            sources.THREADS,
+            # Asking for more than half of an SM's shared memory gives each block an SM of its own.
+            shared_bytes=self._info.shared_memory if self._in_cluster else _PANEL_BYTES,
+            cluster=blocks if self._in_cluster else 1,
+            cooperative=not self._in_cluster,
+        )(self._stream)
+
+    def swap_rows(self, j: int) -> None:
+        right = j + self.panel
+        arrays: list[Words] = [
+            (self._at(j, 0), self._pitch, 1, j * self._parts, False),
+            (self._at(j, right), self._pitch, 1, (self._size - right) * self._parts, False),
+            (self._columns_address, 1, self._column_pitch, PANEL_FLOATS, False),
+            (self._order.data_ptr() + 4 * j, 1, 1, 1, False),
+            *self._lower.words(j),
+        ]
+        blocks, records = 0, []
+        for array in arrays:
+            blocks += (array[3] + 31) // 32
+            records.append((*array, blocks))
+        params = sources.SwapParams(self._moves, tuple(records))
+        self._launch(sources.swap(self._is_complex), params, blocks, 0, sources.WIDE_THREADS)
+
+    def factor_diagonal(self, j: int) -> None:
+        params = sources.DiagonalParams(
+            self._at(j, j), self._too_large.data_ptr(), self._pitch, MULTIPLIER_LIMIT
+        )
+        self._launch(sources.diagonal(self._is_complex), params, 1, 2048)
+
+    def finish_border(self, j: int) -> None:
+        right, method = j + self.panel, _BORDER_METHODS[self._method]
+        if tiles := (self._size - right) // self._lines:
+            params = sources.BorderParams(
+                self._at(j, j),
+                self._columns_address,
+                self._too_large.data_ptr(),
+                self._pitch,
+                self._column_pitch,
+                tiles,
+                method,
+                MULTIPLIER_LIMIT,
+                self._lower.target(right, j * self._parts),
+                self._upper.target(right, j * self._parts),
+            )
+            sides = 1 if method == _BORDER_METHODS[Method.CHOLESKY] else 2
+            shared_bytes = line_tile_bytes(self._is_complex, self._lines)
+            self._launch(self._border, params, sides * tiles, shared_bytes)
+
+    def look_ahead_columns(self, rows: int) -> int:
+        if not self._overlaps:
+            return 0
+        seconds = PANEL_FLOATS * costs.panel_column_seconds(self._info, rows)
+        free = max(0.0, 1 - _LARGEST_TEAM / self._info.sm_count)
+        operations = free * seconds * costs.update_rate(self._info, self._precision)
+        return round_up(1 + int(operations / (2 * rows * self.block * self._parts**2)), 128)
+
+    def multiplier_was_too_large(self) -> bool:
+        return bool(self._too_large)
+
+    def factors(self) -> GpuFactors:
+        return GpuFactors(self._device, self.work, self._order)

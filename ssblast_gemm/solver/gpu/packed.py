@@ -1,0 +1,62 @@
+"""The packed rows of L, or columns of U, of the last two blocks, as GEMM operands."""
+
+from __future__ import annotations
+
+from ctypes import Structure
+
+import torch
+
+from ssblast_gemm.gemm.operands import Operand, Scale
+from ssblast_gemm.solver.gpu.sources import Packed, Storage
+
+#: An array of words for swap.cuh: address, row stride, word stride, width, and if it is blocked.
+Words = tuple[int, int, int, int, bool]
+
+
+class PackedRing:
+    """Positions along K count floats, and wrap around at ``depth``."""
+
+    def __init__(
+        self, like: torch.Tensor, storage: Storage, rows: int, depth: int, outer_scale: float
+    ) -> None:
+        self._storage, self._rows, self._depth = storage, rows, depth
+        self._outer_scale = outer_scale
+        self._pitch = depth * storage.bits // 8 * storage.planes
+        self._scale_count = depth // storage.scale_block if storage.scale_block else 0
+        # fp8's scales are float32, [K block][row]; block scales are bytes, in the 128x4 layout.
+        self._scale_pitch = 128 * self._scale_count
+        scale_bytes = self._scale_count * (1 if storage.has_blocked_scales else 4)
+        self._memory = like.new_empty(rows * (self._pitch + scale_bytes), dtype=torch.uint8)
+        self._codes = self._memory.data_ptr()
+        self._scales = self._codes + rows * self._pitch
+
+    def _codes_at(self, row: int, k: int) -> int:
+        return self._codes + row * self._pitch + k % self._depth * self._storage.bits // 8
+
+    def _scales_at(self, row: int, k: int) -> int:
+        block = k % self._depth // (self._storage.scale_block or 1)
+        if self._storage.has_blocked_scales:
+            return self._scales + row // 128 * self._scale_pitch + block // 4 * 512
+        return self._scales + 4 * (block * self._rows + row)
+
+    def operand(self, row: int, k: int) -> Operand:
+        codes, pitch, storage = self._codes_at(row, k), self._pitch, self._storage
+        if storage.has_blocked_scales:
+            scales = self._scales_at(row, k)
+            return Operand(codes, pitch, microscales=scales, microscale_pitch=self._scale_pitch)
+        if storage.scale_block:
+            return Operand(codes, pitch, Scale(self._scales_at(row, k), 1, self._rows))
+        return Operand(codes, pitch, low=codes + pitch // 2 if storage.planes == 2 else 0)
+
+    def target(self, first_row: int, k: int) -> Structure:
+        """Where the border kernel packs the panel at ``k``."""
+        codes, scales = self._codes_at(0, k), self._scales_at(0, k)
+        return Packed(codes, scales, self._pitch, self._scale_pitch, first_row, self._outer_scale)
+
+    def words(self, row: int) -> list[Words]:
+        """All that belongs to the rows from ``row`` down."""
+        width, scales = self._pitch // 4, self._scales_at(row, 0)
+        codes = (self._codes_at(row, 0), width, 1, width, False)
+        if self._storage.has_blocked_scales:
+            return [codes, (scales, self._scale_pitch // 4, 128, self._scale_count // 4, True)]
+        return [codes, (scales, 1, self._rows, self._scale_count, False)]

@@ -1,0 +1,159 @@
+// Finishes the border of a factored diagonal block, L below it and U to its right, and packs both
+// for the updates. Also inverts the diagonal blocks for the triangular solves.
+#pragma once
+
+#include "solver/kernels/lines.cuh"
+#include "solver/kernels/pack.cuh"
+
+namespace solver {
+
+// As gpu/operations.py numbers them.
+enum class Method : int { pivoted, unpivoted, cholesky };
+
+struct BorderParams {
+  float* corner;         // of the diagonal block
+  const float* columns;  // where the pivoting panel left L
+  unsigned* too_large;
+  long long work_pitch;
+  int column_pitch;
+  int tiles;  // on each side; L's come last in the grid
+  Method method;
+  float multiplier_limit;
+  Packed lower, upper;
+};
+
+template <class Field, class Format, int kLines>
+class Border {
+  using T = typename Field::Narrow;
+  using Tile = LineTile<T, kLines>;
+  static constexpr int kWidth = kPanel<T>;
+
+ public:
+  __device__ explicit Border(const BorderParams& p)
+      : p_(p), tile_(shared_as<Tile>()), first_(blockIdx.x % p.tiles * kLines) {}
+
+  __device__ __forceinline__ void finish_upper() {
+    Tile::template for_each<Line::column>([&](int n, int i) { tile_.at[n][i] = right(n, i); });
+    tile_.template load_triangle<Line::column>(p_.corner, p_.work_pitch);
+    tile_.template solve<Line::column>();
+    Tile::template for_each<Line::column>([&](int n, int i) { right(n, i) = tile_.at[n][i]; });
+    pack<Line::column>([&](int n, int i) { return tile_.at[n][i]; });
+  }
+
+  __device__ __forceinline__ void finish_lower() {
+    if (p_.method == Method::pivoted) {
+      Tile::template for_each<Line::column>([&](int n, int i) {
+        const float* plane = p_.columns + i * kFloats<T> * p_.column_pitch;
+        tile_.at[n][i] = load_parts<T>(plane + kWidth + first_ + n, p_.column_pitch);
+      });
+      __syncthreads();
+    } else {
+      Tile::template for_each<Line::row>([&](int n, int i) { tile_.at[n][i] = below(n, i); });
+      tile_.template load_triangle<Line::row>(p_.corner, p_.work_pitch);
+      tile_.template solve<Line::row>();
+    }
+    bool too_large = false;
+    Tile::template for_each<Line::row>([&](int n, int i) {
+      below(n, i) = tile_.at[n][i];
+      too_large |= !(pivot_size(tile_.at[n][i]) <= p_.multiplier_limit);
+    });
+    if (too_large) *p_.too_large = 1;
+    if (p_.method == Method::cholesky) return mirror();
+    pack<Line::row>([&](int n, int i) { return tile_.at[n][i]; });
+  }
+
+ private:
+  __device__ T& element(int row, int column) const {
+    return reinterpret_cast<T*>(p_.corner + row * p_.work_pitch)[column];
+  }
+  __device__ T& below(int line, int i) const { return element(kWidth + first_ + line, i); }
+  __device__ T& right(int line, int i) const { return element(i, kWidth + first_ + line); }
+
+  // The factors are stored as L and U = D L^H, so the solves are those of LU. The updates use the
+  // Cholesky factor L D^1/2, whose entries are bounded.
+  __device__ __forceinline__ void mirror() {
+    const auto pivot = [&](int i) {
+      constexpr int kChunk = Tile::kChunk, kVector = Tile::kVector;
+      const auto& square = tile_.squares[Tile::square(i / kChunk, i / kChunk)];
+      return real_part(square[i % kChunk][i % kChunk / kVector].at[i % kVector]);
+    };
+    Tile::template for_each<Line::column>(
+        [&](int n, int i) { right(n, i) = conjugate(tile_.at[n][i]) * pivot(i); });
+    constexpr int kVector = Tile::kVector;
+    float roots[kVector];
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) roots[i] = sqrtf(pivot(threadIdx.x % 32 * kVector + i));
+    const auto factor = [&](int n, int i) { return tile_.at[n][i] * roots[i % kVector]; };
+    pack<Line::row>(factor);
+    pack<Line::column>([&](int n, int i) { return conjugate(factor(n, i)); });
+  }
+
+  // A complex column of U becomes two real ones, which give the product's real and imaginary parts.
+  template <Line kLine, class Read>
+  __device__ __forceinline__ void pack(Read read) const {
+    const Packed& to = kLine == Line::row ? p_.lower : p_.upper;
+    const unsigned first = threadIdx.x % 32 * Tile::kVector;
+    const auto value = [&](int n, unsigned i) { return read(n, first + i) * to.outer_scale; };
+#pragma unroll 2
+    for (int n = threadIdx.x / 32; n < kLines; n += kLineWarps) {
+      const int row = to.first_row + first_ + n;
+      if constexpr (kFloats<T> == 1) {
+        Format::pack(to, row, {value(n, 0), value(n, 1), value(n, 2), value(n, 3)});
+      } else if (const T a = value(n, 0), b = value(n, 1); kLine == Line::row) {
+        Format::pack(to, row, {a.re, a.im, b.re, b.im});
+      } else {
+        Format::pack(to, 2 * row, {a.re, -a.im, b.re, -b.im});
+        Format::pack(to, 2 * row + 1, {a.im, a.re, b.im, b.re});
+      }
+    }
+  }
+
+  const BorderParams& p_;
+  Tile& tile_;
+  const int first_;
+};
+
+template <class Field, class Format, int kLines>
+__device__ __forceinline__ void finish_border(const BorderParams& p) {
+  Border<Field, Format, kLines> border(p);
+  if (blockIdx.x + p.tiles < gridDim.x) {
+    border.finish_upper();
+  } else {
+    border.finish_lower();
+  }
+}
+
+struct InvertParams {
+  const float* work;
+  float* inverses;  // for each diagonal block, the inverse of its L and then of its U, row-major
+  long long work_pitch;
+};
+
+template <class T, Line kLine>
+__device__ __forceinline__ void invert_triangle(const InvertParams& p) {
+  using Tile = LineTile<T, 32>;
+  constexpr int kWidth = kPanel<T>;
+  Tile& tile = shared_as<Tile>();
+  const int block = blockIdx.x, first = blockIdx.y * 32;
+  Tile::template for_each<kLine>(
+      [&](int n, int i) { tile.at[n][i] = T{first + n == i ? 1.f : 0.f}; });
+  tile.template load_triangle<kLine>(p.work + block * (kWidth * p.work_pitch + kPanelFloats),
+                                     p.work_pitch);
+  tile.template solve<kLine>();
+  auto& inverse = reinterpret_cast<T(*)[kWidth][kWidth]>(p.inverses)[2 * block + blockIdx.z];
+  Tile::template for_each<kLine>([&](int n, int i) {
+    (kLine == Line::row ? inverse[first + n][i] : inverse[i][first + n]) = tile.at[n][i];
+  });
+}
+
+// The grid is (diagonal blocks, tiles of 32 lines, 2).
+template <class Field>
+__device__ __forceinline__ void invert_diagonal(const InvertParams& p) {
+  if (blockIdx.z == 0) {
+    invert_triangle<typename Field::Narrow, Line::column>(p);
+  } else {
+    invert_triangle<typename Field::Narrow, Line::row>(p);
+  }
+}
+
+}  // namespace solver

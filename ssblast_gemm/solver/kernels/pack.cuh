@@ -1,0 +1,110 @@
+// Rounds one panel's worth of a row of L, or of a column of U, into a GEMM operand.
+//
+// A warp packs the 128 floats together, four consecutive ones to a lane. rounding.py is the twin.
+#pragma once
+
+#include "gemm/kernels/ptx/narrow.cuh"
+#include "gemm/kernels/small_floats.cuh"
+#include "solver/kernels/scalar.cuh"
+
+namespace solver {
+
+// Where the lines of a panel go. Both pointers are already at the panel's place along K.
+struct Packed {
+  unsigned char* codes;
+  unsigned char* scales;
+  int pitch;        // bytes between rows of codes
+  int scale_pitch;  // bytes between groups of 128 rows of blocked scales
+  int first_row;
+  float outer_scale;  // multiplies every value first; the GEMM's alpha undoes it
+
+  template <class Word>
+  __device__ Word& word(int row, int plane = 0) const {
+    unsigned char* start = codes + static_cast<long long>(row) * pitch + plane * (pitch / 2);
+    return reinterpret_cast<Word*>(start)[threadIdx.x % 32];
+  }
+};
+
+template <gemm::Element kElement>
+__device__ __forceinline__ uint2 narrow_four(float4 v) {
+  return {gemm::ptx::narrow_pair<kElement>(v.x, v.y), gemm::ptx::narrow_pair<kElement>(v.z, v.w)};
+}
+
+// With two terms, the second plane holds what the first lost.
+template <int kTerms>
+struct HalfFormat {
+  __device__ static void pack(const Packed& to, int row, float4 v) {
+    constexpr auto kHalf = gemm::Element::f16;
+    const uint2 high = narrow_four<kHalf>(v);
+    to.word<uint2>(row) = high;
+    if constexpr (kTerms == 2) {
+      constexpr auto widen = gemm::ptx::widen<kHalf>;
+      to.word<uint2>(row, 1) = narrow_four<kHalf>({v.x - widen(high.x), v.y - widen(high.x >> 16),
+                                                   v.z - widen(high.y), v.w - widen(high.y >> 16)});
+    }
+  }
+};
+
+// A lane's four codes, and the scale that it shares with the rest of its block of kBlock values.
+template <class Element, class Scale, int kBlock = Scale::kBlock>
+struct Quantized {
+  unsigned codes, scale_code;
+
+  __device__ explicit Quantized(float4 v) {
+    const float largest = fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
+    const small_floats::BlockQuantizer<Element, Scale> block(
+        __uint_as_float(warp_max<kBlock / 4>(__float_as_uint(largest))));
+    constexpr int kBits = Element::kBits;
+    codes = block.encode(v.x) | block.encode(v.y) << kBits | block.encode(v.z) << 2 * kBits |
+            block.encode(v.w) << 3 * kBits;
+    scale_code = block.scale_code();
+  }
+
+  __device__ float value(int i) const {
+    return Element::decode(codes >> i * Element::kBits) * Scale::decode(scale_code);
+  }
+};
+
+// e4m3, with one float32 power of two for the whole line.
+struct Fp8Format {
+  __device__ static void pack(const Packed& to, int row, float4 v) {
+    using Scale = small_floats::UE8M0;
+    const Quantized<small_floats::E4M3, Scale, kPanelFloats> rounded(v);
+    to.word<unsigned>(row) = rounded.codes;
+    if (threadIdx.x % 32 == 0) {
+      reinterpret_cast<float*>(to.scales)[row] = Scale::decode(rounded.scale_code);
+    }
+  }
+};
+
+// mxfp8 or nvfp4, as tensor cores with block scaling take them.
+template <class Element, class Scale>
+struct BlockScaledFormat {
+  __device__ static void pack(const Packed& to, int row, float4 v) {
+    const Quantized<Element, Scale> rounded(v);
+    if constexpr (Element::kBits == 8) {
+      to.word<unsigned>(row) = rounded.codes;
+    } else {
+      to.word<unsigned short>(row) = rounded.codes;
+    }
+    constexpr int kLanes = Scale::kBlock / 4;
+    const int lane = threadIdx.x % 32;
+    if (lane % kLanes == 0) {
+      const int columns = to.scale_pitch / 128;
+      to.scales[small_floats::blocked_scale_offset(row, lane / kLanes, columns)] =
+          rounded.scale_code;
+    }
+  }
+};
+
+// The same values for other tensor cores: bfloat16 holds each exactly.
+template <class Element, class Scale>
+struct WidenedFormat {
+  __device__ static void pack(const Packed& to, int row, float4 v) {
+    const Quantized<Element, Scale> q(v);
+    to.word<uint2>(row) =
+        narrow_four<gemm::Element::bf16>({q.value(0), q.value(1), q.value(2), q.value(3)});
+  }
+};
+
+}  // namespace solver

@@ -1,0 +1,140 @@
+// Float64 products of the scaled A, or of its transpose, with two vectors in one pass over A.
+//
+// Runs of kRun terms are summed plainly and the runs with compensation, so the error does not grow
+// with n. |A||x| can be taken in the same pass.
+#pragma once
+
+#include "solver/kernels/scalar.cuh"
+
+namespace solver {
+
+struct ProductParams {
+  const void* matrix;
+  const void* vectors;         // [count][n]
+  const double* input_scale;   // or null
+  const double* output_scale;  // or null
+  void* products;              // [split][count][n]; only the transposed product is split
+  double* magnitudes;          // likewise
+  long long pitch;
+  int n, count;
+};
+
+constexpr int kProductVectors = 2, kProductRows = 2, kRun = 8;
+
+template <class Wide, bool kMagnitudes>
+class DotProducts {
+ public:
+  __device__ __forceinline__ void add(Wide a, const Wide (&x)[kProductVectors],
+                                      const double (&sizes)[kProductVectors]) {
+    const double size = kMagnitudes ? magnitude(a) : 0.0;
+#pragma unroll
+    for (int v = 0; v < kProductVectors; ++v) {
+      run_[v] = multiply_add(a, x[v], run_[v]);
+      if (kMagnitudes) magnitudes_[v] += size * sizes[v];
+    }
+  }
+
+  // Kahan's summation: the next run starts from what this addition lost.
+  __device__ __forceinline__ void end_run() {
+#pragma unroll
+    for (int v = 0; v < kProductVectors; ++v) {
+      const Wide sum = sums_[v] + run_[v];
+      run_[v] = run_[v] - (sum - sums_[v]);
+      sums_[v] = sum;
+    }
+  }
+
+  __device__ __forceinline__ void sum_over_warp() {
+#pragma unroll
+    for (int v = 0; v < kProductVectors; ++v) {
+      sums_[v] = warp_sum(sums_[v]);
+      run_[v] = warp_sum(run_[v]);
+      if (kMagnitudes) magnitudes_[v] = warp_sum(magnitudes_[v]);
+    }
+  }
+
+  __device__ __forceinline__ void store(const ProductParams& p, int split, int i) const {
+    const double scale = p.output_scale ? p.output_scale[i] : 1.0;
+#pragma unroll
+    for (int v = 0; v < kProductVectors; ++v) {
+      const int vector = blockIdx.z * kProductVectors + v;
+      if (vector >= p.count) break;
+      const long long place = (static_cast<long long>(split) * p.count + vector) * p.n + i;
+      static_cast<Wide*>(p.products)[place] = (sums_[v] + run_[v]) * scale;
+      if (kMagnitudes) p.magnitudes[place] = magnitudes_[v] * scale;
+    }
+  }
+
+ private:
+  Wide sums_[kProductVectors] = {}, run_[kProductVectors] = {};
+  double magnitudes_[kProductVectors] = {};
+};
+
+// Adds terms first, first + step, ... below `end` to each of kLines dot products.
+template <class Wide, bool kMagnitudes, int kLines, class Element>
+__device__ __forceinline__ void sum_terms(const ProductParams& p,
+                                          DotProducts<Wide, kMagnitudes> (&dots)[kLines], int first,
+                                          int step, int end, Element element) {
+  const Wide* vectors[kProductVectors];
+#pragma unroll
+  for (int v = 0; v < kProductVectors; ++v) {
+    const long long vector = min(static_cast<int>(blockIdx.z) * kProductVectors + v, p.count - 1);
+    vectors[v] = static_cast<const Wide*>(p.vectors) + vector * p.n;
+  }
+  for (int start = first; start < end; start += kRun * step) {
+    Wide a[kRun][kLines];
+#pragma unroll
+    for (int t = 0; t < kRun * kLines; ++t) {
+      const int j = start + t / kLines * step;
+      a[t / kLines][t % kLines] = j < end ? element(t % kLines, j) : Wide{};
+    }
+#pragma unroll
+    for (int t = 0; t < kRun; ++t) {
+      const int j = min(start + t * step, end - 1);
+      const double scale = p.input_scale ? p.input_scale[j] : 1.0;
+      Wide x[kProductVectors];
+      double sizes[kProductVectors];
+#pragma unroll
+      for (int v = 0; v < kProductVectors; ++v) {
+        x[v] = vectors[v][j] * scale;
+        sizes[v] = kMagnitudes ? magnitude(x[v]) : 0.0;
+      }
+#pragma unroll
+      for (int line = 0; line < kLines; ++line) dots[line].add(a[t][line], x, sizes);
+    }
+#pragma unroll
+    for (int line = 0; line < kLines; ++line) dots[line].end_run();
+  }
+}
+
+// A warp takes kProductRows rows.
+template <class Field, bool kMagnitudes>
+__device__ __forceinline__ void multiply(const ProductParams& p) {
+  using Wide = typename Field::Wide;
+  const int first = (blockIdx.x * blockDim.x + threadIdx.x) / 32 * kProductRows;
+  if (first >= p.n) return;
+  DotProducts<Wide, kMagnitudes> dots[kProductRows];
+  sum_terms(p, dots, threadIdx.x % 32, 32, p.n, [&](int r, int j) {
+    return static_cast<const Wide*>(p.matrix)[min(first + r, p.n - 1) * p.pitch + j];
+  });
+#pragma unroll
+  for (int r = 0; r < kProductRows; ++r) {
+    dots[r].sum_over_warp();
+    if (threadIdx.x % 32 == 0 && first + r < p.n) dots[r].store(p, 0, first + r);
+  }
+}
+
+// A thread takes one column, over the rows of split blockIdx.y.
+template <class Field, bool kMagnitudes>
+__device__ __forceinline__ void multiply_transposed(const ProductParams& p) {
+  using Wide = typename Field::Wide;
+  const int column = blockIdx.x * blockDim.x + threadIdx.x;
+  if (column >= p.n) return;
+  const int rows = (p.n + gridDim.y - 1) / gridDim.y, first = blockIdx.y * rows;
+  DotProducts<Wide, kMagnitudes> dots[1];
+  sum_terms(p, dots, first, 1, min(first + rows, p.n),
+            [&](int, int i) { return static_cast<const Wide*>(p.matrix)[i * p.pitch + column]; });
+  dots[0].store(p, blockIdx.y, column);
+}
+
+}  // namespace solver

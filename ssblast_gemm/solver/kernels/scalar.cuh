@@ -1,0 +1,123 @@
+// Real and complex arithmetic under one set of names, so that each kernel is written once.
+#pragma once
+
+#include "runtime/kernels/ptx/sync.cuh"
+
+namespace solver {
+
+constexpr unsigned kAllLanes = 0xFFFFFFFFu;
+// The floats in one row of a panel: 128 real columns, or 64 complex ones.
+constexpr int kPanelFloats = 128;
+
+template <class Real>
+struct alignas(2 * sizeof(Real)) Complex {
+  Real re, im;
+  __device__ Complex operator-() const { return {-re, -im}; }
+  __device__ Complex operator+(Complex z) const { return {re + z.re, im + z.im}; }
+  __device__ Complex operator-(Complex z) const { return {re - z.re, im - z.im}; }
+  __device__ Complex operator*(Real s) const { return {re * s, im * s}; }
+  __device__ Complex operator*(Complex z) const {
+    return {re * z.re - im * z.im, re * z.im + im * z.re};
+  }
+};
+
+// An element of the work array, and of A.
+struct RealField {
+  using Narrow = float;
+  using Wide = double;
+};
+struct ComplexField {
+  using Narrow = Complex<float>;
+  using Wide = Complex<double>;
+};
+
+template <class T>
+constexpr int kFloats = sizeof(T) / sizeof(float);
+template <class T>
+constexpr int kPanel = kPanelFloats / kFloats<T>;
+
+// As many elements as one 16-byte access moves.
+template <class T>
+struct alignas(16) Vector {
+  static constexpr int kSize = 16 / sizeof(T);
+  T at[kSize];
+};
+
+template <class T>
+__device__ __forceinline__ T multiply_add(T a, T b, T c) {
+  return a * b + c;
+}
+template <class Real>
+__device__ __forceinline__ Complex<Real> multiply_add(Complex<Real> a, Complex<Real> b,
+                                                      Complex<Real> c) {
+  return {a.re * b.re + (c.re - a.im * b.im), a.re * b.im + (c.im + a.im * b.re)};
+}
+
+__device__ inline float conjugate(float x) { return x; }
+__device__ inline Complex<float> conjugate(Complex<float> z) { return {z.re, -z.im}; }
+
+__device__ inline float real_part(float x) { return x; }
+__device__ inline float real_part(Complex<float> z) { return z.re; }
+
+// LAPACK's measure of a pivot.
+__device__ inline float pivot_size(float x) { return fabsf(x); }
+__device__ inline float pivot_size(Complex<float> z) { return fabsf(z.re) + fabsf(z.im); }
+
+__device__ inline double magnitude(double x) { return fabs(x); }
+__device__ inline double magnitude(Complex<double> z) { return sqrt(z.re * z.re + z.im * z.im); }
+
+// Good to two units in the last place, at a third of the latency of a rounded division.
+__device__ inline float reciprocal(float x) { return __fdividef(1.0f, x); }
+__device__ inline Complex<float> reciprocal(Complex<float> z) {
+  return conjugate(z) * reciprocal(z.re * z.re + z.im * z.im);
+}
+
+__device__ inline float narrowed(double x) { return static_cast<float>(x); }
+__device__ inline Complex<float> narrowed(Complex<double> z) {
+  return {narrowed(z.re), narrowed(z.im)};
+}
+
+__device__ inline double widened(float x) { return x; }
+__device__ inline Complex<double> widened(Complex<float> z) { return {z.re, z.im}; }
+
+// An element whose real and imaginary parts lie `stride` floats apart.
+template <class T>
+__device__ __forceinline__ T load_parts(const float* place, int stride) {
+  if constexpr (kFloats<T> == 1) {
+    return __ldcg(place);
+  } else {
+    return {__ldcg(place), __ldcg(place + stride)};
+  }
+}
+__device__ inline void store_parts(float* place, int, float x) { *place = x; }
+__device__ inline void store_parts(float* place, int stride, Complex<float> z) {
+  place[0] = z.re;
+  place[stride] = z.im;
+}
+
+__device__ inline double warp_sum(double x) {
+  for (int step = 16; step; step /= 2) x += __shfl_xor_sync(kAllLanes, x, step);
+  return x;
+}
+__device__ inline Complex<double> warp_sum(Complex<double> z) {
+  return {warp_sum(z.re), warp_sum(z.im)};
+}
+
+// The largest in each run of kLanes lanes. As bits, magnitudes keep their order and NaN is largest.
+template <int kLanes = 32>
+__device__ __forceinline__ unsigned warp_max(unsigned bits) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kLanes == 32) return __reduce_max_sync(kAllLanes, bits);
+#endif
+  for (int step = kLanes / 2; step; step /= 2) {
+    bits = max(bits, __shfl_xor_sync(kAllLanes, bits, step));
+  }
+  return bits;
+}
+
+template <class Layout>
+__device__ __forceinline__ Layout& shared_as() {
+  return *reinterpret_cast<Layout*>(dynamic_shared_memory());
+}
+
+}  // namespace solver

@@ -1,0 +1,218 @@
+// Both triangular solves, with the row permutation, in one launch.
+//
+// A block computes one panel of one triangle's solution for kColumns right-hand sides. It streams
+// its row of tiles as the panels before it appear, then multiplies by the inverted diagonal block.
+// A word of the solution is its own flag: it is kPending until it is written.
+#pragma once
+
+#include "solver/kernels/ptx/exchange.cuh"
+#include "solver/kernels/scalar.cuh"
+
+namespace solver {
+
+constexpr int kSubstituteThreads = 512;
+constexpr unsigned kPending = 0xFFFFFFFFu;
+
+struct SubstituteParams {
+  const float* work;
+  const float* inverses;
+  const int* order;  // row i of the factors is row order[i] of the matrix
+  const void* input;
+  void* output;  // like the input, float64 with one right-hand side to a row
+  // All kPending: a ticket counter, then [group][triangle][panel][column][kPanelFloats].
+  unsigned* progress;
+  long long work_pitch;
+  int n, panels, columns;
+};
+
+template <class Field, int kColumns, bool kTransposed>
+class Substitution {
+  using T = typename Field::Narrow;
+  using Wide = typename Field::Wide;
+  static constexpr int kWidth = kPanel<T>, kVector = Vector<T>::kSize, kSlices = 16;
+  static constexpr int kLoads = kWidth / kSlices, kWords = kColumns * kPanelFloats;
+  // Each thread looks after this many elements of a panel of the solution.
+  static constexpr int kOwned = (kColumns * kWidth + kSubstituteThreads - 1) / kSubstituteThreads;
+
+  struct Shared {
+    Vector<T> known[2][kColumns][32];
+    Vector<T> partial[kSlices][kColumns * 32 + 1];
+    unsigned ticket;
+  };
+  struct Tile {
+    Vector<T> part[kLoads];
+  };
+  union Element {
+    T value;
+    unsigned words[kFloats<T>];
+  };
+
+ public:
+  __device__ explicit Substitution(const SubstituteParams& p)
+      : p_(p), shared_(shared_as<Shared>()) {
+    // Tickets go out in dependency order, so a block waits only for blocks that are running.
+    if (threadIdx.x == 0) shared_.ticket = atomicAdd(p.progress, 1u) + 1;
+    __syncthreads();
+    const int groups = (p.columns + kColumns - 1) / kColumns, position = shared_.ticket / groups;
+    group_ = shared_.ticket % groups;
+    backward_ = position >= p.panels;
+    steps_ = position % p.panels;
+  }
+
+  __device__ __forceinline__ void run() {
+    Tile next = load_tile(0);
+    T right_side[kOwned];
+    for_owned([&](int o, int index) { right_side[o] = read_right_side(index); });
+    Element early[kOwned];
+    const auto look_ahead = [&](int step) {
+      for_owned([&](int o, int index) { early[o] = peek(slot(backward_, panel(step), index)); });
+    };
+    look_ahead(0);
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step) {
+      const Tile tile = next;
+      next = load_tile(step + 1);
+      for_owned([&](int o, int index) {
+        known(step)[index] = await(slot(backward_, panel(step), index), early[o]);
+      });
+      look_ahead(step + 1);
+      __syncthreads();
+      accumulate(tile, step);
+    }
+    reduce([&](int o, int index, T sum) { known(steps_)[index] = right_side[o] - sum; });
+    __syncthreads();
+    accumulate(next, steps_);
+    reduce([&](int, int index, T x) { write(index, x); });
+  }
+
+ private:
+  // The panel that is used at a step; the last, steps_, is the block's own.
+  __device__ int panel(int step) const { return backward_ ? p_.panels - 1 - step : step; }
+  __device__ T* known(int step) const { return reinterpret_cast<T*>(shared_.known[step % 2]); }
+
+  // A thread sums one slice of the tile into one vector of the result.
+  __device__ static int slice() { return kTransposed ? threadIdx.x / 32 : threadIdx.x % kSlices; }
+  __device__ static int result() { return kTransposed ? threadIdx.x % 32 : threadIdx.x / kSlices; }
+
+  template <class Visit>
+  __device__ __forceinline__ static void for_owned(Visit visit) {
+#pragma unroll
+    for (int o = 0; o < kOwned; ++o) {
+      const int index = o * kSubstituteThreads + threadIdx.x;
+      if (index < kColumns * kWidth) visit(o, index);
+    }
+  }
+
+  __device__ unsigned* slot(bool backward, int panel, int index) const {
+    const long long row = (2LL * group_ + backward) * p_.panels + panel;
+    return p_.progress + 32 + row * kWords + index * kFloats<T>;
+  }
+
+  __device__ static Element peek(const unsigned* place) {
+    Element seen;
+#pragma unroll
+    for (int w = 0; w < kFloats<T>; ++w) seen.words[w] = ptx::poll(place + w);
+    return seen;
+  }
+
+  __device__ static T await(const unsigned* place, Element seen) {
+    while (seen.words[0] == kPending || seen.words[kFloats<T> - 1] == kPending) seen = peek(place);
+    return seen.value;
+  }
+
+  __device__ T read_right_side(int index) const {
+    if (backward_) {
+      const unsigned* place = slot(false, panel(steps_), index);
+      return await(place, peek(place));
+    }
+    const long long column = group_ * kColumns + index / kWidth;
+    const int i = panel(steps_) * kWidth + index % kWidth, row = kTransposed ? i : p_.order[i];
+    if (column >= p_.columns || row >= p_.n) return T{};
+    return narrowed(static_cast<const Wide*>(p_.input)[column * p_.n + row]);
+  }
+
+  __device__ void write(int index, T x) const {
+    const Element element{x};
+#pragma unroll
+    for (int w = 0; w < kFloats<T>; ++w) {
+      // The minimum turns the one NaN that reads as pending into another NaN.
+      ptx::publish(slot(backward_, panel(steps_), index) + w, min(element.words[w], kPending - 1));
+    }
+    if (!backward_) return;
+    const long long column = group_ * kColumns + index / kWidth;
+    const int i = panel(steps_) * kWidth + index % kWidth, row = kTransposed ? p_.order[i] : i;
+    if (column < p_.columns && row < p_.n) {
+      static_cast<Wide*>(p_.output)[column * p_.n + row] = widened(x);
+    }
+  }
+
+  __device__ __forceinline__ Tile load_tile(int step) const {
+    const int own = panel(steps_), other = panel(step);
+    const float* corner =
+        p_.inverses + (2 * own + (backward_ != kTransposed)) * kWidth * kPanelFloats;
+    long long pitch = kPanelFloats;
+    if (step < steps_) {
+      pitch = p_.work_pitch;
+      corner = p_.work + (kTransposed ? other : own) * kWidth * pitch +
+               (kTransposed ? own : other) * kPanelFloats;
+    }
+    Tile tile;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const int row = kTransposed ? slice() * kLoads + i : result() * kVector + i / 2;
+      const int vector = kTransposed ? result() : slice() + i % 2 * kSlices;
+      tile.part[i] = reinterpret_cast<const Vector<T>*>(corner + row * pitch)[vector];
+    }
+    return tile;
+  }
+
+  __device__ __forceinline__ void accumulate(const Tile& tile, int step) {
+#pragma unroll
+    for (int c = 0; c < kColumns; ++c) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Vector<T> x =
+            shared_.known[step % 2][c][kTransposed ? 2 * slice() + half : slice() + half * kSlices];
+#pragma unroll
+        for (int i = 0; i < kVector * kVector; ++i) {
+          const int from = i / kVector, to = i % kVector;
+          const T a = kTransposed ? tile.part[half * kVector + from].at[to]
+                                  : tile.part[2 * to + half].at[from];
+          sums_[c].at[to] = multiply_add(a, x.at[from], sums_[c].at[to]);
+        }
+      }
+    }
+  }
+
+  // Adds up the slices, hands each owned element to `use`, and clears the sums.
+  template <class Use>
+  __device__ __forceinline__ void reduce(Use use) {
+#pragma unroll
+    for (int c = 0; c < kColumns; ++c) {
+      shared_.partial[slice()][c * 32 + result()] = sums_[c];
+      sums_[c] = {};
+    }
+    __syncthreads();
+    for_owned([&](int o, int index) {
+      T sums[2] = {};
+#pragma unroll
+      for (int s = 0; s < kSlices; ++s) {
+        sums[s % 2] = sums[s % 2] + shared_.partial[s][index / kVector].at[index % kVector];
+      }
+      use(o, index, sums[0] + sums[1]);
+    });
+  }
+
+  const SubstituteParams& p_;
+  Shared& shared_;
+  int group_, steps_;
+  bool backward_;
+  Vector<T> sums_[kColumns] = {};
+};
+
+template <class Field, int kColumns, bool kTransposed>
+__device__ __forceinline__ void substitute(const SubstituteParams& p) {
+  Substitution<Field, kColumns, kTransposed>(p).run();
+}
+
+}  // namespace solver

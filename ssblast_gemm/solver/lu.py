@@ -1,0 +1,101 @@
+"""The blocked factorization, LU or Cholesky, over a few operations that each device supplies.
+
+The work array is row-major float32, padded with the identity to whole panels. Inside a block of
+columns the order is Crout's: a panel's column and row are brought up to date, factored and packed,
+so each entry of L and U is rounded once. The block then updates the trailing matrix with a large K.
+"""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import torch
+
+from ssblast_gemm.solver.factors import Breakdown, check_pivots
+from ssblast_gemm.solver.plan import Method
+
+#: The floats in one row of a panel.
+PANEL_FLOATS = 128
+#: Without a search, no multiplier may be larger: the threshold pivoting of sparse solvers.
+MULTIPLIER_LIMIT = 16.0
+
+
+class Operations(Protocol):
+    """``j`` is a panel's first row and column."""
+
+    work: torch.Tensor
+    #: The columns of a panel, and of a block. The last two blocks stay packed.
+    panel: int
+    block: int
+
+    def update(self, rows: range, columns: range, inner: range, beside_panel: bool) -> None:
+        """work[rows, columns] -= packed L[rows, inner] @ packed U[inner, columns].
+
+        With ``beside_panel``, it needs nothing of the panel just started and may run during it.
+        """
+
+    def factor_panel(self, j: int) -> None:
+        """Finds the panel's pivots, its diagonal block and its L."""
+
+    def swap_rows(self, j: int) -> None:
+        """Brings those pivot rows to the top, in all that is indexed by row."""
+
+    def factor_diagonal(self, j: int) -> None:
+        """Factors the diagonal block alone, with no search."""
+
+    def finish_border(self, j: int) -> None:
+        """Solves for what is missing of L below the diagonal block and U beside it; packs both."""
+
+    def look_ahead_columns(self, rows: int) -> int:
+        """How many columns a block can update in the time of one panel."""
+
+    def multiplier_was_too_large(self) -> bool: ...
+
+
+def panel_columns(is_complex: bool) -> int:
+    return PANEL_FLOATS // (1 + is_complex)
+
+
+def factor(operations: Operations, method: Method) -> None:
+    """Leaves a unit L and U in the work array; for Cholesky, U = D Lᴴ. Raises Breakdown."""
+    size, panel, block = len(operations.work), operations.panel, operations.block
+    is_cholesky = method in (Method.CHOLESKY, Method.SHIFTED)
+
+    def update(rows: range, columns: range, inner: range, beside_panel: bool = False) -> None:
+        if rows and columns and inner:
+            operations.update(rows, columns, inner, beside_panel)
+
+    # Look-ahead: the columns `late` still lack the update by `previous`, and get it a slice at a
+    # time while the next block's panels, which need few SMs, search for pivots.
+    previous, late, width = range(0), range(0), 0
+    for start in range(0, size, block):
+        end = min(start + block, size)
+        for j in range(start, end, panel):
+            own, done = range(j, j + panel), range(start, j)
+            update(range(j, size), own, done)
+            if method is Method.PIVOTED:
+                operations.factor_panel(j)
+                update(range(j, size), late[:width], previous, beside_panel=True)
+                late = late[width:]
+                operations.swap_rows(j)
+                update(own, late, previous)
+            else:
+                operations.factor_diagonal(j)
+            if not is_cholesky:
+                update(own, range(own.stop, size), done, beside_panel=method is Method.UNPIVOTED)
+            operations.finish_border(j)
+
+        previous, rest = range(start, end), range(end, size)
+        if is_cholesky:
+            for first in rest[::block]:
+                update(range(first, size), range(first, min(first + block, size)), previous)
+        else:
+            if method is Method.PIVOTED and rest:
+                width = operations.look_ahead_columns(len(rest))
+                late = range(max(end + block, size - width * (block // panel)), size)
+            update(rest, rest[: len(rest) - len(late)], previous)
+        # Most failures show at once, and a look at the end catches the others.
+        if not rest or (start == 0 and method is not Method.PIVOTED and len(rest) > 4 * block):
+            if method is Method.UNPIVOTED and operations.multiplier_was_too_large():
+                raise Breakdown(f"a multiplier is over {MULTIPLIER_LIMIT:.0f}")
+            check_pivots(operations.work.diagonal()[:end], positive=is_cholesky)

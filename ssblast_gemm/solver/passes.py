@@ -1,0 +1,127 @@
+"""The passes over A, in plain torch. ``gpu/passes.py`` has the fused kernels.
+
+Vectors are the rows of a (count, n) tensor, here and in all of the solver.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+
+class Scaled(NamedTuple):
+    """diag(rows) @ matrix @ diag(columns), which is never formed in float64 unless factored."""
+
+    matrix: torch.Tensor
+    rows: torch.Tensor
+    columns: torch.Tensor | None = None
+
+    def oriented(self, transposed: bool) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """The scales of a product's input and of its output."""
+        return (self.rows, self.columns) if transposed else (self.columns, self.rows)
+
+    def write_to(self, out: torch.Tensor, rows: slice = slice(None)) -> torch.Tensor:
+        torch.mul(self.matrix[rows], self.rows[rows, None], out=out)
+        return out if self.columns is None else out.mul_(self.columns)
+
+
+class Survey(NamedTuple):
+    """Of the scaled matrix: three figures for each row, and one for each column."""
+
+    row_sums: np.ndarray
+    off_diagonal_norms: np.ndarray
+    off_diagonal_maxima: np.ndarray
+    column_maxima: np.ndarray
+
+
+def parts(tensor: torch.Tensor) -> torch.Tensor:
+    """Real and imaginary parts side by side along the last axis."""
+    return torch.view_as_real(tensor).flatten(-2) if tensor.is_complex() else tensor
+
+
+def row_chunks(matrix: torch.Tensor) -> Iterator[slice]:
+    """Runs of rows whose temporaries stay in a CPU's cache, or small beside a GPU's memory."""
+    step = max(8, (2**24 if matrix.is_cuda else 2**18) // matrix.shape[1])
+    return (slice(start, start + step) for start in range(0, len(matrix), step))
+
+
+def _times(vectors: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+    return vectors if scale is None else vectors * scale
+
+
+def _summed_in_blocks(vectors: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """vectors @ matrix.T, from short dot products that torch then sums pairwise.
+
+    Blocks of 2√n terms keep even a sum of equal terms well inside the contract's √n roundings.
+    """
+    n = matrix.shape[1]
+    block = max(2 * math.isqrt(n), 8)
+    whole = n // block * block
+    tail = vectors[:, whole:] @ matrix[:, whole:].T
+    if not whole:
+        return tail
+    left, right = (m[:, :whole].unflatten(1, (-1, block)) for m in (vectors, matrix))
+    return torch.bmm(left.transpose(0, 1), right.permute(1, 2, 0)).sum(0).add_(tail)
+
+
+class Passes:
+    def scan(self, matrix: torch.Tensor, checksum: bool) -> tuple[np.ndarray, np.ndarray | None]:
+        """Each row's largest real or imaginary part, where NaN wins, and maybe its checksum."""
+        values = parts(matrix)
+        chunks = [values[rows] for rows in row_chunks(values)]
+        largest = torch.cat([chunk.abs().amax(1) for chunk in chunks]).numpy(force=True)
+        if not checksum:
+            return largest, None
+        weights = torch.arange(1, 2 * values.shape[1], 2, device=matrix.device)
+        words = (chunk.view(torch.int64) for chunk in chunks)
+        sums = [((bits ^ (bits >> 32) & 0xFFFFFFFF) * weights).sum(1) for bits in words]
+        return largest, torch.cat(sums).numpy(force=True)
+
+    def survey(self, scaled: Scaled, narrow: torch.Tensor | None) -> Survey:
+        """Measures the scaled matrix, and on the way copies it into ``narrow``'s corner."""
+        matrix, n = scaled.matrix, len(scaled.matrix)
+        found = scaled.rows.new_zeros((4, n))
+        for rows in row_chunks(matrix):
+            chunk = scaled.write_to(matrix.new_empty(matrix[rows].shape), rows)
+            if narrow is not None:
+                narrow[:n, :n][rows] = chunk
+            sizes = chunk.abs() if chunk.is_complex() else chunk.abs_()
+            torch.sum(sizes, 1, out=found[0, rows])
+            torch.maximum(found[3], sizes.amax(0), out=found[3])
+            sizes.diagonal(rows.start).zero_()
+            torch.linalg.vector_norm(sizes, dim=1, out=found[1, rows])
+            torch.amax(sizes, 1, out=found[2, rows])
+        return Survey(*found.numpy(force=True))
+
+    def asymmetry(self, matrix: torch.Tensor, weights: torch.Tensor) -> float:
+        """The largest |a_ij − conj(a_ji)| · weights_i · weights_j."""
+        largest = [
+            ((matrix[rows] - matrix[:, rows].mH).abs() * weights[rows, None] * weights).amax()
+            for rows in row_chunks(matrix)
+        ]
+        return float(torch.stack(largest).amax())
+
+    def multiply(self, scaled: Scaled, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
+        before, after = scaled.oriented(transposed)
+        matrix = scaled.matrix if transposed else scaled.matrix.T
+        return _times(_times(vectors, before) @ matrix, after)
+
+    def multiply_accurately(
+        self, scaled: Scaled, vectors: torch.Tensor, transposed: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Ax, with an error that hardly grows with n, and |A||x|."""
+        before, after = scaled.oriented(transposed)
+        matrix = scaled.matrix.T if transposed else scaled.matrix
+        vectors = _times(vectors, before)
+        sizes = vectors.abs()
+        products, magnitudes = torch.empty_like(vectors), torch.empty_like(sizes)
+        batch = max(1, 8 * math.isqrt(len(matrix)) if matrix.is_cuda else 2**20 // len(matrix))
+        for rows in row_chunks(matrix):
+            magnitudes[:, rows] = sizes @ matrix[rows].abs().T
+            for some, out in zip(vectors.split(batch), products.split(batch), strict=True):
+                out[:, rows] = _summed_in_blocks(some, matrix[rows])
+        return _times(products, after), _times(magnitudes, after)

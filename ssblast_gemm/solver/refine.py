@@ -1,0 +1,213 @@
+"""Refines in float64 until the accuracy contract is met, or cannot be."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ssblast_gemm.solver.factors import Factors
+from ssblast_gemm.solver.gmres import Cycle
+from ssblast_gemm.solver.plan import Patience
+from ssblast_gemm.solver.system import Errors, System
+
+UNIT_ROUNDOFF = 2.0**-53
+_COMPONENTWISE_GOAL = 4 * UNIT_ROUNDOFF
+#: A singular matrix leaves about 1 of an N(0, 1) right-hand side; 1e-4 has let some through.
+_PROBE_GOAL = 1e-6
+#: For GMRES's two bases.
+BASIS_BYTES = 512 << 20
+_LONGEST_CYCLE, _SHORTEST_CYCLE = 60, 10
+
+
+def default_bound(n: int) -> float:
+    return max(math.sqrt(n), 4) * UNIT_ROUNDOFF
+
+
+class Request(NamedTuple):
+    tol: float | None
+    #: None for float64 factors, whose solves need no GMRES around them.
+    patience: Patience | None
+    #: Whether the last right-hand side is the probe, a random one that shows if A is regular.
+    has_probe: bool = False
+    #: Whether the probe must also find A positive definite.
+    is_positive: bool = False
+
+
+class Refined(NamedTuple):
+    y: torch.Tensor
+    backward_error: float
+    history: list[float]
+    #: The largest step, as a fraction of x, that was taken from an x that met the bound.
+    last_correction: float
+    #: Why the contract is not met, or None.
+    failure: str | None
+
+
+def refine(system: System, factors: Factors, b: torch.Tensor, request: Request) -> Refined:
+    """Right-hand sides go in batches that bound the memory; the probe's is first."""
+    batch = BASIS_BYTES // (system.n * b.itemsize * 2)
+    if request.patience:
+        batch = min(batch // _SHORTEST_CYCLE, 1024)
+    done: list[Refined] = []
+    for some in reversed(b.tensor_split(math.ceil(len(b) / max(batch, 1)))):
+        done.append(_Refinement(system, factors, some, request).run())
+        if done[-1].failure and request.patience:
+            return done[-1]
+        request = request._replace(has_probe=False)
+    if len(done) == 1:
+        return done[0]
+    return Refined(
+        torch.cat([part.y for part in reversed(done)]),
+        float(np.max([part.backward_error for part in done])),
+        max((part.history for part in done), key=len),
+        max(part.last_correction for part in done),
+        next((part.failure for part in done if part.failure), None),
+    )
+
+
+class _Refinement:
+    """Each right-hand side goes on while it halves its error: first normwise, to the bound, and
+    then componentwise. The first stage alone leaves a forward error far above float64 LU's."""
+
+    def __init__(self, system: System, factors: Factors, b: torch.Tensor, request: Request):
+        self._system, self._factors, self._b, self._request = system, factors, b, request
+        count = len(b)
+        self._is_probe = np.arange(count) >= count - request.has_probe
+        self._bound = request.tol or default_bound(system.n)
+        #: What each error is held to: a backward error, or the probe's residual norm.
+        self._goal = np.where(self._is_probe, _PROBE_GOAL, self._bound)
+        self._error, self._componentwise = np.full((2, count), np.inf)
+        self._last_correction = np.zeros(count)
+        self._history: list[float] = []
+        self._verdict: str | None = None
+
+    def run(self) -> Refined:
+        b = residual = self._b
+        y = torch.zeros_like(b)
+        active = np.arange(len(b))
+        while len(active):
+            rows = slice(None) if len(active) == len(b) else torch.from_numpy(active).to(b.device)
+            correction, reductions = self._correct(residual, active)
+            candidate = y[rows] + correction
+            residual, errors = self._system.measure(candidate, b[rows], correction)
+            self._record(errors, reductions, active)
+            accepted, goes_on = self._judge(errors, active)
+            if not accepted.all():
+                keep = torch.from_numpy(accepted).to(b.device)[:, None]
+                candidate = torch.where(keep, candidate, y[rows])
+            y[rows] = candidate
+            if not goes_on.all():
+                active = active[goes_on]
+                residual = residual[torch.from_numpy(goes_on).to(b.device)] if len(active) else b
+        wanted = ~self._is_probe
+        return Refined(
+            y,
+            float(self._error[wanted].max(initial=0)),
+            self._history,
+            float(self._last_correction[wanted].max(initial=0)),
+            self._failure(),
+        )
+
+    def _correct(self, residual: torch.Tensor, active: np.ndarray) -> tuple[torch.Tensor, list]:
+        """A correction, and the residuals' reductions after each of its steps."""
+        patience = self._request.patience
+        if patience is None:
+            return self._factors.solve(residual, self._system.transposed), []
+        room = BASIS_BYTES // (2 * residual.numel() * residual.itemsize)
+        length = min(max(room, _SHORTEST_CYCLE), _LONGEST_CYCLE, self._system.n)
+        cycle = Cycle(self._system, self._factors, residual, length)
+        is_open = np.ones(len(active), bool)
+        while is_open.any() and cycle.steps < length and not self._verdict:
+            cycle.step(is_open)
+            targets = self._targets(cycle, active)
+            is_open &= cycle.reductions[-1] > targets
+            self._verdict = self._hopeless(cycle, targets, is_open, patience)
+        checks_curvature = self._request.is_positive and self._is_probe[active[-1]]
+        if checks_curvature and not self._verdict and cycle.found_negative_curvature(-1):
+            self._verdict = "A appears to be indefinite"
+            self._error[-1] = np.nan  # no later figure compares well with this
+        return cycle.correction(), cycle.reductions[1:]
+
+    def _targets(self, cycle: Cycle, active: np.ndarray) -> np.ndarray:
+        """The reductions that should end refinement with this cycle."""
+        tol, is_probe = self._request.tol, self._is_probe[active]
+        if not self._history:
+            aim = max(tol or 0, UNIT_ROUNDOFF) / 4 * self._system.norm * cycle.amplification
+            probe_aim = _PROBE_GOAL / 4 / math.sqrt(self._system.n)
+            return np.minimum(np.where(is_probe, probe_aim, aim), 0.1)
+        with np.errstate(divide="ignore", over="ignore"):
+            needed = self._goal[active] / self._error[active]
+            if tol is None:
+                second = np.minimum(needed, _COMPONENTWISE_GOAL / self._componentwise[active])
+                needed = np.where(is_probe, needed, second)
+        return np.clip(needed / 8, 1e-10, 0.1)
+
+    def _hopeless(
+        self, cycle: Cycle, targets: np.ndarray, is_open: np.ndarray, patience: Patience
+    ) -> str | None:
+        steps = len(self._history) + cycle.steps
+        if not is_open.any():
+            return None
+        if steps >= patience.steps:
+            return f"still short after {steps} steps"
+        if steps < patience.grace or cycle.steps < 3:
+            return None
+        # GMRES speeds up as it goes, so its present rate is given three times the steps allowed.
+        now, before = cycle.reductions[-1][is_open], cycle.reductions[-3][is_open]
+        if (now * np.minimum(now / before, 1) ** (1.5 * patience.steps) > targets[is_open]).any():
+            return f"converging too slowly after {steps} steps"
+        return None
+
+    def _record(self, errors: Errors, reductions: list, active: np.ndarray) -> None:
+        """Extends the history by the cycle's estimates, and then by the measured error."""
+        wanted = ~self._is_probe[active]
+        settled = np.delete(self._error, active)[~np.delete(self._is_probe, active)].max(initial=0)
+        with np.errstate(all="ignore"):
+            start = self._error[active]
+            if not self._history and len(reductions) > 1:
+                sizes = torch.linalg.vector_norm(self._b, dim=1).numpy(force=True)
+                start = np.nan_to_num(sizes / errors.solution_norm / self._system.norm)
+            figures = [start * reduction for reduction in reductions[:-1]] + [errors.normwise]
+        self._history += [float(figure[wanted].max(initial=settled)) for figure in figures]
+
+    def _judge(self, errors: Errors, active: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which candidates replace the iterate, and which go on. NaN fails every comparison."""
+        is_probe, goal = self._is_probe[active], self._goal[active]
+        error, old_error = (
+            np.where(is_probe, errors.residual_norm, errors.normwise),
+            self._error[active],
+        )
+        componentwise, old_componentwise = errors.componentwise, self._componentwise[active]
+        meets, met = error <= goal, old_error <= goal
+
+        accepted = np.where(met, meets & (componentwise <= old_componentwise), error < old_error)
+        polishes = (componentwise > _COMPONENTWISE_GOAL) & ~is_probe & (self._request.tol is None)
+        polishes &= ~met | (componentwise <= old_componentwise / 2)
+        goes_on = accepted & np.where(meets, polishes, error <= old_error / 2)
+        if self._request.patience is None:
+            goes_on &= ~is_probe
+        if self._verdict:
+            goes_on[:] = False
+
+        self._error[active[accepted]] = error[accepted]
+        self._componentwise[active[accepted]] = componentwise[accepted]
+        self._last_correction[active[met]] = np.nan_to_num(errors.correction[met])
+        return accepted, goes_on
+
+    def _failure(self) -> str | None:
+        missed = ~(self._error <= self._goal)
+        if self._request.patience is None:
+            missed &= ~self._is_probe  # float64 factors are judged by their condition estimate
+        if not missed.any():
+            return None
+        if self._verdict:
+            return self._verdict
+        if not (missed & ~self._is_probe).any():
+            return "a random right-hand side did not converge, so A may be singular"
+        worst = self._error[~self._is_probe].max()
+        if math.isinf(worst):
+            return "the solution is not finite"
+        return f"stalled at a backward error of {worst:.1e}, above {self._bound:.1e}"

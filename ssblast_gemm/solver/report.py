@@ -1,0 +1,83 @@
+"""What a solve tells its caller."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from numpy.linalg import LinAlgError
+
+
+class ConvergenceError(LinAlgError):
+    """Refinement missed the accuracy bound, and ``fallback=False`` forbids a higher precision."""
+
+
+class Attempt(NamedTuple):
+    """A factorization that was tried, and why it ended."""
+
+    precision: str
+    #: "LU", "LU without pivoting", "Cholesky", "shifted Cholesky" or "QR".
+    method: str
+    outcome: str
+
+    def __str__(self) -> str:
+        return f"{self.precision} {self.method}: {self.outcome}"
+
+
+@dataclass(frozen=True)
+class SolveReport:
+    """How x was reached. The wording of ``kernels``, ``reason`` and ``seconds`` may change."""
+
+    #: Of the trailing updates of the factors that gave x.
+    precision: str
+    device: str
+    #: How often those factors were applied.
+    iterations: int
+    #: The worst column's ‖b − Ax‖∞ / (‖A‖∞‖x‖∞), as given or as equilibrated, whichever is larger.
+    backward_error: float
+    #: The backward error after each iteration: measured at restarts, GMRES's estimate between.
+    history: tuple[float, ...]
+    #: An estimate of 1 / (‖A‖∞‖A⁻¹‖∞) for the equilibrated matrix.
+    rcond: float
+    attempts: tuple[Attempt, ...]
+    #: The GEMM kernels that ran, in any attempt.
+    kernels: tuple[str, ...]
+    reason: str
+    seconds: dict[str, float]
+
+    def __str__(self) -> str:
+        phases = ", ".join(f"{phase} {1e3 * spent:.1f}" for phase, spent in self.seconds.items())
+        rows = {
+            "precision": [self.precision],
+            "device": [self.device],
+            "iterations": [str(self.iterations)],
+            "backward error": [f"{self.backward_error:.1e}"],
+            "rcond": [f"{self.rcond:.1e}"],
+            "attempts": [str(attempt) for attempt in self.attempts],
+            "kernels": list(self.kernels) or ["none"],
+            "reason": [self.reason],
+            "time": [f"{1e3 * sum(self.seconds.values()):.1f} ms ({phases})"],
+        }
+        return "\n".join(
+            f"{'' if i else label:16}{line}"
+            for label, lines in rows.items()
+            for i, line in enumerate(lines)
+        )
+
+
+class Stopwatch:
+    """Wall time by phase. Each phase ends by reading a result back, so it covers its GPU work."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start

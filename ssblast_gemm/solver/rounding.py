@@ -1,0 +1,44 @@
+"""What each precision keeps of an operand: the twin of kernels/pack.cuh."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from ssblast_gemm.gemm import dequantize, quantize
+from ssblast_gemm.gemm.encoding import decode, encode
+from ssblast_gemm.solver.plan import Profile
+
+
+def outer_scales(precision: str, profile: Profile, is_cholesky: bool) -> tuple[float, float]:
+    """Powers of two that put L and U inside a narrow format's range.
+
+    fp16 gets room for U to grow 2048 times, which leaves even the low term of fp16x2 a spacing
+    below float32's at A's largest entry. nvfp4's scales span less, so they follow the off-diagonal
+    entries, with room for 64 times. What overflows becomes Inf or NaN, and ends the attempt.
+    """
+    if precision in ("fp16", "fp16x2"):
+        lower, upper = 2.0**10, 32 / profile.largest
+    elif precision == "nvfp4":
+        upper = 2688 / 64 / profile.largest_off_diagonal
+        lower = 2688 / 16 / min(1.0, 4 * profile.coupling or 1.0)
+    else:
+        return 1.0, 1.0
+    if is_cholesky:
+        upper = lower
+    return tuple(2.0 ** min(math.floor(math.log2(s)), 40) for s in (lower, upper))  # type: ignore[return-value]
+
+
+def rounded_terms(lines: torch.Tensor, precision: str) -> torch.Tensor:
+    """(terms, rows, 128) float32 values of the format, whose sum stands for ``lines``."""
+    if precision in ("fp16", "fp16x2"):
+        high = lines.half().float()
+        terms = [high] if precision == "fp16" else [high, (lines - high).half().float()]
+        return torch.stack(terms)
+    if precision == "fp8":
+        ratio = (lines.abs().amax(1, keepdim=True) / 448).clamp(min=2.0**-99)
+        fraction = torch.frexp(ratio).mantissa
+        scale = torch.where(fraction == 0.5, ratio, ratio / fraction)
+        return (decode(encode(lines / scale, "e4m3"), "e4m3") * scale)[None]
+    return dequantize(*quantize(lines, precision), precision)[None]

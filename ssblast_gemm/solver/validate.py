@@ -1,0 +1,93 @@
+"""Turns the caller's arguments into tensors and plain options, or says what is wrong with them."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+import torch
+
+from ssblast_gemm.runtime.arrays import array_kind, as_tensor
+
+PRECISIONS = ("auto", "nvfp4", "mxfp8", "fp8", "fp16", "fp16x2", "fp32", "fp64")
+_ALIASES = {"e4m3": "fp8", "f16": "fp16"}
+
+
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+    return value
+
+
+def check_precision(precision: Any) -> str:
+    return check_choice("precision", _ALIASES.get(str(precision), precision), PRECISIONS)
+
+
+def check_tol(tol: Any) -> float | None:
+    if tol is None:
+        return None
+    if isinstance(tol, bool) or not isinstance(tol, numbers.Real) or not 0 < float(tol) < 1:
+        raise ValueError(f"tol must be a backward error between 0 and 1, or None; got {tol!r}")
+    return float(tol)
+
+
+def _numeric_tensor(name: str, array: Any) -> torch.Tensor:
+    if array is None:
+        raise ValueError(f"{name} is None; it must be an array")
+    if hasattr(array, "toarray"):
+        raise TypeError(f"{name} is sparse, and this solver is dense; pass {name}.toarray()")
+    if isinstance(array, np.ma.MaskedArray | torch.masked.MaskedTensor):
+        raise TypeError(f"{name} is masked; give every entry a value first, as .filled() does")
+    kind = array_kind(array)
+    if kind == "torch":
+        if array.layout != torch.strided:
+            raise TypeError(f"{name} is sparse, and this solver is dense; pass {name}.to_dense()")
+        if array.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"{name} is on {array.device}; move it to the CPU or a CUDA device")
+        return array
+    if kind == "numpy":
+        try:
+            array = np.asarray(array)
+        except ValueError as error:
+            raise ValueError(f"{name} has no regular shape: {error}") from error
+    if array.dtype.kind not in "biufc" and not np.can_cast(array.dtype, np.float64):
+        held = {"U": "text", "S": "text", "O": "Python objects"}.get(array.dtype.kind, array.dtype)
+        raise TypeError(f"{name} holds {held}; convert it to numbers, as with .astype(float)")
+    if array.dtype.char in "gG" or array.dtype.kind not in "biufc":  # types that torch lacks
+        array = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+    return as_tensor(array)
+
+
+def check_matrix(a: Any) -> torch.Tensor:
+    """A as a tensor, in its own type and place. Its entries are checked by the first pass."""
+    matrix = _numeric_tensor("A", a)
+    shape = tuple(matrix.shape)
+    if matrix.numel() == 0:
+        raise ValueError(f"A is empty: its shape is {shape}")
+    if len(shape) != 2:
+        raise ValueError(f"A must be a square 2-D matrix, but is {len(shape)}-D with shape {shape}")
+    if shape[0] != shape[1]:
+        raise ValueError(f"A must be square, but has shape {shape}")
+    return matrix
+
+
+def check_right_side(b: Any, n: int) -> torch.Tensor:
+    right_side = _numeric_tensor("b", b)
+    if right_side.ndim not in (1, 2) or len(right_side) != n:
+        raise ValueError(
+            f"b has shape {tuple(right_side.shape)}, but A of shape ({n}, {n}) "
+            f"needs ({n},) or ({n}, k)"
+        )
+    return right_side
+
+
+def check_finite(name: str, largest: float) -> None:
+    """``largest`` is a maximum over magnitudes in which NaN wins."""
+    if not math.isfinite(largest):
+        raise ValueError(f"{name} contains {'NaN' if math.isnan(largest) else 'Inf'}")
+
+
+def wide_dtype(tensor: torch.Tensor) -> torch.dtype:
+    return torch.complex128 if tensor.is_complex() else torch.float64

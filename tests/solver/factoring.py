@@ -1,0 +1,55 @@
+"""Runs the blocked factorization alone, so that tests can judge the factors themselves."""
+
+import math
+
+import torch
+
+from ssblast_gemm.solver import lu
+from ssblast_gemm.solver.equilibrate import equilibrate
+from ssblast_gemm.solver.gpu.operations import GpuOperations
+from ssblast_gemm.solver.passes import Passes
+from ssblast_gemm.solver.twin import TwinOperations
+
+
+def padded(a):
+    panel = lu.panel_columns(a.is_complex())
+    dtype = torch.complex64 if a.is_complex() else torch.float32
+    work = torch.eye(math.ceil(len(a) / panel) * panel, dtype=dtype, device=a.device)
+    work[: len(a), : len(a)] = a
+    return work
+
+
+def factored(a, precision, method, *, kernels, prepare=lambda operations: None):
+    """Factors with ``.work`` and ``.order``, by the twin or by the kernels of GPU 0.
+
+    ``a`` is scaled to a largest entry near 1 already. ``prepare`` may tamper with the operations.
+    """
+    profile = equilibrate(a, Passes().scan(a, False)[0], Passes(), None).profile
+    off_diagonal = float((a - a.diagonal().diag()).abs().max()) or 1.0
+    profile = profile._replace(largest=float(a.abs().max()), largest_off_diagonal=off_diagonal)
+    if kernels:
+        operations = GpuOperations(0, padded(a), precision, method, profile, {})
+    else:
+        operations = TwinOperations(padded(a.cpu()), precision, method, profile)
+    prepare(operations)
+    lu.factor(operations, method)
+    return operations.factors() if kernels else operations
+
+
+def triangles(factors, like):
+    work = factors.work.to(like.device, like.dtype)
+    return work.tril(-1) + torch.eye(len(work), device=like.device), work.triu()
+
+
+def factor_error(a, factors, precision):
+    """‖PA − LU‖, over what rounding every product of the updates by 1 would give.
+
+    With independent relative errors of size ε in L and U, the figure is about ε. fp16x2 rounds no
+    more than the float32 arithmetic inside a panel does, so there those products count too.
+    """
+    lower, upper = triangles(factors, a)
+    permuted = padded(a).to(a.dtype)[factors.order.long().to(a.device)]
+    panel = torch.arange(len(lower), device=a.device) // lu.panel_columns(a.is_complex())
+    outside = (panel[:, None] != panel) | (precision == "fp16x2")
+    squares = (lower.abs() * outside).square() @ (upper.abs() * outside).square()
+    return float(torch.linalg.matrix_norm(permuted - lower @ upper) / squares.sum().sqrt())

@@ -1,0 +1,134 @@
+"""Refinement converges even with a dead update, so these tests judge ‖PA − LU‖."""
+
+import pytest
+import torch
+
+from benchmarks.families import make
+from ssblast_gemm.solver.factors import Breakdown, LibraryLu
+from ssblast_gemm.solver.plan import BLOCKED, Method
+from tests.emulator import emulated_gpu
+from tests.solver.factoring import factor_error, factored, triangles
+
+pytestmark = pytest.mark.timeout(300)
+
+# Rounding to nearest leaves a root-mean-square relative error near 0.4 of the unit roundoff, in
+# each of two operands. For fp16x2 the float32 arithmetic around the update is the larger part.
+ALLOWED = {
+    "nvfp4": (2.0**-5, 2.0**-2),
+    "mxfp8": (2.0**-6, 2.0**-4),
+    "fp8": (2.0**-6, 2.0**-4),
+    "fp16": (2.0**-13, 2.0**-11),
+    "fp16x2": (2.0**-25, 2.0**-19),
+}
+
+
+def matrix_for(method, n, is_complex=False, device="cpu"):
+    a = make("complex" if is_complex else "gaussian", n, device) / n**0.5
+    if method is Method.PIVOTED:
+        return a
+    a = a if method is Method.UNPIVOTED else (a + a.mH) / 2
+    return a + 2.5 * torch.eye(n, device=device)
+
+
+def assert_near_format(error, precision):
+    low, high = ALLOWED[precision]
+    assert low < error < high
+
+
+METHODS = [Method.PIVOTED, Method.UNPIVOTED, Method.CHOLESKY]
+
+
+@pytest.mark.parametrize("is_complex", [False, True])
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("precision", BLOCKED)
+def test_twin_rounds_as_the_format_does(precision, method, is_complex):
+    a = matrix_for(method, 450 if is_complex else 900, is_complex)
+    assert_near_format(
+        factor_error(a, factored(a, precision, method, kernels=False), precision), precision
+    )
+
+
+def check_kernels_against_twin(a, precision, method):
+    factors = factored(a, precision, method, kernels=True)
+    error = factor_error(a, factors, precision)
+    twin_error = factor_error(a, factored(a, precision, method, kernels=False), precision)
+    assert twin_error / 2 < error < 2 * twin_error
+    assert_near_format(error, precision)
+    assert sorted(factors.order.tolist()) == list(range(len(factors.work)))
+    if method is Method.PIVOTED:
+        bound = 2**0.5 if a.is_complex() else 1
+        assert triangles(factors, a)[0].abs().max() <= bound * (1 + 1e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_complex", [False, True])
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("precision", BLOCKED)
+def test_gpu_matches_twin(precision, method, is_complex):
+    a = matrix_for(method, 900 if is_complex else 1700, is_complex, "cuda")
+    check_kernels_against_twin(a, precision, method)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["ada", "ampere", "turing", "simt"])
+@pytest.mark.parametrize("precision", ["fp8", "fp16x2"])
+def test_older_families_match_twin(monkeypatch, family, precision):
+    monkeypatch.setenv("SSBLAST_GEMM_FAMILY", family)
+    check_kernels_against_twin(
+        matrix_for(Method.PIVOTED, 1200, device="cuda"), precision, METHODS[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("arch", "precision", "method", "n", "is_complex"),
+    [
+        ("sm_90a", "fp8", Method.PIVOTED, 1100, False),
+        ("sm_90a", "fp16x2", Method.PIVOTED, 250, True),
+        ("sm_90a", "fp16x2", Method.UNPIVOTED, 380, False),
+        ("sm_90a", "nvfp4", Method.CHOLESKY, 330, True),
+        ("sm_75", "fp16", Method.PIVOTED, 600, False),
+    ],
+)
+def test_emulated_kernels_match_twin(arch, precision, method, n, is_complex):
+    with emulated_gpu(arch, sm_count=2 if arch == "sm_75" else 4, reverse_threads=is_complex):
+        check_kernels_against_twin(matrix_for(method, n, is_complex), precision, method)
+
+
+@pytest.mark.parametrize("precision", BLOCKED)
+def test_a_zeroed_update_is_caught(device, precision):
+    def zero_updates(operations):
+        operations.update = lambda *_: None
+
+    a = matrix_for(Method.UNPIVOTED, 500, device=device)
+    factors = factored(a, precision, METHODS[1], kernels=device == "cuda", prepare=zero_updates)
+    assert factor_error(a, factors, precision) > 2 * ALLOWED[precision][1]
+
+
+def test_library_float32_factors(device):
+    def error(a):
+        factors = LibraryLu(a.float().T.contiguous().T, 1.0)
+        p, lower, upper = (m.double() for m in torch.lu_unpack(factors.lu, factors.pivots))
+        return float(torch.linalg.matrix_norm(a - p @ lower @ upper) / torch.linalg.matrix_norm(a))
+
+    a = make("gaussian", 500)
+    assert 2.0**-24 < error(a.to(device)) < min(2 * error(a), 500 * 2.0**-24)
+
+
+@pytest.mark.parametrize("is_complex", [False, True])
+@pytest.mark.parametrize(("transposed", "count"), [(False, 1), (True, 2), (False, 11), (True, 9)])
+def test_triangular_solves(kernel_device, is_complex, transposed, count):
+    a = matrix_for(Method.UNPIVOTED, 150 if is_complex else 300, is_complex, kernel_device)
+    a = a[torch.randperm(len(a), generator=torch.Generator().manual_seed(0))]
+    factors = factored(a, "fp16x2", Method.PIVOTED, kernels=True)
+    x = make("complex" if is_complex else "gaussian", len(a), kernel_device, seed=1)[:count]
+    solved = factors.solve(x @ (a if transposed else a.T), transposed)
+    assert (solved - x).abs().max() < 2e-5
+
+
+@pytest.mark.parametrize("where", [(100, 3), (250, 3)])
+def test_a_large_multiplier_ends_the_unpivoted_attempt(kernel_device, where):
+    a = torch.eye(256, dtype=torch.float64, device=kernel_device)
+    a[3, 3], a[where] = 0.01, 0.5
+    for kernels in (False, True):
+        with pytest.raises(Breakdown, match="multiplier"):
+            factored(a, "fp16x2", Method.UNPIVOTED, kernels=kernels)

@@ -1,0 +1,72 @@
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.families import make
+from ssblast_gemm.detect import nvrtc_version
+from ssblast_gemm.runtime import compile_all
+from ssblast_gemm.solver.gpu import sources
+from ssblast_gemm.solver.gpu.passes import GpuPasses
+from ssblast_gemm.solver.passes import Passes, Scaled
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def scaled_window(n, family, device):
+    powers = 2.0 ** torch.arange(n, dtype=torch.float64, device=device).remainder(7)
+    return Scaled(make(family, n + 3, device)[2:-1, 1:-2], powers, 1 / powers.flip(0))
+
+
+@pytest.mark.parametrize("family", ["gaussian", "complex"])
+@pytest.mark.parametrize("n", [1, 33, 301])
+def test_kernels_match_torch(kernel_device, family, n):
+    scaled = scaled_window(n, family, kernel_device)
+    a = scaled.matrix
+    twin, fused = Passes(), GpuPasses(0, a.is_complex())
+    np.testing.assert_array_equal(fused.scan(a, True), twin.scan(a, True))
+    assert fused.asymmetry(a, scaled.rows) == pytest.approx(twin.asymmetry(a, scaled.rows), 1e-6)
+
+    copies = a.new_zeros(
+        (2, n + 2, n + 2), dtype=torch.complex64 if a.is_complex() else torch.float32
+    )
+    np.testing.assert_allclose(
+        fused.survey(scaled, copies[0]), twin.survey(scaled, copies[1]), 1e-5
+    )
+    assert torch.equal(copies[0], copies[1])
+
+    vectors = make(family, n + 3, kernel_device, seed=1)[:3, :n].contiguous()
+    dense = scaled.rows[:, None] * a * scaled.columns
+    for passes in (twin, fused):
+        for transposed, matrix in ((False, dense.T), (True, dense)):
+            expected = vectors @ matrix, vectors.abs() @ matrix.abs()
+            found = passes.multiply_accurately(scaled, vectors, transposed)
+            torch.testing.assert_close(
+                found, expected, rtol=0, atol=1e-14 * float(expected[1].max())
+            )
+            found = passes.multiply(scaled, vectors[:1], transposed)
+            torch.testing.assert_close(found, expected[0][:1], rtol=1e-11, atol=1e-11)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_equal_terms_do_not_pile_up_rounding(kernel_device, transposed):
+    n = 1000
+    ones = torch.ones((1, n), dtype=torch.float64, device=kernel_device)
+    scaled = Scaled(0.3 * ones.expand(n, n).contiguous(), ones[0])
+    exact = float(Fraction(0.3) * n)
+    for passes, roundings in ((GpuPasses(0, False), 4), (Passes(), n**0.5 / 2)):
+        product = passes.multiply_accurately(scaled, ones, transposed)[0]
+        assert (product - exact).abs().max() <= roundings * 2.0**-53 * exact
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90a", "sm_100a"])
+def test_every_kernel_compiles(arch):
+    everything = sources.all_sources(has_clusters=arch != "sm_75")
+    if arch != "sm_90a":
+        # The border is slow to build, and its two tile sizes differ in no instruction.
+        unused = "_64" if arch == "sm_75" else "_32"
+        everything = [s for s in everything if not s.name.endswith(unused)]
+    cubins = compile_all(everything, arch)
+    assert all(cubin.startswith(b"\x7fELF") for cubin in cubins), nvrtc_version()
