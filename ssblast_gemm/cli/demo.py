@@ -62,11 +62,17 @@ def _compare(title: str, a: torch.Tensor, b: torch.Tensor, precision: str) -> No
     )
     theirs, reference = _second_call(lambda: torch.linalg.solve(a, b), a.device)
     print(textwrap.indent(str(report), "  "))
-    norm = torch.linalg.vector_norm(a, 1, dim=1).max()
     for name, seconds, answer in (("solve", ours, x), ("float64 torch", theirs, reference)):
-        error = (b - a @ answer).abs().max() / (norm * answer.abs().max())
+        error = _backward_error(a, answer, b)
         print(f"  {name:<14}{1e3 * seconds:10.1f} ms   backward error {error:.1e}")
     print(f"  {theirs / ours:.2f} times the speed of float64")
+
+
+def _backward_error(a: torch.Tensor, x: torch.Tensor, b: torch.Tensor) -> float:
+    # torch sums pairwise; the rounding of `a @ x` would be larger than what is measured.
+    product = torch.cat([(rows * x).sum(dim=1) for rows in a.split(256)])
+    norm = torch.linalg.vector_norm(a, 1, dim=1).max()
+    return float((b - product).abs().max() / (norm * x.abs().max()))
 
 
 def _second_call(run: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
