@@ -160,7 +160,7 @@ def _attributes(cluster: int, overlap: bool, cooperative: bool) -> list[Any]:
 
     def add(name: str) -> Any:
         attributes.append(cuda.CUlaunchAttribute())
-        attributes[-1].id = cuda.CUlaunchAttributeID[f"CU_LAUNCH_ATTRIBUTE_{name}"]
+        attributes[-1].id = getattr(cuda.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
         return attributes[-1].value
 
     if cluster > 1:
