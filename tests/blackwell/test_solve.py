@@ -13,7 +13,7 @@ from tests.solver.factoring import factor_error, factored
 
 pytestmark = pytest.mark.timeout(240)
 
-# Past the first block of 512 columns, so that there is a trailing update as well as the panels' own.
+# Past the first block of 512 columns, for a trailing update as well as those within a block.
 N = 700
 
 
