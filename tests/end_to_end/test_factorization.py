@@ -1,0 +1,122 @@
+"""Factor once and solve many, and the gradients that reuse the factors."""
+
+import numpy as np
+import pytest
+import scipy.sparse.linalg
+import torch
+from numpy.linalg import LinAlgError
+from numpy.testing import assert_allclose
+from torch.autograd import gradcheck, gradgradcheck
+
+import ssblast_gemm as sg
+from tests.end_to_end.systems import M, V, assert_contract, make, normal, positive_definite
+
+
+@pytest.mark.parametrize("precision", ["fp16x2", "fp32", "fp64"])
+@pytest.mark.parametrize("assume_a", ["gen", "pos"])
+@pytest.mark.parametrize("is_complex", [False, True])
+def test_one_factorization_serves_every_transpose(device, precision, assume_a, is_complex):
+    a = positive_definite(260, is_complex)
+    if assume_a == "gen":
+        a = make("complex" if is_complex else "scaled", 260)
+    factors = sg.factorize(a, precision=precision, assume_a=assume_a, device=device)
+    for trans, operator in {"N": a, "T": a.T, "H": a.conj().T}.items():
+        for b in (normal(260), normal(260, 3, is_complex=True)):
+            x, report = factors.solve(b, trans=trans, return_report=True)
+            assert_contract(operator, x, b)
+            assert report.precision == precision
+            assert "factor" not in report.seconds
+
+
+@pytest.mark.parametrize("columns", [8, 9, 64, 65])
+def test_many_right_hand_sides(device, columns):
+    a, b = make("gaussian", 300), normal(300, columns) * np.geomspace(1e-30, 1e30, columns)
+    assert_contract(a, sg.factorize(a, precision="fp16x2", device=device).solve(b), b)
+
+
+def test_factorize_refuses_what_solve_refuses(device):
+    with pytest.raises(LinAlgError, match="singular"):
+        sg.factorize([[1, 2], [2, 4]], precision="fp16", device=device)
+    factors = sg.factorize(M, device=device)
+    with pytest.raises(ValueError, match="trans"):
+        factors.solve(V, trans="C")
+    with pytest.raises(ValueError, match="b contains NaN"):
+        factors.solve([1, np.nan])
+    assert_allclose(factors.solve(V), [1, 2], rtol=1e-15)
+
+
+CHANGES = {
+    "one bit": lambda a: a[-1, -1].copy_(a[-1, -1].nextafter(a.new_zeros(()))),
+    "every sign": lambda a: a.neg_(),
+    "two rows swapped": lambda a: a[:2].copy_(a[:2].flip(0)),
+    "two columns swapped": lambda a: a[:, :2].copy_(a[:, :2].flip(1)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("precision", ["fp16x2", "fp64"])
+def test_a_changed_matrix_is_noticed(device, change, precision):
+    a = torch.tensor(make("gaussian", 130), device=device)
+    factors = sg.factorize(a, precision=precision)
+    CHANGES[change](a)
+    with pytest.raises(ValueError, match="A has changed"):
+        factors.solve(normal(130))
+
+
+def test_as_a_scipy_operator(device):
+    a, b = make("complex", 100), normal(100, 2, is_complex=True)
+    inverse = sg.factorize(torch.tensor(a, device=device)).as_linear_operator()
+    assert_contract(a, inverse @ b, b)
+    assert_contract(a.conj().T, inverse.H @ b[:, 0], b[:, 0])
+    nearest = scipy.sparse.linalg.eigs(a, 1, sigma=0, OPinv=inverse, return_eigenvectors=False)
+    assert_allclose(nearest, min(np.linalg.eigvals(a), key=abs), rtol=1e-9)
+
+
+@pytest.mark.gpu
+def test_as_a_cupy_operator():
+    cupy = pytest.importorskip("cupy")
+    from cupyx.scipy.sparse.linalg import LinearOperator
+
+    a, b = make("gaussian", 100), normal(100)
+    inverse = sg.factorize(cupy.array(a)).as_linear_operator()
+    assert isinstance(inverse, LinearOperator)
+    assert_contract(a, (inverse @ cupy.array(b)).get(), b)
+    assert_contract(a.T, inverse.rmatvec(cupy.array(b)).get(), b)
+
+
+def leaf(array, device):
+    return torch.tensor(array, device=device, requires_grad=True)
+
+
+@pytest.mark.parametrize("trans", "NTH")
+@pytest.mark.parametrize(("a_complex", "b_complex"), [(False, False), (False, True), (True, False)])
+def test_gradcheck(device, trans, a_complex, b_complex):
+    def solve(a, b):
+        return sg.factorize(a).solve(b, trans=trans)
+
+    a = leaf(normal(3, 3, is_complex=a_complex), device)
+    b = leaf(normal(3, 2, is_complex=b_complex), device)
+    assert gradcheck(solve, (a, b), fast_mode=True, check_forward_ad=True)
+    assert gradgradcheck(solve, (a, b), fast_mode=True)
+
+
+@pytest.mark.parametrize("assume_a", ["gen", "pos"])
+def test_gradients_through_low_precision_factors_match_torch(device, assume_a):
+    a, b = leaf(positive_definite(200, is_complex=True), device), leaf(normal(200) + 0j, device)
+    ours, theirs = (
+        torch.autograd.grad(x.abs().sum(), (a, b))
+        for x in (sg.solve(a, b, precision="fp16", assume_a=assume_a), torch.linalg.solve(a, b))
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-11, rtol=0)
+
+
+def test_gradients_have_the_type_of_their_leaf(device):
+    a = leaf(M.astype(np.float32), device)
+    sg.solve(a, V).sum().backward()
+    torch.testing.assert_close(a.grad, torch.tensor([[-0.1, -0.2], [-0.3, -0.6]], device=device))
+
+
+def test_a_gradient_that_is_not_finite_is_passed_on(device):
+    b = leaf(V, device)
+    (sg.solve(torch.tensor(M, device=device), b).sum() * torch.inf).backward()
+    assert not b.grad.isfinite().any()

@@ -1,0 +1,189 @@
+"""solve() among the caller's settings, streams, threads, processes and memory."""
+
+import contextlib
+import gc
+import os
+import subprocess
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import ssblast_gemm as sg
+from benchmarks import families
+from benchmarks.accuracy import errors
+
+
+def system(family, n, device, seed=0):
+    a = families.make(family, n, device, seed)
+    return a, a[:, : n // 2 + 1].sum(dim=1)
+
+
+@contextlib.contextmanager
+def setting(read, write, value):
+    before = read()
+    write(value)
+    try:
+        yield
+        assert read() == value
+    finally:
+        write(before)
+
+
+def matmul_precision(value):
+    return setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, value)
+
+
+SETTINGS = {
+    "TF32": lambda device: matmul_precision("high"),
+    "bfloat16 products": lambda device: matmul_precision("medium"),
+    "autocast": torch.autocast,
+    "default dtype": lambda _: setting(
+        torch.get_default_dtype, torch.set_default_dtype, torch.float64
+    ),
+    "default device": torch.device,
+    "inference mode": lambda _: torch.inference_mode(),
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("precision", ["fp16x2", "fp32"])
+def test_the_callers_settings_neither_matter_nor_change(device, name, precision):
+    a, b = system("gaussian", 300, device)
+    expected, state = sg.solve(a, b, precision=precision), torch.get_rng_state()
+    with SETTINGS[name](device):
+        x = sg.solve(a, b, precision=precision)
+    assert torch.equal(x, expected)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_inside_a_compiled_function(device):
+    a, b = system("gaussian", 20, device)
+    doubled = torch.compile(lambda a, b: 2 * sg.solve(a, b), backend="eager")
+    assert torch.equal(doubled(a, b), 2 * sg.solve(a, b))
+
+
+def test_eight_threads_at_once(device):
+    start = threading.Barrier(8)
+    shared_a, _ = system("gaussian", 200, device)
+    shared = sg.factorize(shared_a, precision="fp16x2")
+
+    def work(seed):
+        a, b = system("shifted", 200, device, seed)
+        start.wait()
+        own = errors(a, sg.solve(a, b, precision="mxfp8", fallback=False), b)
+        return own["meets_contract"] and errors(shared_a, shared.solve(b), b)["meets_contract"]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, range(8)))
+
+
+def test_nothing_keeps_the_matrix_alive(device):
+    a, b = system("gaussian", 150, device)
+    gc.disable()  # a reference cycle would hold gigabytes until the next collection
+    try:
+        result = sg.solve(a, b, precision="fp8", return_report=True)
+        storage = weakref.ref(a.untyped_storage())
+        del a
+        assert storage() is None, result
+    finally:
+        gc.enable()
+
+
+@pytest.mark.gpu
+def test_a_hundred_calls_do_not_grow_memory():
+    a, b = system("gaussian", 600, "cuda")
+    held = []
+    for _ in range(100):
+        sg.solve(a, b, precision="fp16x2")
+        held.append(torch.cuda.memory_allocated())
+    assert max(held[2:]) <= held[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp16x2", "fp64"])
+def test_too_little_memory_is_an_error_and_the_next_call_works(precision):
+    huge = torch.ones((), device="cuda").expand(10**6, 10**6)
+    with pytest.raises(MemoryError, match=r"needs [\d,]+ bytes.* [\d,]+ are free"):
+        sg.solve(huge, huge[0])
+
+    a, b = system("gaussian", 6000, "cuda")
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + (64 << 20)
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(MemoryError, match="factorization needs"):
+            sg.solve(a, b, precision=precision)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert errors(a, sg.solve(a, b, precision=precision), b)["meets_contract"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["torch", "cupy"])
+def test_a_matrix_filled_on_a_busy_side_stream(kind):
+    source, b = system("shifted", 520, "cuda")
+    expected = torch.linalg.solve(source, b)
+    a, side = torch.zeros_like(source), torch.cuda.Stream()
+    given, on_side = a, torch.cuda.stream(side)
+    if kind == "cupy":
+        cupy = pytest.importorskip("cupy")
+        on_side = cupy.cuda.Stream(non_blocking=True)
+        given, side = cupy.from_dlpack(a), torch.cuda.ExternalStream(on_side.ptr)
+    for scale in range(1, 51):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(5_000_000)
+            torch.mul(source, scale, out=a)
+        with on_side:
+            x = sg.solve(given, b, precision="fp16") * scale
+        torch.cuda.synchronize()
+        torch.testing.assert_close(torch.from_dlpack(x), expected, atol=1e-12, rtol=0)
+
+
+@pytest.mark.gpu
+def test_past_two_to_the_31_elements_with_a_pivot_from_the_last_row():
+    n = 46_400
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 14 * n * n:
+        pytest.skip("needs 30 GB of GPU memory")
+    a, b = system("gaussian", n, "cuda")
+    a[:, 0] *= 2.0**-3
+    a[-1, 0] = 4
+    x = sg.solve(a, b, precision="fp16x2", fallback=False)
+    assert errors(a, x, b)["meets_contract"]
+    del a
+    torch.cuda.empty_cache()
+
+
+FIRST_CALL = """
+import torch, ssblast_gemm as sg
+a = torch.randn(300, 300, dtype=torch.float64, device="cuda") + 40 * torch.eye(300, device="cuda")
+x, report = sg.solve(a, a.sum(dim=1), precision="fp16", return_report=True)
+assert report.kernels and (x - 1).abs().max() < 1e-13
+"""
+
+
+def start_first_call(cache):
+    settings = {"SSBLAST_GEMM_CACHE": str(cache), "OMP_NUM_THREADS": "1"}
+    return subprocess.Popen([sys.executable, "-c", FIRST_CALL], env=os.environ | settings)
+
+
+@pytest.mark.gpu
+def test_processes_share_an_empty_cache_and_rebuild_a_truncated_one(tmp_path):
+    assert [child.wait() for child in [start_first_call(tmp_path) for _ in range(8)]] == [0] * 8
+    sizes = {path: path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()}
+    assert sizes
+    for path, size in sizes.items():
+        os.truncate(path, size // 2)
+    assert start_first_call(tmp_path).wait() == 0
+    assert all(path.stat().st_size > size // 2 for path, size in sizes.items())
+
+
+@pytest.mark.gpu
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
+    (tmp_path / "file").touch()
+    assert start_first_call(tmp_path / "file" / "cache").wait() == 0
