@@ -212,5 +212,8 @@ def test_the_inverse(solve, device):
     assert_contract(a, x[:, ::37], np.eye(n)[:, ::37])
 
 
-def test_no_columns():
-    assert_array_equal(sg.solve(M, np.empty((2, 0))), np.empty((2, 0)), strict=True)
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_no_columns(device, precision):
+    b, options = np.empty((2, 0)), {"precision": precision, "device": device}
+    assert_array_equal(sg.solve(M, b, **options), b, strict=True)
+    assert_array_equal(sg.factorize(M, **options).solve(b), b, strict=True)
