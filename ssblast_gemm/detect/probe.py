@@ -133,7 +133,7 @@ def describe_gpu(index: int) -> DeviceInfo:
         capability=capability,
         memory=properties.total_memory,
         sm_count=properties.multi_processor_count,
-        shared_memory=properties.shared_memory_per_block_optin,
+        shared_memory=properties.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         driver=_dotted(driver),
         kernel_problem=kernel_problem(capability, driver, nvrtc_version(), nvrtc_architectures()),
     )

@@ -3,22 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 
 from ssblast_gemm.runtime.arrays import array_kind, as_kind, on_stream_of
 from ssblast_gemm.solver import validate
-from ssblast_gemm.solver.autograd import DifferentiableSolve
+from ssblast_gemm.solver.autograd import DifferentiableSolve, is_differentiated
 from ssblast_gemm.solver.costs import Problem
 from ssblast_gemm.solver.dispatch import Dispatcher
 from ssblast_gemm.solver.passes import parts
 from ssblast_gemm.solver.placement import choose_device, describe, place
 from ssblast_gemm.solver.report import SolveReport, Stopwatch
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
+
+def _not_compiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Like ``torch.compiler.disable``, without the second that importing the compiler takes."""
+
+    @functools.wraps(function)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if "torch._dynamo" in sys.modules:
+            return torch.compiler.disable(function)(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call
+
+
+@_not_compiled
 def solve(
     A: Any,
     b: Any,
@@ -66,6 +84,7 @@ def solve(
         return factors._solve(right_side, "N", tol, fallback, return_report, watch)
 
 
+@_not_compiled
 def factorize(
     A: Any,
     *,
@@ -122,6 +141,7 @@ class Factorization:
                 stored, describe(self._device), problem, precision, roundoff, outlives_call
             )
 
+    @_not_compiled
     def solve(
         self,
         b: Any,
@@ -146,6 +166,9 @@ class Factorization:
             with watch.phase("checksum"):
                 self._dispatcher.check_unchanged()
             return self._solve(right_side, trans, tol, fallback, return_report, watch)
+
+    def __repr__(self) -> str:
+        return f"<Factorization of order {len(self._matrix)} on {self._device}>"
 
     def as_linear_operator(self) -> Any:
         """A⁻¹ as a ``LinearOperator``: CuPy's if A is a CuPy array, else SciPy's."""
@@ -199,7 +222,7 @@ class Factorization:
         columns = columns if b.ndim == 2 else columns[:, None]
         if splits:
             columns = torch.cat([columns.real, columns.imag], dim=1)
-        if torch.is_grad_enabled() and (matrix.requires_grad or b.requires_grad):
+        if is_differentiated(matrix) or is_differentiated(b):
             x = DifferentiableSolve.apply(matrix, columns, solver, trans)
         else:
             x = solver(columns, trans)

@@ -28,7 +28,7 @@ class Backend:
     def __init__(self, matrix: torch.Tensor, info: DeviceInfo, is_blocked: bool) -> None:
         """``is_blocked`` says whether the low precisions to come are the library's own."""
         self._matrix, self._is_blocked = matrix, is_blocked
-        self._device = None if info.kernel_problem else matrix.get_device()
+        self._device = None if info.kernel_problem else matrix.device.index or 0
         self.passes = Passes()
         if self._device is not None and (is_blocked or len(matrix) >= _SMALLEST_FUSED):
             self.passes = GpuPasses(self._device, matrix.is_complex())

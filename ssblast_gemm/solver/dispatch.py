@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import threading
-import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -19,14 +18,18 @@ from ssblast_gemm.solver.costs import Problem
 from ssblast_gemm.solver.equilibrate import equilibrate, equilibrate_positive
 from ssblast_gemm.solver.factors import Breakdown, Factors
 from ssblast_gemm.solver.passes import parts
-from ssblast_gemm.solver.placement import memory_for, warn_once
+from ssblast_gemm.solver.placement import memory_for
 from ssblast_gemm.solver.plan import BLOCKED, make_plan, may_narrow
 from ssblast_gemm.solver.refine import BASIS_BYTES, Refined, Request, refine
-from ssblast_gemm.solver.report import Attempt, ConvergenceError, SolveReport, Stopwatch
+from ssblast_gemm.solver.report import (
+    Attempt,
+    ConvergenceError,
+    SolveReport,
+    Stopwatch,
+    warn,
+    warn_once,
+)
 from ssblast_gemm.solver.system import System
-
-#: The frames from a warning up to the caller of ``solve``.
-_STACK_LEVEL = 6
 
 
 class Dispatcher:
@@ -153,7 +156,7 @@ class Dispatcher:
             doubt = "the solution underflows float64"
         else:
             return
-        warnings.warn(f"{doubt}; x may be inaccurate", LinAlgWarning, stacklevel=_STACK_LEVEL)
+        warn(f"{doubt}; x may be inaccurate", LinAlgWarning)
 
     def _reporter(self, refined: Refined, watch: Stopwatch) -> Callable[[], SolveReport]:
         precision, condition, device = (
@@ -178,7 +181,7 @@ class Dispatcher:
                 attempts=attempts,
                 kernels=tuple(self._backend.kernels),
                 reason=self._reason,
-                seconds=watch.seconds,
+                seconds=dict(watch.seconds),
             )
 
         return report

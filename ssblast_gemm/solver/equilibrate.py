@@ -106,8 +106,8 @@ def _balance(scaled: Scaled, passes: Passes) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _profile(scaled: Scaled, survey: Survey) -> Profile:
-    diagonal = scaled.matrix.diagonal().abs() * scaled.rows
-    diagonal = (diagonal if scaled.columns is None else diagonal * scaled.columns).numpy(force=True)
+    sizes = scaled.matrix.diagonal().abs() * scaled.rows
+    diagonal = (sizes if scaled.columns is None else sizes * scaled.columns).numpy(force=True)
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         coupling = float((survey.off_diagonal_norms / diagonal).max())
     return Profile(

@@ -119,7 +119,8 @@ class Passes:
         vectors = _times(vectors, before)
         sizes = vectors.abs()
         products, magnitudes = torch.empty_like(vectors), torch.empty_like(sizes)
-        batch = max(1, 8 * math.isqrt(len(matrix)) if matrix.is_cuda else 2**20 // len(matrix))
+        batch = math.isqrt(len(matrix)) * (8 if matrix.is_cuda else 2)  # bounds the partial sums
+        batch = max(batch, 2**16 // len(matrix) ** 2)
         for rows in row_chunks(matrix):
             magnitudes[:, rows] = sizes @ matrix[rows].abs().T
             for some, out in zip(vectors.split(batch), products.split(batch), strict=True):

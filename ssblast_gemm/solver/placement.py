@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +12,7 @@ from ssblast_gemm.detect import DeviceInfo, describe_cpu, describe_gpu, gpu_coun
 from ssblast_gemm.runtime.arrays import upload
 from ssblast_gemm.solver.costs import Problem
 from ssblast_gemm.solver.plan import gpu_is_faster
+from ssblast_gemm.solver.report import warn_once
 from ssblast_gemm.solver.validate import wide_dtype
 
 _CPU = torch.device("cpu")
@@ -23,11 +22,6 @@ _SMALLEST_FOR_GPU = 256
 _SMALLEST_LEFT_TRANSPOSED = 2048
 #: Asking the driver for free memory takes longer than filling this many bytes.
 _SMALLEST_CHECKED = 64 << 20
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def describe(device: torch.device) -> DeviceInfo:

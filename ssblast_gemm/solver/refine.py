@@ -52,7 +52,7 @@ def refine(system: System, factors: Factors, b: torch.Tensor, request: Request) 
     if request.patience:
         batch = min(batch // _SHORTEST_CYCLE, 1024)
     done: list[Refined] = []
-    for some in reversed(b.tensor_split(math.ceil(len(b) / max(batch, 1)))):
+    for some in reversed(b.tensor_split(math.ceil(len(b) / max(batch, 1)) or 1)):
         done.append(_Refinement(system, factors, some, request).run())
         if done[-1].failure and request.patience:
             return done[-1]
@@ -197,12 +197,20 @@ class _Refinement:
         self._last_correction[active[met]] = np.nan_to_num(errors.correction[met])
         return accepted, goes_on
 
+    def _unresolved(self) -> str | None:
+        """Under uneven column scales, the largest entries of x may be the smallest of y. Only the
+        componentwise error speaks for those, and low-precision factors may not resolve them."""
+        if self._request.tol or not self._request.patience or self._system.column_span <= 4:
+            return None
+        worst = self._componentwise[~self._is_probe].max(initial=0)
+        return f"stalled at a componentwise error of {worst:.1e}" if worst > 2.0**-40 else None
+
     def _failure(self) -> str | None:
         missed = ~(self._error <= self._goal)
         if self._request.patience is None:
             missed &= ~self._is_probe  # float64 factors are judged by their condition estimate
         if not missed.any():
-            return None
+            return self._unresolved()
         if self._verdict:
             return self._verdict
         if not (missed & ~self._is_probe).any():

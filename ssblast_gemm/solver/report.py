@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import time
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,6 +16,19 @@ from numpy.linalg import LinAlgError
 
 class ConvergenceError(LinAlgError):
     """Refinement missed the accuracy bound, and ``fallback=False`` forbids a higher precision."""
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warns at the caller's own line, however deep the call has gone."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(("ssblast_gemm.", "torch.")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warn(message, RuntimeWarning)
 
 
 class Attempt(NamedTuple):

@@ -25,9 +25,8 @@ def outer_scales(precision: str, profile: Profile, is_cholesky: bool) -> tuple[f
         lower = 2688 / 16 / min(1.0, 4 * profile.coupling or 1.0)
     else:
         return 1.0, 1.0
-    if is_cholesky:
-        upper = lower
-    return tuple(2.0 ** min(math.floor(math.log2(s)), 40) for s in (lower, upper))  # type: ignore[return-value]
+    lower, upper = (2.0 ** min(math.floor(math.log2(s)), 40) for s in (lower, upper))
+    return lower, lower if is_cholesky else upper
 
 
 def rounded_terms(lines: torch.Tensor, precision: str) -> torch.Tensor:

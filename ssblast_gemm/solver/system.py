@@ -52,7 +52,8 @@ class System:
             )
         self.norm = float(sums[0].max())
         self._given_norm = float((sums[1] * weights[0]).max())
-        self._column_span = int(columns.max() - columns.min())
+        #: The binary logarithm of the ratio of the largest column scale to the smallest.
+        self.column_span = int(columns.max() - columns.min())
 
     def scale(self, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """b̂, with each right-hand side near 1 in size, and the exponents that undo that."""
@@ -81,7 +82,7 @@ class System:
         )
         r, x, step, given_r, given_x, componentwise, r_norm, x_norm = found.numpy(force=True)
         with np.errstate(all="ignore"):
-            given = np.ldexp(given_r / given_x / self._given_norm, -self._column_span)
+            given = np.ldexp(given_r / given_x / self._given_norm, -self.column_span)
             normwise = np.where(r == 0, 0.0, np.maximum(r / x / self.norm, given))
             normwise[~np.isfinite(x)] = np.nan
             return residual, Errors(normwise, componentwise, r_norm, x_norm, step / x)

@@ -5,6 +5,7 @@ They let every precision run anywhere, and are the oracle of the GPU's kernels.
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 
 from ssblast_gemm.solver.lu import MULTIPLIER_LIMIT, PANEL_FLOATS, panel_columns
@@ -40,13 +41,15 @@ class TwinOperations:
         return slice(start, start + len(inner) * self._parts)
 
     def update(self, rows: range, columns: range, inner: range, beside_panel: bool) -> None:
-        lower = self._lower[:, _span(rows), self._in_ring(inner)]
-        upper = self._upper[:, _span(columns, self._parts), self._in_ring(inner)]
-        product = lower[0] @ upper[0].T
-        if len(lower) == 2:
-            product += lower[1] @ upper[0].T + lower[0] @ upper[1].T
+        # NumPy multiplies, as a process-wide switch can lower the precision of torch's float32.
+        lower = self._lower[:, _span(rows), self._in_ring(inner)].numpy()
+        upper = self._upper[:, _span(columns, self._parts), self._in_ring(inner)].numpy()
+        with np.errstate(all="ignore"):
+            product = lower[0] @ upper[0].T
+            if len(lower) == 2:
+                product += lower[1] @ upper[0].T + lower[0] @ upper[1].T
         target = parts(self.work)[_span(rows), _span(columns, self._parts)]
-        target.sub_(product, alpha=1 / (self._scales[0] * self._scales[1]))
+        target.sub_(torch.from_numpy(product), alpha=1 / (self._scales[0] * self._scales[1]))
 
     def factor_panel(self, j: int) -> None:
         columns = self.work[j:, j : j + self.panel]

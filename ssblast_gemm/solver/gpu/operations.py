@@ -179,7 +179,7 @@ class GpuOperations:
             params,
             blocks,
             sources.THREADS,
-            # Asking for more than half of an SM's shared memory gives each block an SM of its own.
+            # Asking for all of an SM's shared memory gives each block an SM of its own.
             shared_bytes=self._info.shared_memory if self._in_cluster else _PANEL_BYTES,
             cluster=blocks if self._in_cluster else 1,
             cooperative=not self._in_cluster,

@@ -43,7 +43,10 @@ class ClusterTeam {
   }
 
   // Also makes the team's global stores visible to it.
-  __device__ void synchronize() { gemm::ptx::cluster_sync(); }
+  __device__ void synchronize() {
+    __syncwarp();
+    gemm::ptx::cluster_sync();
+  }
 
  private:
   Inbox<Message>& inbox_;

@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+from ssblast_gemm.detect import DeviceInfo, describe_cpu, describe_gpu, native_formats, probe
+
+
+@pytest.mark.parametrize(
+    ("capability", "arch", "has", "lacks"),
+    [
+        ((7, 5), "sm_75", "f16", "bf16"),
+        ((8, 6), "sm_86", "tf32", "e4m3"),
+        ((9, 0), "sm_90a", "e4m3", "mxfp8"),
+        ((10, 0), "sm_100a", "nvfp4", "f64"),
+    ],
+)
+def test_generations(capability, arch, has, lacks):
+    info = DeviceInfo("GPU", capability, 2**33, 40)
+    assert info.is_gpu and info.arch == arch
+    assert has in info.native_formats and lacks not in info.native_formats
+
+
+def test_the_cpu_and_pascal_have_no_tensor_cores():
+    cpu = describe_cpu()
+    assert not cpu.is_gpu and cpu.memory > 0
+    assert cpu.native_formats == native_formats((6, 1)) == ()
+
+
+@pytest.mark.parametrize(
+    ("capability", "driver", "nvrtc", "words"),
+    [
+        ((6, 1), (13, 0), (13, 0), "Turing"),
+        ((9, 0), (13, 0), None, "NVRTC was not found"),
+        ((9, 0), (13, 0), (12, 4), "too old"),
+        ((10, 3), (13, 0), (12, 8), "too old"),
+        ((9, 0), (12, 8), (13, 0), "update the driver"),
+    ],
+)
+def test_why_kernels_cannot_run(capability, driver, nvrtc, words):
+    assert words in probe.kernel_problem(capability, driver, nvrtc, ((6, 1), (9, 0)))
+
+
+def test_which_gpus_a_torch_build_serves():
+    built = ["sm_75", "sm_80", "sm_90a"]
+    assert probe.torch_runs_on((8, 9), built)
+    assert not probe.torch_runs_on((6, 1), built) and not probe.torch_runs_on((12, 0), built)
+    assert probe.torch_runs_on((12, 0), [*built, "compute_90"])
+
+
+@pytest.mark.parametrize(
+    ("present", "torch_cuda", "words"),
+    [(0, None, None), (1, None, "CUDA build of torch"), (1, "13.0", "runs CUDA 12.4")],
+)
+def test_a_gpu_that_torch_cannot_open(monkeypatch, present, torch_cuda, words):
+    monkeypatch.setattr(probe, "gpu_count", lambda: 0)
+    monkeypatch.setattr(probe, "_driver", lambda: (present, (12, 4)))
+    monkeypatch.setattr(torch.version, "cuda", torch_cuda)
+    problem = probe.gpu_problem.__wrapped__(0)
+    assert problem is None if words is None else words in problem
+
+
+@pytest.mark.gpu
+def test_the_real_gpu():
+    info = describe_gpu(0)
+    assert info.name == torch.cuda.get_device_name(0)
+    assert info.sm_count > 0 and info.shared_memory >= 48 * 1024 and float(info.driver) >= 12

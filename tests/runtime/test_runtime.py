@@ -1,0 +1,109 @@
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from ssblast_gemm import runtime
+from ssblast_gemm.runtime import CompileError, KernelSource, arrays, cache, compiler, launch
+
+FILL = KernelSource(
+    "fill",
+    "struct Params { int* out; int value; };\n"
+    'extern "C" __global__ void fill(Params p) { p.out[blockIdx.x] = p.value; }',
+)
+
+
+class Params(ctypes.Structure):
+    _fields_ = (("out", ctypes.c_void_p), ("value", ctypes.c_int))
+
+
+@pytest.fixture
+def builds(monkeypatch, tmp_path):
+    """The sources that NVRTC has been run on, starting from an empty cache."""
+    monkeypatch.setenv("SSBLAST_GEMM_CACHE", str(tmp_path / "cache"))
+    seen, build = [], compiler.build_cubin
+    monkeypatch.setattr(compiler, "build_cubin", lambda *a: seen.append(a) or build(*a))
+    return seen
+
+
+@pytest.mark.compile
+def test_a_kernel_is_built_once_for_each_text_and_architecture(builds):
+    first = runtime.compile_cubin(FILL, "sm_80")
+    assert runtime.compile_all([FILL, FILL], "sm_80") == [first, first] and len(builds) == 1
+    runtime.compile_cubin(FILL, "sm_75")
+    runtime.compile_cubin(FILL._replace(text=FILL.text + "\n"), "sm_80")
+    assert len(builds) == 3
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b"", lambda b: b[:-1] + b"\x55"])
+def test_a_damaged_entry_is_rebuilt(builds, damage):
+    cubin = runtime.compile_cubin(FILL, "sm_80")
+    (entry,) = (cache.cache_folder() / "kernels").iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert runtime.compile_cubin(FILL, "sm_80") == cubin and len(builds) == 2
+
+
+@pytest.mark.compile
+def test_an_unwritable_cache_is_reported_and_done_without(builds, caplog):
+    cache.cache_folder().write_text("a file is in the way")
+    assert runtime.compile_cubin(FILL, "sm_80").startswith(b"\x7fELF")
+    assert "SSBLAST_GEMM_CACHE" in caplog.text
+
+
+@pytest.mark.compile
+def test_racing_writers_leave_one_whole_entry(builds):
+    with ThreadPoolExecutor(8) as pool:
+        cubins = set(pool.map(runtime.compile_cubin, [FILL] * 8, ["sm_80"] * 8))
+    (entry,) = (cache.cache_folder() / "kernels").iterdir()
+    assert cubins == {cache.read_entry(f"kernels/{entry.name}")}
+
+
+@pytest.mark.compile
+def test_errors_quote_the_compiler():
+    with pytest.raises(CompileError, match="nonsense"):
+        runtime.build_cubin(KernelSource("k", "nonsense here;"), "sm_80")
+    wrong = type("ScanParams", (Params,), {})
+    source = runtime.entry_point("k", "solver/kernels/survey.cuh", "solver::scan_rows", wrong, "32")
+    with pytest.raises(CompileError, match="static assertion"):
+        runtime.build_cubin(source, "sm_80")
+
+
+def test_headers_come_after_what_they_include():
+    headers = list(KernelSource("k", '#include "solver/kernels/lines.cuh"').headers())
+    assert headers[-2:] == ["solver/kernels/scalar.cuh", "solver/kernels/lines.cuh"]
+
+
+@pytest.mark.compile
+def test_launch_attributes_reach_the_installed_bindings():
+    config = launch._config(0, (32, 2), 128, 1024, 16, True, True)
+    assert (config.gridDimX, config.gridDimY, config.numAttrs) == (32, 2, 3)
+    assert config.attrs[0].value.clusterDim.x == 16
+
+
+@pytest.mark.gpu
+def test_launch_from_a_thread_that_has_no_context():
+    out = torch.zeros(5, dtype=torch.int32, device="cuda")
+    fill = runtime.load_kernel(FILL, 0).prepare(Params(out.data_ptr(), 7), 4, 1)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(fill, runtime.current_stream(0)).result()
+    assert out.tolist() == [7, 7, 7, 7, 0]
+
+
+@pytest.mark.filterwarnings("error")
+def test_numpy_layouts():
+    a = np.arange(12.0).reshape(3, 4)
+    frozen = np.broadcast_to(a, a.shape)
+    for view in (a, a.T, a[::2, ::2], frozen):
+        assert arrays.as_tensor(view).data_ptr() == a.ctypes.data
+    for awkward in (a[::-1], a.astype(">f8")):
+        assert arrays.as_tensor(awkward).tolist() == awkward.tolist()
+
+
+@pytest.mark.gpu
+def test_upload_in_several_chunks():
+    matrix = torch.rand(3001, 5000)[:, 1:]
+    uploaded = arrays.upload(matrix, torch.device("cuda", 0), torch.float64)
+    assert torch.equal(uploaded.cpu(), matrix.double())

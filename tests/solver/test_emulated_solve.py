@@ -1,0 +1,31 @@
+"""Whole solves through the GPU's host code and kernels, on the emulator."""
+
+import pytest
+
+import ssblast_gemm as sg
+from benchmarks.accuracy import errors
+from benchmarks.families import make
+from ssblast_gemm.solver import api
+from tests.emulator import emulated_gpu
+
+
+@pytest.mark.parametrize(
+    ("family", "precision", "assume_a", "gemm", "first_step"),
+    [
+        ("dominant", "fp8", "gen", "e4m3", "factor_diagonal"),
+        ("scaled", "fp16x2", "gen", "f16x2", "factor_panel"),
+        ("kernel", "fp16x2", "pos", "f16x2", "factor_diagonal"),
+    ],
+)
+def test_solve(monkeypatch, family, precision, assume_a, gemm, first_step):
+    a, b = make(family, 270), make("gaussian", 270, seed=1)[0]
+    with emulated_gpu("sm_90a") as gpu:
+        monkeypatch.setattr(api, "describe", lambda _: gpu.info)
+        x, report = sg.solve(
+            a, b, precision=precision, assume_a=assume_a, device="cpu", return_report=True
+        )
+    assert errors(a, x, b)["meets_contract"]
+    assert (report.precision, len(report.attempts)) == (precision, 1)
+    assert report.iterations <= 7
+    assert report.kernels and all(gemm in name for name in report.kernels)
+    assert any(name.startswith(first_step) for name in gpu.launched)

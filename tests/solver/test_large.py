@@ -1,0 +1,59 @@
+"""The GPU at sizes that reach look-ahead, and under compute-sanitizer."""
+
+import subprocess
+import sys
+from shutil import which
+
+import pytest
+import torch
+
+from benchmarks.families import make
+from ssblast_gemm.solver.plan import Method
+from tests.solver.factoring import factor_error, factored, triangles
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
+
+
+@pytest.fixture(autouse=True)
+def release_memory():
+    yield
+    torch.cuda.empty_cache()
+
+
+def require_memory(gibibytes):
+    if torch.cuda.mem_get_info()[0] < gibibytes * 2**30:
+        pytest.skip(f"needs {gibibytes} GiB of free GPU memory")
+
+
+@pytest.mark.parametrize(("family", "n"), [("gaussian", 9000), ("complex", 4500)])
+def test_look_ahead_gives_sound_factors_and_the_same_bits_each_time(family, n):
+    require_memory(8)
+    a = make(family, n, "cuda")
+    first, second = (factored(a, "fp16x2", Method.PIVOTED, kernels=True) for _ in range(2))
+    assert torch.equal(first.work, second.work)
+    assert factor_error(a, first, "fp16x2") < 2.0**-19
+    assert triangles(first, a)[0].abs().max() <= (2**0.5 if a.is_complex() else 1) * (1 + 1e-6)
+
+
+_SMALL_SOLVES = """
+import torch, ssblast_gemm as sg
+torch.manual_seed(0)
+for dtype, n, count in ((torch.float64, 1100, 1), (torch.complex128, 200, 3)):
+    a, b = torch.randn(n, n, dtype=dtype), torch.randn(n, count, dtype=dtype)
+    shifted = a + a.mH + 4 * n**0.5 * torch.eye(n)
+    sg.factorize(a, precision="fp16x2", device="cuda").solve(b, trans="T", fallback=False)
+    sg.solve(shifted, b, precision="fp8", device="cuda", fallback=False)
+    sg.solve(shifted, b, precision="fp16x2", assume_a="pos", device="cuda", fallback=False)
+"""
+
+
+@pytest.mark.skipif(not which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "synccheck", "racecheck"])
+def test_compute_sanitizer_is_clean(monkeypatch, tool):
+    # With torch's cache, an access past one tensor would land unseen in another.
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
+    # torch's own kernels, whose names are mangled, would take most of the time.
+    options = [f"--tool={tool}", "--error-exitcode=1", "--kernel-name-exclude=kns=_Z"]
+    command = ["compute-sanitizer", *options, sys.executable, "-c", _SMALL_SOLVES]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
