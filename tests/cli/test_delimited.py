@@ -152,6 +152,7 @@ def test_a_counting_first_column_of_b_needs_the_option(read):
     [
         ("0,1\n4,1\n2,3\n", "took line 1 as a header"),
         ("1,4,1\n2,2,3\n", "took the first column as row numbers"),
+        ("u,4,1\nv,2,3\n", "took the first column as row labels"),
         ("4,1\n2,3\nend\n", "skipped the text on line 3"),
     ],
 )
@@ -188,6 +189,12 @@ def test_what_is_dropped_on_a_guess_is_noted(read, text, note):
 def test_broken_files_name_the_cause(read, text, message):
     with pytest.raises(FileError, match=rf"data\.txt: .*{message}"):
         read(text)
+
+
+@pytest.mark.parametrize("text", ["1.5;2,5\n2.5;3,5\n", "5%,2.5\n6%,3.5\n", "(5) 2.5\n(6) 3.5\n"])
+def test_a_misspelt_column_of_b_is_not_taken_for_labels(read, text):
+    with pytest.raises(FileError, match="line 1, column 1"):
+        read(text, rows=2)
 
 
 def test_b_of_the_wrong_length(read):

@@ -93,10 +93,12 @@ class _Table:
             return False
         if request.index_column is not None:
             return request.index_column
-        if all(cells) and not any(map(self._is_number, cells)):
-            return True
         heading = self._heading[0].strip().lower() if len(self._heading) == self._width else None
         if heading == "" or (heading in _INDEX_HEADINGS and _counts(cells)):
+            return True
+        # A cell that starts like a number may be a misspelt one, so a label starts with a letter.
+        if all(cell[:1].isalpha() and not self._is_number(cell) for cell in cells):
+            request.notes.append("took the first column as row labels")
             return True
         if len(cells) == 1 or not _counts(cells):
             return False
