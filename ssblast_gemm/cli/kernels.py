@@ -110,7 +110,7 @@ def _spelled(shape: Shape) -> str:
 def _prebuild(_: argparse.Namespace) -> int:
     gpu = _require_gpu()
     prebuild(progress=sys.stderr.isatty())
-    print(f"the kernels for {gpu.name} are in {cache_folder()}")
+    print(f"the GEMM kernels for {gpu.name} are in {cache_folder()}")
     return 0
 
 
