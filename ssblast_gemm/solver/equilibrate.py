@@ -19,6 +19,7 @@ from ssblast_gemm.solver.validate import check_finite
 _MODERATE = 300
 #: Columns whose maxima are within this factor of each other are left as they are.
 _EVEN_COLUMNS = 16
+_FEW_TERMS = 32
 #: Stands for the exponent of zero.
 _NO_EXPONENT = -10_000
 
@@ -110,11 +111,14 @@ def _profile(scaled: Scaled, survey: Survey) -> Profile:
     diagonal = (sizes if scaled.columns is None else sizes * scaled.columns).numpy(force=True)
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         coupling = float((survey.off_diagonal_norms / diagonal).max())
+    # (1-norm / 2-norm)² counts the entries that matter.
+    is_short = survey.row_sums - diagonal <= _FEW_TERMS**0.5 * survey.off_diagonal_norms
     return Profile(
         coupling=min(coupling, 1e100) if diagonal.all() else math.inf,
         diagonal_leads=bool((diagonal > survey.off_diagonal_maxima).all()),
         largest=float(survey.column_maxima.max()) or 1.0,
         largest_off_diagonal=float(survey.off_diagonal_maxima.max()) or 1.0,
+        is_sparse=bool(is_short.mean() > 0.5),
     )
 
 

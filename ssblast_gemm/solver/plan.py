@@ -31,6 +31,8 @@ class Profile(NamedTuple):
     diagonal_leads: bool
     largest: float = 1.0
     largest_off_diagonal: float = 1.0
+    #: Whether a few entries make up most rows.
+    is_sparse: bool = False
 
 
 class Patience(NamedTuple):

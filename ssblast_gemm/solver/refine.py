@@ -143,7 +143,7 @@ class _Refinement:
             if tol is None:
                 second = np.minimum(needed, _COMPONENTWISE_GOAL / self._componentwise[active])
                 needed = np.where(is_probe, needed, second)
-        return np.clip(needed / 8, 1e-10, 0.1)
+        return np.clip(needed / 8, 1e-10, 1e-4 if self._system.has_extended_residual else 0.1)
 
     def _hopeless(
         self, cycle: Cycle, targets: np.ndarray, is_open: np.ndarray, patience: Patience
@@ -183,9 +183,13 @@ class _Refinement:
         componentwise, old_componentwise = errors.componentwise, self._componentwise[active]
         meets, met = error <= goal, old_error <= goal
 
-        accepted = np.where(met, meets & (componentwise <= old_componentwise), error < old_error)
-        polishes = (componentwise > _COMPONENTWISE_GOAL) & ~is_probe & (self._request.tol is None)
-        polishes &= ~met | (componentwise <= old_componentwise / 2)
+        is_no_worse = componentwise <= np.maximum(old_componentwise, _COMPONENTWISE_GOAL)
+        accepted = np.where(met, meets & is_no_worse, error < old_error)
+        polishes = (componentwise > _COMPONENTWISE_GOAL) & (componentwise <= old_componentwise / 2)
+        # An extended residual has more to give than the backward error shows, so it is used once.
+        floor = 0 if self._system.has_extended_residual else _COMPONENTWISE_GOAL
+        polishes |= ~met & (componentwise > floor)
+        polishes &= ~is_probe & (self._request.tol is None)
         goes_on = accepted & np.where(meets, polishes, error <= old_error / 2)
         if self._request.patience is None:
             goes_on &= ~is_probe

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ssblast_gemm.solver.equilibrate import Equilibrated, largest_exponents, times_power_of_two
+from ssblast_gemm.solver.extended import extended_residual
 from ssblast_gemm.solver.passes import Passes
 
 
@@ -29,7 +30,7 @@ class System:
 
     def __init__(self, matrix: Equilibrated, passes: Passes, transposed: bool) -> None:
         self.transposed, self._scaled, self._passes = transposed, matrix.scaled, passes
-        self.n = len(matrix.row_sums)
+        self.n, self.has_extended_residual = len(matrix.row_sums), matrix.profile.is_sparse
         rows, columns = matrix.row_exponents, matrix.column_exponents
         if transposed:
             rows, columns = columns, rows
@@ -70,8 +71,11 @@ class System:
         self, y: torch.Tensor, b: torch.Tensor, correction: torch.Tensor
     ) -> tuple[torch.Tensor, Errors]:
         """The residual, recomputed from A, and the errors of y."""
-        product, magnitudes = self._passes.multiply_accurately(self._scaled, y, self.transposed)
-        residual = b - product
+        if self.has_extended_residual:
+            residual, magnitudes = extended_residual(self._scaled, y, b, self.transposed)
+        else:
+            product, magnitudes = self._passes.multiply_accurately(self._scaled, y, self.transposed)
+            residual = b - product
         sizes = torch.stack([residual, y, correction]).abs()
         relative = sizes[0] / magnitudes.add_(b.abs()).clamp_(min=2.0**-1022)
         found = torch.cat(

@@ -7,6 +7,7 @@ import torch
 from benchmarks.families import make
 from ssblast_gemm.detect import nvrtc_version
 from ssblast_gemm.runtime import compile_all
+from ssblast_gemm.solver.extended import extended_residual
 from ssblast_gemm.solver.gpu import sources
 from ssblast_gemm.solver.gpu.passes import GpuPasses
 from ssblast_gemm.solver.passes import Passes, Scaled
@@ -70,3 +71,20 @@ def test_every_kernel_compiles(arch):
         everything = [s for s in everything if not s.name.endswith(unused)]
     cubins = compile_all(everything, arch)
     assert all(cubin.startswith(b"\x7fELF") for cubin in cubins), nvrtc_version()
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("family", ["gaussian", "complex"])
+def test_the_extended_residual_sees_the_rounding_of_b(device, family, transposed):
+    scaled = scaled_window(20, family, device)
+    dense = scaled.rows[:, None] * scaled.matrix * scaled.columns
+    dense = dense.T if transposed else dense
+    x = make(family, 20, device, seed=1)[:1]
+    b = x @ dense.T
+    residual, magnitudes = extended_residual(scaled, x, b, transposed)
+    for i, row in enumerate(dense.tolist()):
+        exact = Fraction(b[0, i].item().real) - sum(
+            Fraction(a.real) * Fraction(v.real) - Fraction(a.imag) * Fraction(v.imag)
+            for a, v in zip(row, x[0].tolist(), strict=True)
+        )
+        assert abs(residual[0, i].item().real - exact) <= 2.0**-68 * float(magnitudes[0, i])
