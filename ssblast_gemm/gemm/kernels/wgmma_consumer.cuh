@@ -31,7 +31,7 @@ class WgmmaConsumer {
     WgmmaScheduler<Config> scheduler(params_.problem, params_.schedule);
     const int steps = scheduler.end_step - scheduler.first_step;
     for (Tile tile; scheduler.next(tile);) {
-      Accumulator sums[kSlabs][kSums];
+      Accumulator sums[kSlabs][kSums] = {};
       if constexpr (kPromotes) {
         multiply_and_promote(sums, steps);
       } else {
@@ -80,12 +80,14 @@ class WgmmaConsumer {
 
   __device__ __forceinline__ void multiply(Accumulator (&sums)[kSlabs][kSums], int steps) {
     int previous_stage = 0;
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) pin(sums[slab]);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring_.advance()) {
       ptx::wait_for_phase(&shared_.full[ring_.stage], ring_.phase);
       ptx::wgmma_fence();
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) issue(sums[slab], slab, 0, 0, step > 0);
+      for (int slab = 0; slab < kSlabs; ++slab) issue(sums[slab], slab, 0, 0, true);
       ptx::wgmma_commit();
       // One stage stays in flight, so the tensor cores never wait for this thread.
       ptx::wgmma_wait<1>();
@@ -101,8 +103,6 @@ class WgmmaConsumer {
 
   // While one warpgroup promotes, the tensor cores work for another.
   __device__ __forceinline__ void multiply_and_promote(float (&sums)[kSlabs][kSums], int steps) {
-#pragma unroll
-    for (int i = 0; i < kSlabs * kSums; ++i) sums[i / kSums][i % kSums] = 0.0f;
     float partial[kSums];
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring_.advance()) {
