@@ -57,7 +57,6 @@ class Params(ctypes.Structure):
         ("problem", _Problem),
         ("schedule", _Schedule),
         ("overlap", c_int),
-        ("prefetch", c_int),
         ("partial_sums", c_uint64),
         # The tensor maps align the C++ struct, and so round its size, to 64 bytes.
         ("_padding", ctypes.c_ubyte * 40),

@@ -20,8 +20,6 @@ from ssblast_gemm.gemm.tensor_map import encode_tensor_map
 from ssblast_gemm.runtime import Launch, load_kernel
 from ssblast_gemm.runtime.launch import DeviceContext
 
-PREFETCH = True
-
 
 class PreparedGemm(NamedTuple):
     name: str
@@ -72,7 +70,6 @@ def _launch(
     kernel = load_kernel(plan.source, device)
     params = _params(plan, a, b, c, alpha, beta)
     params.overlap = overlap
-    params.prefetch = PREFETCH and beta != 0
     if maps := plan.tensor_maps(a, b, c):
         raw = memoryview(params).cast("B")
         with DeviceContext(device):

@@ -57,7 +57,6 @@ struct Params {
   Schedule schedule;
   // Nonzero to run beside the previous kernel, which must not touch this one's data.
   int overlap;
-  int prefetch;
   // For split-K without clusters: `splits` packed m x n matrices of partial sums.
   void* partial_sums;
 };

@@ -45,14 +45,15 @@ __device__ __forceinline__ void wgmma_gemm(const Params& params) {
     ptx::initialize_barrier(&shared.empty[lane], Stages::kConsumerWarps * sharers);
     ptx::fence_barrier_initialization();
   }
+  __syncwarp();
   if (sharers > 1) {
     ptx::cluster_sync();
   } else {
     __syncthreads();
   }
-  // Up to here the kernel may run while the previous one finishes; from here the next one may
-  // start.
-  if (!params.overlap) {
+  // Up to here the kernel may run while the previous one finishes, and from here the next one may
+  // start. The first warp has more to prepare, and waits in load_operands.
+  if (!params.overlap && warp != 0) {
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
   }

@@ -42,8 +42,12 @@ __device__ __forceinline__ void load_operands(const Params& params, WgmmaStages<
   const SharedSlice a(Config::kTileM, cluster_n, scheduler.rank_n, scheduler.rank_m, cluster_m);
   const SharedSlice b(Config::kTileN, cluster_m, scheduler.rank_m, scheduler.rank_n * cluster_m, 1);
 
+  Tile tile;
+  scheduler.next(tile);  // No launch has more CTAs than tiles.
+  if (!params.overlap) ptx::wait_for_previous_kernel();
+
   RingPosition<Config::kStages> ring;
-  for (Tile tile; scheduler.next(tile);) {
+  do {
 #pragma unroll 1
     for (int step = scheduler.first_step; step < scheduler.end_step; ++step, ring.advance()) {
       auto& stage = shared.stages[ring.stage];
@@ -57,14 +61,14 @@ __device__ __forceinline__ void load_operands(const Params& params, WgmmaStages<
       }
       // The tile of C that will be added to comes into L2 during the last steps, 16 rows a step.
       const int row = 16 * (scheduler.end_step - 1 - step);
-      if (Config::kBoxes > 0 && params.prefetch && row < Config::kTileM) {
+      if (Config::kBoxes > 0 && params.problem.beta != 0 && row < Config::kTileM) {
 #pragma unroll 1
         for (int column = 0; column < Config::kTileN; column += 128 / bytes_of(Config::kOut)) {
           ptx::tma_prefetch(params.c_map, tile.column + column, tile.row + row);
         }
       }
     }
-  }
+  } while (scheduler.next(tile));
 }
 
 __device__ const float kUnitScale = 1.0f;
@@ -100,6 +104,9 @@ __device__ __forceinline__ void load_scales(const Params& params, WgmmaStages<Co
       source += scale.block_stride;
     }
   }
+  // The warp must outlive its copies.
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
 }
 
 }  // namespace gemm

@@ -61,3 +61,6 @@ def test_builds_cleanly(arch, source):
     _, log = build_cubin(source, arch, "--ptxas-options=-v")
     assert re.findall(r"(\d+) bytes spill stores", log) == ["0"]
     assert not re.search("warning|Performance Loss", log), log
+    if "wgmma" in source.name and "_w4x" not in source.name:
+        # setmaxnreg would wait forever for registers that the launch did not reserve.
+        assert f"Used {128 if '_w12x' in source.name else 168} registers" in log
