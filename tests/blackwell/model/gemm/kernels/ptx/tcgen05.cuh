@@ -170,6 +170,8 @@ __device__ void commit(unsigned long long* barrier) {
 __device__ inline void load(unsigned (&d)[16], unsigned address) {
   model::Cta& cta = model::this_cta();
   const int quarter = model::warp() % 4, column = address & 0xFFFF;
+  // Slower than the model's issuing, so that an mma that does not wait for this load overtakes it.
+  __nanosleep(1'000'000);
   MODEL_REQUIRE(__shfl_sync(~0u, address, 0) == address, "a warp loads from several addresses");
   MODEL_REQUIRE(address >> 16 == 32 * quarter, "a warp loads from another quarter's lanes");
   model::require_allocated(cta, column, 16);
