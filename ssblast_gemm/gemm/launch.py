@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from ssblast_gemm.gemm import tuning
@@ -15,6 +17,8 @@ from ssblast_gemm.gemm.targets import forced_family
 #: Room for all the products of a few large solves; each takes about 2 KB.
 _MAX_PREPARED = 16384
 _prepared: dict[tuple[object, ...], PreparedGemm] = {}
+#: Everything that holds on to prepared launches.
+LAUNCH_CACHES: list[dict[Any, Any]] = [_prepared]
 
 
 def launch_gemm(
@@ -92,6 +96,12 @@ def launch_gemm(
     return prepared.name
 
 
+def settled_launch(device: int, *product: object) -> PreparedGemm | None:
+    """What ``launch_gemm(device, stream, *product, tune=True)`` will run from now on, if known."""
+    return _prepared.get((device, *product, True, False, 0, False, forced_family()))
+
+
 def forget_launches() -> None:
     """Makes later calls choose their kernels afresh."""
-    _prepared.clear()
+    for cache in LAUNCH_CACHES:
+        cache.clear()

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ssblast_gemm.gemm.dispatch import Steps
+from ssblast_gemm.gemm.launch import LAUNCH_CACHES, settled_launch
 from ssblast_gemm.gemm.targets import forced_family
+from ssblast_gemm.runtime import current_stream
 
 Signature = tuple[Any, ...]
 
@@ -20,16 +23,18 @@ _OPTION_TYPES = frozenset({int, float, str, torch.dtype, type(None)})
 
 
 class _Call(NamedTuple):
-    m: int
-    n: int
+    shape: tuple[int, int]
+    strides: tuple[int, int]
     out_dtype: torch.dtype
     device: torch.device
+    device_index: int
     workspace_bytes: int
     #: By the addresses of the output and the workspace.
-    steps: dict[tuple[int, int], Steps]
+    launches: dict[tuple[int, int], tuple[Callable[[int], None], ...]]
 
 
 _calls: dict[Signature, _Call] = {}
+LAUNCH_CACHES.append(_calls)
 
 
 def signature_of(arrays: tuple[Any, ...], options: tuple[Any, ...]) -> Signature | None:
@@ -52,29 +57,36 @@ def repeat(signature: Signature, out: Tensor | None) -> Tensor | None:
     call = _calls.get(signature)
     if call is None:
         return None
-    m, n, out_dtype, device, workspace_bytes, known_steps = call
+    shape, strides, out_dtype, device, device_index, workspace_bytes, known = call
     if out is None:
-        out = torch.empty(m, n, dtype=out_dtype, device=device)
+        # The quickest of torch's ways to allocate.
+        out = torch.empty_strided(shape, strides, dtype=out_dtype, device=device)
     else:
         torch.autograd.graph.increment_version(out)
     workspace_address = 0
     if workspace_bytes:
-        workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
+        workspace = torch.empty_strided((workspace_bytes,), (1,), dtype=torch.uint8, device=device)
         workspace_address = workspace.data_ptr()
-    steps = known_steps.get((out.data_ptr(), workspace_address))
-    if steps is None:
+    launches = known.get((out.data_ptr(), workspace_address))
+    if launches is None:
         return None
-    steps.queue(True)
+    stream = current_stream(device_index)
+    for launch in launches:
+        launch(stream)
     return out
 
 
 def remember(signature: Signature, steps: Steps, out: Tensor, workspace: Tensor | None) -> None:
     """`steps` may refer to no memory but that of the signature's arrays and of these two."""
+    product = settled_launch(steps.device, *steps.arguments)
+    if product is None:
+        return
     if len(_calls) >= _MAX_CALLS:
         _calls.clear()
     address, size = (0, 0) if workspace is None else (workspace.data_ptr(), workspace.numel())
     m, n = out.shape
-    call = _calls.setdefault(signature, _Call(m, n, out.dtype, out.device, size, {}))
-    if len(call.steps) >= _MAX_PLACEMENTS:
-        call.steps.clear()
-    call.steps[out.data_ptr(), address] = steps
+    fresh = _Call((m, n), (n, 1), out.dtype, out.device, steps.device, size, {})
+    launches = _calls.setdefault(signature, fresh).launches
+    if len(launches) >= _MAX_PLACEMENTS:
+        launches.clear()
+    launches[out.data_ptr(), address] = (*steps.conversions, product.launch)

@@ -3,9 +3,19 @@
 import pytest
 import torch
 
-from ssblast_gemm.gemm import DTYPES, conversion, dequantize, dispatch, pack, quantize, unpack
+from ssblast_gemm.gemm import (
+    DTYPES,
+    conversion,
+    dequantize,
+    dispatch,
+    pack,
+    quantize,
+    recent,
+    unpack,
+)
 from ssblast_gemm.gemm.conversion import DecodeJob, Rows
 from ssblast_gemm.gemm.formats import TYPE_NAMES
+from ssblast_gemm.gemm.launch import forget_launches
 from ssblast_gemm.gemm.precompile import sources_to_prebuild
 from ssblast_gemm.gemm.samples import random_problem
 from ssblast_gemm.gemm.targets import arch_target
@@ -104,6 +114,20 @@ def test_operands_are_widened_or_aligned_on_their_way_to_the_kernel(name, arch, 
     assert sample.error_ratio(out, **options) == 0
     assert f"_{widened_to or name}_" in kernel
     assert (f"decode_{name}_to_{widened_to}" in gpu.launched) == bool(widened_to)
+
+
+def test_a_remembered_call_runs_again_until_launches_are_forgotten():
+    a, out = torch.ones(40, 64, dtype=torch.float16), torch.empty(40, 40)
+    signature = recent.signature_of((a, a, out), ())
+    with emulated_gpu("sm_90a") as gpu:
+        assert recent.repeat(signature, out) is None
+        steps, workspace = dispatch.plan_steps(check_product(a, a, out=out), out, 0)
+        steps.queue(tune=True)
+        recent.remember(signature, steps, out, workspace)
+        a *= 2
+        assert recent.repeat(signature, out) is out and (out == 256).all()
+        forget_launches()
+        assert recent.repeat(signature, out) is None and len(gpu.launched) == 2
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120"])
