@@ -57,6 +57,8 @@ ROUNDOFF = {
 }
 
 _HOST_LINK = 25e9
+#: What launches and read-backs add to any solve on a GPU.
+_GPU_CALL_SECONDS = 3e-3
 
 
 @functools.cache
@@ -82,7 +84,7 @@ def update_rate(device: DeviceInfo, precision: str) -> float:
 
 def panel_column_seconds(device: DeviceInfo, rows: float) -> float:
     """The pivoting panel's time for one column."""
-    return (0.75e-6 if device.capability[0] in (9, 10) else 2.5e-6) + rows * 25e-12
+    return (0.8e-6 if device.capability[0] in (9, 10) else 2.5e-6) + rows * 60e-12
 
 
 def factor_seconds(device: DeviceInfo, problem: Problem, precision: str, pivots: bool) -> float:
@@ -100,7 +102,7 @@ def step_seconds(device: DeviceInfo, problem: Problem) -> float:
     rate, parts = rates(device), 1 + problem.is_complex
     elements, columns = problem.n**2 * parts, problem.columns + 1
     arithmetic = 2 * elements * parts * columns * (1 / rate.fp64 + 2 / rate.fp32)
-    return max(12 * elements / rate.bandwidth, arithmetic) + 0.25e-3
+    return max(12 * elements / rate.bandwidth, arithmetic) + (0.5e-3 if device.is_gpu else 0.25e-3)
 
 
 def expected_steps(precision: str, coupling: float) -> float:
@@ -125,4 +127,4 @@ def solve_seconds(
 
 def transfer_seconds(problem: Problem) -> float:
     elements = problem.n * (problem.n + 2 * problem.columns) * (1 + problem.is_complex)
-    return 8 * elements / _HOST_LINK + 0.3e-3
+    return 8 * elements / _HOST_LINK + _GPU_CALL_SECONDS

@@ -52,12 +52,12 @@ class Dispatcher:
             warn_once(f"solving without the tensor-core kernels: {info.kernel_problem}")
         self._backend = Backend(matrix, info, is_blocked)
         passes = self._backend.passes
-        row_maxima, self._checksum = passes.scan(matrix, watches_matrix)
+        self._checksum = passes.scan(matrix, checksum=True)[1] if watches_matrix else None
         work = self._backend.reserve_work() if narrows else None
         if problem.is_positive:
-            self._scaled = equilibrate_positive(matrix, row_maxima, passes, work, input_roundoff)
+            self._scaled = equilibrate_positive(matrix, passes, work, input_roundoff)
         else:
-            self._scaled = equilibrate(matrix, row_maxima, passes, work)
+            self._scaled = equilibrate(matrix, passes, work)
         plan = make_plan(info, problem, self._scaled.profile, precision)
         self._rungs, self._reason = list(plan.rungs), plan.reason
         self._systems: dict[bool, System] = {}

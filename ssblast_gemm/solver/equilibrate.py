@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NoReturn
 
 import numpy as np
 import torch
 from numpy.linalg import LinAlgError
 
-from ssblast_gemm.solver.passes import Passes, Scaled, Survey, parts, row_chunks
+from ssblast_gemm.solver.passes import Passes, Scaled, Survey, row_chunks
 from ssblast_gemm.solver.placement import memory_for
 from ssblast_gemm.solver.plan import Profile
 from ssblast_gemm.solver.validate import check_finite
@@ -122,10 +123,9 @@ def _profile(scaled: Scaled, survey: Survey) -> Profile:
     )
 
 
-def equilibrate(
-    matrix: torch.Tensor, row_maxima: np.ndarray, passes: Passes, narrow: torch.Tensor | None
-) -> Equilibrated:
+def equilibrate(matrix: torch.Tensor, passes: Passes, narrow: torch.Tensor | None) -> Equilibrated:
     """Rows by their maxima; then, if the columns are uneven, both by their 1-norms."""
+    row_maxima, _ = passes.scan(matrix, checksum=False)
     check_finite("A", row_maxima.max())
     rows = _inverse_exponents(row_maxima)
     columns = np.zeros_like(rows)
@@ -149,29 +149,26 @@ def equilibrate(
 
 
 def equilibrate_positive(
-    matrix: torch.Tensor,
-    row_maxima: np.ndarray,
-    passes: Passes,
-    narrow: torch.Tensor | None,
-    input_roundoff: float,
+    matrix: torch.Tensor, passes: Passes, narrow: torch.Tensor | None, input_roundoff: float
 ) -> Equilibrated:
     """Both sides by the diagonal's inverse root, after checking that A may be definite."""
-    check_finite("A", row_maxima.max())
-    diagonal = parts(matrix.diagonal()[:, None])[:, 0].numpy(force=True)
-    if (diagonal <= 0).any() or row_maxima.max() > diagonal.max() * (1 + 8 * input_roundoff):
-        raise LinAlgError(
-            "A is not positive definite: its diagonal must be positive and hold its largest entry; "
-            'use assume_a="gen"'
-        )
+
+    def refuse(cause: str) -> NoReturn:
+        # A NaN or an Inf fails these checks too, so it is looked for only now.
+        check_finite("A", passes.scan(matrix, checksum=False)[0].max())
+        raise LinAlgError(f'A is not {cause}; use assume_a="gen"')
+
+    diagonal = matrix.diagonal().real.numpy(force=True)
+    if not ((diagonal > 0) & (diagonal < np.inf)).all():
+        refuse("positive definite: its diagonal is not positive")
     asymmetry = passes.asymmetry(matrix, torch.from_numpy(diagonal**-0.5).to(matrix.device))
     if not asymmetry <= max(16 * input_roundoff, max(len(matrix), 256) * 2.0**-51):
-        raise LinAlgError(
-            f"A is not Hermitian: mirrored entries differ by {asymmetry:.1e} of the diagonal; "
-            'use assume_a="gen", or pass (A + A.conj().T) / 2'
-        )
+        refuse(f"Hermitian: mirrored entries differ by {asymmetry:.1e} of the diagonal")
     exponents = own = _inverse_exponents(diagonal) // 2
     if np.abs(exponents).max() > _MODERATE // 2:
         matrix, own = _copy_at_scale(matrix, exponents, exponents), np.zeros_like(exponents)
     scaled = _scaled(matrix, own, own)
     survey = passes.survey(scaled, narrow)
+    if not survey.row_sums.max() < 2 * len(matrix):  # the scaled diagonal is below 1
+        refuse("positive definite: entries off its diagonal are too large")
     return Equilibrated(scaled, exponents, exponents, survey.row_sums, _profile(scaled, survey))

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Protocol
 
 import torch
 from numpy.linalg import LinAlgError
 
+from ssblast_gemm.solver.validate import wide_dtype
+
 #: Pivots this many times A's largest entry leave float64 factors with half of their digits.
 _LARGEST_GROWTH = 2.0**26
+_WIDENED_ROWS = 1024
 
 
 class Breakdown(Exception):
@@ -25,6 +29,24 @@ def check_pivots(pivots: torch.Tensor, positive: bool) -> None:
     smallest, largest = torch.stack(sizes.aminmax()).tolist()
     if not 0 < smallest <= largest < torch.inf:
         raise Breakdown(f"a pivot is {'not positive' if positive else 'zero'}, or overflowed")
+
+
+def substitute(triangle: torch.Tensor, b: torch.Tensor, upper: bool, unit: bool) -> torch.Tensor:
+    """A triangular solve in b's type. A narrower triangle is widened a block of rows at a time."""
+    n, x = len(triangle), torch.empty_like(b)
+    step = n if triangle.dtype == b.dtype else _WIDENED_ROWS
+    for start in range(0, n, step)[:: -1 if upper else 1]:
+        own = slice(start, start + step)
+        known = slice(own.stop, n) if upper else slice(start)
+        rest = b[own] - triangle[own, known].to(b.dtype) @ x[known]
+        corner = triangle[own, own].to(b.dtype)
+        x[own] = torch.linalg.solve_triangular(corner, rest, upper=upper, unitriangular=unit)
+    return x
+
+
+def _solving_dtype(factors: torch.Tensor) -> torch.dtype:
+    """On a GPU, torch's float32 solves would obey its process-wide TF32 switch."""
+    return wide_dtype(factors) if factors.is_cuda else factors.dtype
 
 
 class _AdjointSolver:
@@ -49,14 +71,14 @@ def _info_like(matrix: torch.Tensor) -> torch.Tensor:
 
 
 def _is_wide(matrix: torch.Tensor) -> bool:
-    return matrix.dtype in (torch.float64, torch.complex128)
+    return matrix.dtype == wide_dtype(matrix)
 
 
 class LibraryLu(_AdjointSolver):
     """Factors a column-major matrix in place. Only in float64 may it call the matrix singular."""
 
     def __init__(self, matrix: torch.Tensor, largest: float) -> None:
-        self.lu, self._dtype = matrix, matrix.dtype
+        self.lu, self._dtype = matrix, _solving_dtype(matrix)
         self.pivots = torch.empty(len(matrix), dtype=torch.int32, device=matrix.device)
         info = torch.linalg.lu_factor_ex(matrix, out=(matrix, self.pivots, _info_like(matrix)))[2]
         zero, top = torch.stack([info, matrix.diagonal().abs().amax()]).tolist()
@@ -68,14 +90,27 @@ class LibraryLu(_AdjointSolver):
             raise Breakdown(f"the pivots grew {top / largest:.0e} times")
 
     def _solve(self, columns: torch.Tensor, adjoint: bool) -> torch.Tensor:
-        return torch.linalg.lu_solve(self.lu, self.pivots, columns, adjoint=adjoint)
+        if self.lu.dtype == columns.dtype:
+            return torch.linalg.lu_solve(self.lu, self.pivots, columns, adjoint=adjoint)
+        if adjoint:
+            half = substitute(self.lu.mH, columns, upper=False, unit=False)
+            return substitute(self.lu.mH, half, upper=True, unit=True)[self._order.argsort()]
+        half = substitute(self.lu, columns[self._order], upper=False, unit=True)
+        return substitute(self.lu, half, upper=True, unit=False)
+
+    @functools.cached_property
+    def _order(self) -> torch.Tensor:
+        order = list(range(len(self.lu)))
+        for row, pivot in enumerate(self.pivots.tolist()):
+            order[row], order[pivot - 1] = order[pivot - 1], order[row]
+        return torch.tensor(order, device=self.lu.device)
 
 
 class LibraryCholesky(_AdjointSolver):
     """Factors a column-major matrix in place. Only in float64 may it call the matrix indefinite."""
 
     def __init__(self, matrix: torch.Tensor) -> None:
-        self._lower, self._dtype = matrix, matrix.dtype
+        self._lower, self._dtype = matrix, _solving_dtype(matrix)
         order = int(torch.linalg.cholesky_ex(matrix, out=(matrix, _info_like(matrix)))[1])
         if order and _is_wide(matrix):
             raise LinAlgError(
@@ -86,8 +121,8 @@ class LibraryCholesky(_AdjointSolver):
             raise Breakdown("a pivot is not positive")
 
     def _solve(self, columns: torch.Tensor, adjoint: bool) -> torch.Tensor:
-        half = torch.linalg.solve_triangular(self._lower, columns, upper=False)
-        return torch.linalg.solve_triangular(self._lower.mH, half, upper=True)
+        half = substitute(self._lower, columns, upper=False, unit=False)
+        return substitute(self._lower.mH, half, upper=True, unit=False)
 
 
 class LibraryQr(_AdjointSolver):

@@ -66,7 +66,7 @@ def factor(operations: Operations, method: Method) -> None:
             operations.update(rows, columns, inner, beside_panel)
 
     # Look-ahead: the columns `late` still lack the update by `previous`, and get it a slice at a
-    # time while the next block's panels, which need few SMs, search for pivots.
+    # time while the next block's panels, which need few SMs, are factored.
     previous, late, width = range(0), range(0), 0
     for start in range(0, size, block):
         end = min(start + block, size)
@@ -81,19 +81,23 @@ def factor(operations: Operations, method: Method) -> None:
                 update(own, late, previous)
             else:
                 operations.factor_diagonal(j)
-            if not is_cholesky:
+            if is_cholesky:
+                update(range(late.start, size), late[:width], previous, beside_panel=True)
+                late = late[width:]
+            else:
                 update(own, range(own.stop, size), done, beside_panel=method is Method.UNPIVOTED)
             operations.finish_border(j)
 
         previous, rest = range(start, end), range(end, size)
-        if is_cholesky:
-            for first in rest[::block]:
-                update(range(first, size), range(first, min(first + block, size)), previous)
+        if rest and method is not Method.UNPIVOTED:
+            width = block if is_cholesky else operations.look_ahead_columns(len(rest))
+            late = range(max(end + block, size - width * (block // panel)), size)
+        now = rest[: len(rest) - len(late)]
+        if is_cholesky:  # only the lower triangle, in slabs
+            for first in range(0, len(now), block):
+                update(rest[first:], now[first : first + block], previous)
         else:
-            if method is Method.PIVOTED and rest:
-                width = operations.look_ahead_columns(len(rest))
-                late = range(max(end + block, size - width * (block // panel)), size)
-            update(rest, rest[: len(rest) - len(late)], previous)
+            update(rest, now, previous)
         # Most failures show at once, and a look at the end catches the others.
         if not rest or (start == 0 and method is not Method.PIVOTED and len(rest) > 4 * block):
             if method is Method.UNPIVOTED and operations.multiplier_was_too_large():

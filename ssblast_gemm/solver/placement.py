@@ -20,8 +20,8 @@ _CPU = torch.device("cpu")
 _SMALLEST_FOR_GPU = 256
 #: From this order, a column-major A is used as the transpose of a row-major one instead of copied.
 _SMALLEST_LEFT_TRANSPOSED = 2048
-#: Asking the driver for free memory takes longer than filling this many bytes.
-_SMALLEST_CHECKED = 64 << 20
+#: Asking the driver for free memory would slow smaller solves; their allocation is the check.
+_SMALLEST_CHECKED = 2 << 30
 
 
 def describe(device: torch.device) -> DeviceInfo:

@@ -64,7 +64,7 @@ def _seconds(device: DeviceInfo, problem: Problem, profile: Profile, precision: 
 
 
 def _candidates(device: DeviceInfo) -> tuple[str, ...]:
-    """Most accurate first, which settles ties."""
+    """Most accurate first."""
     if device.kernel_problem:
         return ("fp32",)
     narrow = ("mxfp8", "nvfp4") if costs.has_block_scaling(device) else ("fp8",)
@@ -112,7 +112,9 @@ def make_plan(device: DeviceInfo, problem: Problem, profile: Profile, precision:
     paying = _paying(device, problem, profile)
     first = precision
     if precision == "auto":
-        first = min(paying, key=paying.__getitem__, default="fp64")
+        # The signal can mislead, so a near tie goes to the more accurate precision.
+        near_best = (name for name in paying if paying[name] <= 1.03 * min(paying.values()))
+        first = next(near_best, "fp64")
 
     def rung(name: str) -> Rung:
         methods = _methods(problem, profile, name)

@@ -16,12 +16,13 @@ def outer_scales(precision: str, profile: Profile, is_cholesky: bool) -> tuple[f
 
     fp16 gets room for U to grow 2048 times, which leaves even the low term of fp16x2 a spacing
     below float32's at A's largest entry. nvfp4's scales span less, so they follow the off-diagonal
-    entries, with room for 64 times. What overflows becomes Inf or NaN, and ends the attempt.
+    entries, with less room where the diagonal leads. An overflow gives Inf or NaN, which ends the
+    attempt.
     """
     if precision in ("fp16", "fp16x2"):
         lower, upper = 2.0**10, 32 / profile.largest
     elif precision == "nvfp4":
-        upper = 2688 / 64 / profile.largest_off_diagonal
+        upper = 2688 / (64 if profile.diagonal_leads else 2048) / profile.largest_off_diagonal
         lower = 2688 / 16 / min(1.0, 4 * profile.coupling or 1.0)
     else:
         return 1.0, 1.0

@@ -24,7 +24,7 @@ def factored(a, precision, method, *, kernels, prepare=lambda operations: None):
 
     ``a`` is scaled to a largest entry near 1 already. ``prepare`` may tamper with the operations.
     """
-    profile = equilibrate(a, Passes().scan(a, False)[0], Passes(), None).profile
+    profile = equilibrate(a, Passes(), None).profile
     off_diagonal = float((a - a.diagonal().diag()).abs().max()) or 1.0
     profile = profile._replace(largest=float(a.abs().max()), largest_off_diagonal=off_diagonal)
     if kernels:

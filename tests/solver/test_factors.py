@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from benchmarks.families import make
-from ssblast_gemm.solver.factors import Breakdown, LibraryLu
+from ssblast_gemm.solver import factors as factors_module
+from ssblast_gemm.solver.factors import Breakdown, LibraryCholesky, LibraryLu
 from ssblast_gemm.solver.plan import BLOCKED, Method
 from tests.emulator import emulated_gpu
 from tests.solver.factoring import factor_error, factored, triangles
@@ -132,3 +133,15 @@ def test_a_large_multiplier_ends_the_unpivoted_attempt(kernel_device, where):
     for kernels in (False, True):
         with pytest.raises(Breakdown, match="multiplier"):
             factored(a, "fp16x2", Method.UNPIVOTED, kernels=kernels)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("method", [Method.PIVOTED, Method.CHOLESKY])
+def test_float32_factors_solved_in_float64(monkeypatch, device, method, transposed):
+    monkeypatch.setattr(factors_module, "_solving_dtype", lambda _: torch.complex128)
+    monkeypatch.setattr(factors_module, "_WIDENED_ROWS", 64)
+    a = matrix_for(method, 150, True, device)
+    columns = a.to(torch.complex64).T.contiguous().T
+    factors = LibraryLu(columns, 1.0) if method is Method.PIVOTED else LibraryCholesky(columns)
+    x = make("complex", 150, device, seed=1)[:3]
+    assert (factors.solve(x @ (a if transposed else a.T), transposed) - x).abs().max() < 1e-3

@@ -169,7 +169,7 @@ def diagonal(is_complex: bool) -> KernelSource:
 def border(is_complex: bool, storage: str, lines: int) -> KernelSource:
     variant, arguments = f"_{storage}_{lines}", f", solver::{STORAGE[storage].packer}, {lines}"
     return _source(
-        "border", "finish_border", BorderParams, f"{THREADS}, 2", is_complex, variant, arguments
+        "border", "finish_border", BorderParams, f"{THREADS}, 3", is_complex, variant, arguments
     )
 
 
