@@ -1,6 +1,5 @@
 """Each solver behind one interface, and the timing that all of them get."""
 
-import dataclasses
 import statistics
 import time
 from collections.abc import Callable
@@ -33,6 +32,8 @@ class Contender(NamedTuple):
     """Returns x, and what the solver says about how it got there."""
     prepare: Callable = lambda: None
     """Untimed work before each run."""
+    explain: Callable = dict
+    """More to record, from an untimed call after the others."""
 
 
 def timed(run):
@@ -94,8 +95,7 @@ class Stopwatch:
             record["peak_bytes"] = torch.cuda.max_memory_allocated() - held
         times = [seconds for seconds, _ in calls]
         x, details = calls[times.index(statistics.median_low(times))][1]
-        if dataclasses.is_dataclass(details):
-            details = _from_report(details)
+        record |= contender.explain()
         return x, {"seconds": statistics.median(times), "samples": times, **record, **details}
 
     def _wants_more(self, times):
@@ -131,11 +131,15 @@ def _on_host(*tensors):
 @contextmanager
 def _ours(a, b, case, precision):
     # The default device for host input is part of what is measured, unless the CPU is asked for.
-    options = {"precision": precision, "assume_a": case.assume_a, "return_report": True}
+    options = {"precision": precision, "assume_a": case.assume_a}
     if case.device == "cpu":
         options["device"] = "cpu"
     operands = _on_host(a, b) if case.from_host else (a, b)
-    yield Contender(lambda: sg.solve(*operands, **options))
+    # A report costs a condition estimate, which the plain call and the peers do not make.
+    yield Contender(
+        lambda: (sg.solve(*operands, **options), {}),
+        explain=lambda: _from_report(sg.solve(*operands, **options, return_report=True)[1]),
+    )
 
 
 @contextmanager
