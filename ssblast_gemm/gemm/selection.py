@@ -18,6 +18,9 @@ _SWAP_ROWS = 256
 _BAND_ROWS = 2048
 #: A cluster of more than two CTAs must fit in one GPC, which leaves about this share of SMs usable.
 _CLUSTERED_SHARE = 0.91
+#: Packed rows that are not whole sectors of the L2 cache take this many times as long to load.
+_SECTOR_BYTES = 32
+_STRADDLING_LOADS = 2
 
 
 class Limits(NamedTuple):
@@ -62,13 +65,20 @@ def _spec(seconds: float, kernel: KernelDesc, swapped: bool, splits: int) -> Lau
 
 @functools.cache
 def _costed_kernels(
-    target: Target, family: Family, dtype: str, out: str, block_scaled: bool, tma: bool, core: bool
+    target: Target,
+    family: Family,
+    dtype: str,
+    out: str,
+    block_scaled: bool,
+    tma: bool,
+    core: bool,
+    straddles: bool,
 ) -> tuple[_Costed, ...]:
     desc = GemmDesc(dtype, 0, 0, 0, out, block_scaled, tma)
     usable = [k for k in kernels_for(target, family, dtype, block_scaled, core) if k.serves(desc)]
     if not usable:
         # The core kernels cannot write this C.
-        return _costed_kernels(target, family, dtype, out, block_scaled, tma, False)
+        return _costed_kernels(target, family, dtype, out, block_scaled, tma, False, straddles)
     # A tile that can be stored by TMA always is.
     staged = {(kernel.tile_m, kernel.tile_n) for kernel in usable if kernel.boxes}
     costed = []
@@ -76,9 +86,10 @@ def _costed_kernels(
         if kernel.boxes or (kernel.tile_m, kernel.tile_n) not in staged:
             rows = kernel.tile_m / kernel.cluster_n + kernel.tile_n / kernel.cluster_m
             load = rows * kernel.row_bytes * planes(dtype) / family.rates.load_bytes
+            load *= _STRADDLING_LOADS if straddles else 1
             multiply = family.step_cycles(kernel, dtype, block_scaled)
             # Even hidden loads cost power, and so clock speed.
-            step = max(multiply, load) + 0.1 * min(multiply, load)
+            step = max(multiply, load) + 0.07 * min(multiply, load)
             costed.append(_Costed(kernel, family.tile_k(kernel, dtype), step))
     return tuple(costed)
 
@@ -94,15 +105,16 @@ def _oriented_options(
     desc: GemmDesc, swapped: bool, family: Family, target: Target, limits: Limits
 ) -> Iterator[_Option]:
     dtype, m, n, k, out, block_scaled, tma, accumulates = desc
-    clock, memory_bytes, _, store_bytes, start_cycles, split_cycles = family.rates
+    clock, memory_bytes, _, store_bytes, start_cycles, split_cycles, cluster_cycles = family.rates
     sms = limits.sm_count(target)
     element_bytes = OUTPUT_BYTES[out] * (1 + accumulates)
     traffic = (m + n) * k * operand_bits(dtype) // 8 * planes(dtype) + m * n * element_bytes
     memory_cycles = traffic / (memory_bytes * target.sm_count)
+    straddles = k * operand_bits(dtype) // 8 % _SECTOR_BYTES != 0
     may_split = family.uses_clusters or limits.workspace
 
     for kernel, tile_k, step_cycles in _costed_kernels(
-        target, family, dtype, out, block_scaled, tma, limits.core
+        target, family, dtype, out, block_scaled, tma, limits.core, straddles
     ):
         _, tile_m, tile_n, _, _, _, _, boxes, cluster_m, cluster_n, max_splits, _ = kernel
         groups = -(-m // (tile_m * cluster_m)) * -(-n // (tile_n * cluster_n))
@@ -112,18 +124,22 @@ def _oriented_options(
         steps = -(-k // tile_k)
         # Stores by TMA partly overlap the next tile; stores from registers do not.
         store_cycles = min(tile_m, m) * min(tile_n, n) * element_bytes / store_bytes
-        tile_cycles = steps * step_cycles + store_cycles * (0.6 if boxes else 1.2) + 300
-        cycles = -(-groups // (sms // sharers)) * tile_cycles + 400 * (sharers - 1)
-        # Neither bound hides the other fully, which also ranks memory-bound kernels.
-        total = start_cycles + max(cycles, memory_cycles) + 0.1 * min(cycles, memory_cycles)
+        tile_cycles = steps * step_cycles + store_cycles * (0.6 if boxes else 2.2) + 550
+        cycles = -(-groups // (sms // sharers)) * tile_cycles
+        total = start_cycles + cluster_cycles * (sharers - 1) + _overlapped(cycles, memory_cycles)
         yield total / clock, kernel, swapped, 1
 
         if may_split and max_splits > 1 and 2 * groups <= sms and steps >= 4:
             for splits in _split_counts(min(max_splits, steps // 2), groups, sms, family):
-                cycles = -(-steps // splits) * step_cycles + store_cycles + split_cycles
+                cycles = -(-steps // splits) * step_cycles + store_cycles
                 cycles += tile_m * tile_n * 4 / store_bytes
-                total = start_cycles + max(cycles, memory_cycles) + 0.1 * min(cycles, memory_cycles)
+                total = start_cycles + split_cycles + _overlapped(cycles, memory_cycles)
                 yield total / clock, kernel, swapped, splits
+
+
+def _overlapped(first: float, second: float) -> float:
+    """The time for two kinds of work, of which the longer hides most of the shorter."""
+    return first + 0.24 * second if first > second else second + 0.24 * first
 
 
 def _split_counts(most: int, tiles: int, sms: int, family: Family) -> set[int]:

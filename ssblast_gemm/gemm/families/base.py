@@ -23,6 +23,8 @@ class Rates(NamedTuple):
     #: From the launch to the first product, and the extra for adding up a split K.
     start_cycles: float
     split_cycles: float
+    #: The extra for starting and ending a cluster that shares its loads.
+    cluster_cycles: float = 400.0
 
 
 def planes(dtype: str) -> int:

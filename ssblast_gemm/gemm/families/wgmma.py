@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ssblast_gemm.gemm.descriptors import GemmDesc, KernelDesc
-from ssblast_gemm.gemm.families.base import Family, Rates, output_map, planes, products
+from ssblast_gemm.gemm.families.base import Family, Rates, is_promoted, output_map, planes, products
 from ssblast_gemm.gemm.instantiate import Constants
 from ssblast_gemm.gemm.operands import FP8_TYPES, OPERAND_BYTES, Operand, Output
 from ssblast_gemm.gemm.params import A_MAP, B_MAP, C_MAP
@@ -65,13 +65,15 @@ class Wgmma(Family):
     prefix = "wgmma"
     function = "wgmma_gemm"
     shared_limit = 227 * 1024
+    # Fitted to timings on an H100.
     rates = Rates(
         clock_hz=1.7e9,
-        memory_bytes=12.5,
-        load_bytes=45.0,
+        memory_bytes=15.0,
+        load_bytes=47.0,
         store_bytes=24.0,
         start_cycles=4000.0,
-        split_cycles=1500.0,
+        split_cycles=4500.0,
+        cluster_cycles=2500.0,
     )
     uses_clusters = True
 
@@ -99,8 +101,8 @@ class Wgmma(Family):
         )
 
     def is_core(self, kernel: KernelDesc, dtype: str) -> bool:
-        tiles = ((128, 256), (128, 128), (64, 64))
-        return kernel.boxes > 0 and (kernel.tile_m, kernel.tile_n) in tiles
+        third = (64, 128) if dtype == "f16x2" else (192, 128) if dtype in FP8_TYPES else (128, 256)
+        return kernel.boxes > 0 and (kernel.tile_m, kernel.tile_n) in ((64, 64), (128, 128), third)
 
     def threads(self, kernel: KernelDesc) -> int:
         return 32 * kernel.warps_m + 128
@@ -117,11 +119,11 @@ class Wgmma(Family):
         slab_bytes = kernel.tile_m // 64 * kernel.row_bytes * products(dtype)
         # Every slab reads all of B from shared memory, so narrow tiles are bound by that.
         multiply = slab_bytes * max(kernel.tile_n / 64, (64 + kernel.tile_n) / 128)
-        if dtype in FP8_TYPES or dtype == "f16x2":
-            promote = kernel.tile_n * (1.2 if block_scaled else 0.6) + 100
-            # With one warpgroup, nothing hides the promotion.
-            multiply += promote if kernel.warps_m == 4 else 0.25 * promote
-        return multiply + 40
+        if is_promoted(dtype):
+            # The more warpgroups take turns, the better they hide each other's promotion.
+            exposed = {4: 0.5, 8: 0.3, 12: 0.08}[kernel.warps_m]
+            multiply += kernel.tile_m * kernel.tile_n / 128 * exposed * (3 if block_scaled else 1)
+        return multiply + 140
 
     def constants(self, kernel: KernelDesc) -> Constants:
         return {

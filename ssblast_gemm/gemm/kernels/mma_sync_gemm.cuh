@@ -108,11 +108,16 @@ class MmaSyncGemm {
       if constexpr (kAsync) ptx::wait_for_copies<kStages - 2>();
       // This step's stage is now complete, and every warp has left the one that is refilled next.
       __syncthreads();
-      start_loads(step + kStages - 1);
+      Stage& stage = stages_[reading.stage];
       if constexpr (kPromotes) {
-        multiply_and_promote(sums, stages_[reading.stage], first_element(tile), step);
+        start_loads(step + kStages - 1);
+        multiply_and_promote(sums, stage, first_element(tile), step);
       } else {
-        multiply_chunks<8>(sums, stages_[reading.stage], 0, 0);
+        // The tensor cores are idle after the barrier, so they get work before copies are issued.
+        constexpr int kFirst = kAsync ? 2 : 0;
+        multiply_chunks<kFirst>(sums, stage, 0, 0);
+        start_loads(step + kStages - 1);
+        multiply_chunks<8 - kFirst>(sums, stage, kFirst, kFirst);
       }
       finish_loads(step + kStages - 1);
     }

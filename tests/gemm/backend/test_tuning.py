@@ -9,7 +9,7 @@ import torch
 from ssblast_gemm.gemm import configs, gemm, tuning
 from ssblast_gemm.gemm.descriptors import GemmDesc
 from ssblast_gemm.gemm.selection import Limits, ranked, select
-from ssblast_gemm.gemm.targets import arch_target
+from ssblast_gemm.gemm.targets import arch_target, device_target
 from ssblast_gemm.gemm.trial import Trial
 
 TARGET = arch_target("sm_90a")
@@ -128,7 +128,7 @@ def test_graph_capture_never_tunes():
 @pytest.mark.gpu
 def test_a_candidate_that_is_fast_but_wrong_loses(monkeypatch):
     desc = GemmDesc("f16", 512, 512, 512)
-    favourite = tuning.candidates(desc, tuning.device_target(0), thorough=False)[0]
+    favourite = tuning.candidates(desc, device_target(0), thorough=False)[0]
     runner = Trial.runner
     monkeypatch.setattr(
         Trial,
