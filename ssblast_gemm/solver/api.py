@@ -26,12 +26,14 @@ _Result = TypeVar("_Result")
 
 def _not_compiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Like ``torch.compiler.disable``, without the second that importing the compiler takes."""
+    target = function
 
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        if "torch._dynamo" in sys.modules:
-            return torch.compiler.disable(function)(*args, **kwargs)
-        return function(*args, **kwargs)
+        nonlocal target
+        if target is function and "torch._dynamo" in sys.modules:
+            target = torch.compiler.disable(function)
+        return target(*args, **kwargs)
 
     return call
 
