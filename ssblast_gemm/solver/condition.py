@@ -31,7 +31,9 @@ class ConditionEstimate:
         self._system, self._factors, self._start = system, factors, probe_solution
 
     def _reciprocal(self, inverse_norm: torch.Tensor) -> float:
-        return float((1 / (inverse_norm * self._system.norm)).nan_to_num(0.0).clamp(max=1))
+        # Zero is what refinement leaves of a probe that overflowed.
+        condition = float(inverse_norm) * self._system.norm
+        return min(1 / condition, 1.0) if condition > 0 else 0.0
 
     @functools.cached_property
     def _from_probe(self) -> float:
