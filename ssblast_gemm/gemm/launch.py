@@ -21,9 +21,15 @@ _prepared: dict[tuple[object, ...], PreparedGemm] = {}
 LAUNCH_CACHES: list[dict[Any, Any]] = [_prepared]
 
 
-def launch_gemm(
+def launch_gemm(device: int, stream: int, *product: Any, **options: Any) -> str:
+    """Queues the product that ``find_gemm`` describes, and returns the kernel's name."""
+    prepared = find_gemm(device, *product, **options)
+    prepared.launch(stream)
+    return prepared.name
+
+
+def find_gemm(
     device: int,
-    stream: int,
     dtype: str,
     m: int,
     n: int,
@@ -38,11 +44,11 @@ def launch_gemm(
     core: bool = False,
     sm_limit: int = 0,
     overlap: bool = False,
-) -> str:
-    """Queues C = alpha * A[m, k] @ B[n, k].T + beta * C and returns the kernel's name.
+) -> PreparedGemm:
+    """The launch of C = alpha * A[m, k] @ B[n, k].T + beta * C.
 
-    If C is empty, nothing runs and the name is empty. ``stream`` must be torch's current stream
-    on ``device`` unless ``core`` is set.
+    If C is empty, it does nothing and its name is empty. It must go to torch's current stream on
+    ``device`` unless ``core`` is set.
 
     Args:
         tune: Measure kernels first if the shape is large and unseen.
@@ -72,7 +78,7 @@ def launch_gemm(
     prepared = _prepared.get(key)
     if prepared is None:
         if m == 0 or n == 0:
-            return ""
+            return PreparedGemm("", lambda stream: None)
         desc = GemmDesc.of(dtype, m, n, k, a, b, c, beta)
         desc.check(a, b)
         target = checked_target(device, dtype, desc.out, desc.block_scaled)
@@ -92,8 +98,7 @@ def launch_gemm(
             if len(_prepared) >= _MAX_PREPARED:
                 _prepared.clear()
             _prepared[key] = prepared
-    prepared.launch(stream)
-    return prepared.name
+    return prepared
 
 
 def settled_launch(device: int, *product: object) -> PreparedGemm | None:

@@ -13,10 +13,12 @@ from ssblast_gemm.solver.equilibrate import Equilibrated
 from ssblast_gemm.solver.factors import Factors, LibraryCholesky, LibraryLu, LibraryQr, Transposed
 from ssblast_gemm.solver.gpu.operations import GpuOperations
 from ssblast_gemm.solver.gpu.passes import GpuPasses
+from ssblast_gemm.solver.gpu.vectors import GpuVectors
 from ssblast_gemm.solver.passes import Passes
 from ssblast_gemm.solver.placement import memory_for
 from ssblast_gemm.solver.plan import Method
 from ssblast_gemm.solver.twin import TwinOperations
+from ssblast_gemm.solver.vectors import Vectors
 
 #: Smaller float64 solves are not worth compiling kernels for.
 _SMALLEST_FUSED = 512
@@ -29,9 +31,10 @@ class Backend:
         """``is_blocked`` says whether the low precisions to come are the library's own."""
         self._matrix, self._is_blocked = matrix, is_blocked
         self._device = None if info.kernel_problem else matrix.device.index or 0
-        self.passes = Passes()
+        self.passes, self.vectors = Passes(), Vectors()
         if self._device is not None and (is_blocked or len(matrix) >= _SMALLEST_FUSED):
             self.passes = GpuPasses(self._device, matrix.is_complex())
+            self.vectors = GpuVectors(self._device, matrix.is_complex())
         #: The names of the GEMM kernels that have run, as keys.
         self.kernels: dict[str, None] = {}
         self._filled: torch.Tensor | None = None

@@ -58,7 +58,7 @@ ROUNDOFF = {
 
 _HOST_LINK = 25e9
 #: What launches and read-backs add to any solve on a GPU.
-_GPU_CALL_SECONDS = 3e-3
+_GPU_CALL_SECONDS = 1.5e-3
 
 
 @functools.cache
@@ -102,7 +102,12 @@ def step_seconds(device: DeviceInfo, problem: Problem) -> float:
     rate, parts = rates(device), 1 + problem.is_complex
     elements, columns = problem.n**2 * parts, problem.columns + 1
     arithmetic = 2 * elements * parts * columns * (1 / rate.fp64 + 2 / rate.fp32)
-    return max(12 * elements / rate.bandwidth, arithmetic) + (0.5e-3 if device.is_gpu else 0.25e-3)
+    return max(12 * elements / rate.bandwidth, arithmetic) + (0.15e-3 if device.is_gpu else 0.25e-3)
+
+
+def longest_run(device: DeviceInfo, problem: Problem) -> int:
+    """The refinement steps to queue between read-backs: several where one too many costs little."""
+    return 4 if device.is_gpu and step_seconds(device, problem) < 0.6e-3 else 1
 
 
 def expected_steps(precision: str, coupling: float) -> float:

@@ -14,10 +14,9 @@ from scipy.linalg import LinAlgWarning
 from ssblast_gemm.detect import DeviceInfo
 from ssblast_gemm.solver.backend import Backend
 from ssblast_gemm.solver.condition import ConditionEstimate, probe
-from ssblast_gemm.solver.costs import Problem
+from ssblast_gemm.solver.costs import Problem, longest_run
 from ssblast_gemm.solver.equilibrate import equilibrate, equilibrate_positive
 from ssblast_gemm.solver.factors import Breakdown, Factors
-from ssblast_gemm.solver.passes import parts
 from ssblast_gemm.solver.placement import memory_for
 from ssblast_gemm.solver.plan import BLOCKED, make_plan, may_narrow
 from ssblast_gemm.solver.refine import BASIS_BYTES, Refined, Request, refine
@@ -84,12 +83,13 @@ class Dispatcher:
         needed = min(BASIS_BYTES, 128 * (b.numel() + b.shape[1]) * b.itemsize) + 4 * b.nbytes
         with self._lock, memory_for("refinement", needed, b.device):
             if transposed not in self._systems:
-                self._systems[transposed] = System(self._scaled, self._backend.passes, transposed)
+                passes, vectors = self._backend.passes, self._backend.vectors
+                self._systems[transposed] = System(self._scaled, passes, vectors, transposed)
             system = self._systems[transposed]
             scaled_b, shifts = system.scale(b)
             refined = self._climb(system, scaled_b, tol, fallback, watch)
-            x = system.unscale(refined.y, shifts)
-            self._check(x, refined)
+            x, sizes = system.unscale(refined.y, shifts)
+            self._check(sizes, refined)
             return x, self._reporter(refined, watch)
 
     def _climb(
@@ -121,7 +121,8 @@ class Dispatcher:
         if has_probe:
             b = torch.cat([b, probe(system.n, b.dtype, b.device)])
         patience = None if rung.precision == "fp64" else rung.patience
-        request = Request(tol, patience, has_probe, self._problem.is_positive)
+        run = longest_run(self._info, self._problem._replace(columns=len(b)))
+        request = Request(tol, patience, has_probe, self._problem.is_positive, run)
         with watch.phase("refine"):
             refined = refine(system, self._factors, b, request)
         if not has_probe or (refined.failure and len(self._rungs) > 1):
@@ -140,9 +141,8 @@ class Dispatcher:
         self._method = methods[-1].value
         return self._backend.factor(self._scaled, precision, methods[-1])
 
-    def _check(self, x: torch.Tensor, refined: Refined) -> None:
-        """Signals every way in which x may be wrong."""
-        sizes = torch.stack([parts(x), parts(refined.y)]).abs().amax(-1).numpy(force=True)
+    def _check(self, sizes: np.ndarray, refined: Refined) -> None:
+        """Signals every way in which x may be wrong. ``sizes`` are those of x and of y."""
         if not (np.isfinite(sizes[0]).all() and math.isfinite(refined.backward_error)):
             raise LinAlgError("x is not finite: it overflows float64, or A is singular")
         assert self._condition is not None

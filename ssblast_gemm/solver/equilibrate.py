@@ -34,6 +34,8 @@ class Equilibrated:
     column_exponents: np.ndarray
     row_sums: np.ndarray
     profile: Profile
+    #: The row sums if every column had the smallest column scale, where a pass has seen them.
+    even_row_sums: np.ndarray | None = None
 
 
 def times_power_of_two(values: torch.Tensor, exponents: torch.Tensor) -> torch.Tensor:
@@ -107,9 +109,8 @@ def _balance(scaled: Scaled, passes: Passes) -> tuple[np.ndarray, np.ndarray]:
     return tuple(np.rint(best).astype(np.int64))
 
 
-def _profile(scaled: Scaled, survey: Survey) -> Profile:
-    sizes = scaled.matrix.diagonal().abs() * scaled.rows
-    diagonal = (sizes if scaled.columns is None else sizes * scaled.columns).numpy(force=True)
+def _profile(survey: Survey) -> Profile:
+    diagonal = survey.diagonal
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         coupling = float((survey.off_diagonal_norms / diagonal).max())
     # (1-norm / 2-norm)² counts the entries that matter.
@@ -138,14 +139,16 @@ def equilibrate(matrix: torch.Tensor, passes: Passes, narrow: torch.Tensor | Non
         columns, own_rows = _column_exponents(matrix, rows), np.zeros_like(rows)
         scaled = _scaled(_copy_at_scale(matrix, rows, columns), own_rows, own_rows)
         survey = passes.survey(scaled, narrow)
-    smallest = survey.column_maxima.min()
+    smallest, even_sums = survey.column_maxima.min(), None
     is_uneven = _EVEN_COLUMNS * smallest < 1 or 2.0 ** min(columns.max(), 99) > _EVEN_COLUMNS
     if is_uneven and smallest > 0 and row_maxima.all():
         more_rows, more_columns = _balance(scaled, passes)
         scaled = _scaled(scaled.matrix, own_rows + more_rows, more_columns)
+        if not columns.any():
+            even_sums = np.ldexp(survey.row_sums, more_rows + more_columns.min())
         rows, columns = rows + more_rows, columns + more_columns
         survey = passes.survey(scaled, narrow)
-    return Equilibrated(scaled, rows, columns, survey.row_sums, _profile(scaled, survey))
+    return Equilibrated(scaled, rows, columns, survey.row_sums, _profile(survey), even_sums)
 
 
 def equilibrate_positive(
@@ -171,4 +174,4 @@ def equilibrate_positive(
     survey = passes.survey(scaled, narrow)
     if not survey.row_sums.max() < 2 * len(matrix):  # the scaled diagonal is below 1
         refuse("positive definite: entries off its diagonal are too large")
-    return Equilibrated(scaled, exponents, exponents, survey.row_sums, _profile(scaled, survey))
+    return Equilibrated(scaled, exponents, exponents, survey.row_sums, _profile(survey))

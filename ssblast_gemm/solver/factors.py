@@ -25,9 +25,9 @@ class Factors(Protocol):
 
 
 def check_pivots(pivots: torch.Tensor, positive: bool) -> None:
-    sizes = pivots.real if positive else pivots.abs()
-    smallest, largest = torch.stack(sizes.aminmax()).tolist()
-    if not 0 < smallest <= largest < torch.inf:
+    values = pivots.numpy(force=True)
+    sizes = values.real if positive else abs(values)
+    if not 0 < sizes.min() <= sizes.max() < torch.inf:
         raise Breakdown(f"a pivot is {'not positive' if positive else 'zero'}, or overflowed")
 
 

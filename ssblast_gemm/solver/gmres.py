@@ -1,7 +1,7 @@
 """One cycle of right-preconditioned flexible GMRES, on several right-hand sides at once.
 
-The vectors stay on the device. The small least-squares problems are solved on the host, from one
-read-back a step.
+The Arnoldi process stays on the device. The small least-squares problems are solved on the host,
+from one read-back after each run of steps.
 """
 
 from __future__ import annotations
@@ -12,87 +12,68 @@ import torch
 from ssblast_gemm.solver.factors import Factors
 from ssblast_gemm.solver.system import System
 
-_TINY = 2.0**-1000
-
-
-def _norms(vectors: torch.Tensor) -> torch.Tensor:
-    return torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
-
 
 class Cycle:
     def __init__(self, system: System, factors: Factors, residual: torch.Tensor, length: int):
         self._system, self._factors = system, factors
         count, n = residual.shape
         self._basis = residual.new_empty((length + 1, count, n))
-        self._directions = residual.new_empty((length, count, n))
-        self._sizes = _norms(residual)
-        torch.div(residual, self._sizes.clamp(min=_TINY), out=self._basis[0])
-
-        dtype = np.complex128 if residual.is_complex() else np.float64
-        self._hessenberg = np.zeros((count, length + 1, length), dtype)
-        # rotations @ hessenberg is upper triangular.
-        self._rotations = np.tile(np.eye(length + 1, dtype=dtype), (count, 1, 1))
-        #: The steps that each right-hand side has taken.
-        self._taken = np.zeros(count, int)
+        #: Row 0 holds ‖r‖ and ‖M⁻¹r‖ / ‖r‖; the others are the Hessenberg matrix's columns.
+        self._coefficients = residual.new_zeros((count, length + 1, length + 1))
+        self._directions: list[torch.Tensor] = []
+        system.vectors.orthogonalize(residual, self._basis, self._coefficients, 0)
         self.steps = 0
+
+    def extend(self, steps: int) -> None:
+        system, vectors = self._system, self._system.vectors
+        for _ in range(steps):
+            direction = self._factors.solve(self._basis[self.steps], system.transposed)
+            self._directions.append(direction)
+            self.steps += 1
+            w = system.multiply(direction)
+            vectors.orthogonalize(w, self._basis, self._coefficients, self.steps)
+            if self.steps == 1:
+                self._coefficients[:, 0, 1] = torch.linalg.vector_norm(direction, dim=1)
+        j = self.steps
+        found = self._coefficients.numpy(force=True)[:, : j + 1, : j + 1]
+        self.first_norms, self.amplification = found[:, 0, :2].real.T
+        columns = np.where(np.isfinite(found[:, 1:]).all(2, keepdims=True), found[:, 1:], 0)
+        self._hessenberg = columns.swapaxes(1, 2)
+        # The triangle of [H | e₁] solves the least-squares problem of every step so far.
+        augmented = np.zeros_like(found)
+        augmented[:, :, :j], augmented[:, 0, j] = self._hessenberg, 1
+        self._triangle = np.asarray(np.linalg.qr(augmented, mode="r"))
+
+    def stop_at(self, targets: np.ndarray) -> np.ndarray:
+        """Ends each right-hand side where it met its target or broke down. Says which go on."""
+        j = self.steps
+        left = np.abs(self._triangle[:, ::-1, j])
+        reductions = np.hypot.accumulate(left, axis=1)[:, ::-1].T
+        is_usable = self._triangle.diagonal(axis1=1, axis2=2)[:, :j].T != 0
+        is_taken = np.logical_and.accumulate(is_usable & (reductions[:-1] > targets))
+        self._taken = is_taken.sum(0)
         #: After each step, each residual's norm as a fraction of its first.
-        self.reductions = [np.ones(count)]
-        #: ‖M⁻¹r‖ / ‖r‖, from the first step.
-        self.amplification = np.ones(count)
-
-    def step(self, active: np.ndarray) -> None:
-        """Right-hand sides that are not active ride along, and keep the solution they have."""
-        j = self.steps
-        direction = self._factors.solve(self._basis[j], self._system.transposed)
-        w, basis = self._system.multiply(direction), self._basis[: j + 1]
-        self._directions[j] = direction
-        projections = []
-        for _ in range(2):  # classical Gram-Schmidt, twice
-            projections.append(torch.linalg.vecdot(basis, w))
-            w -= (projections[-1][..., None] * basis).sum(0)
-        size = _norms(w)
-        torch.div(w, size.clamp(min=_TINY), out=self._basis[j + 1])
-        figures = [projections[0] + projections[1], size.T] + [_norms(direction).T] * (j == 0)
-        found = torch.cat(figures).numpy(force=True)
-        if j == 0:
-            self.amplification = found[-1].real
-        self._extend(found[: j + 2].T, active)
-
-    def _extend(self, column: np.ndarray, active: np.ndarray) -> None:
-        j = self.steps
-        self.steps += 1
-        rows = self._rotations[:, j : j + 2, : j + 2]
-        with np.errstate(all="ignore"):
-            a, b = (rows @ column[..., None])[..., 0].T
-            length = np.hypot(np.abs(a), np.abs(b))
-            usable = active & (length > 0) & (length < np.inf)
-            cosine, sine = np.where(usable, a / length, 1), np.where(usable, b / length, 0)
-        rows[:] = (
-            np.array([[cosine.conj(), sine.conj()], [-sine, cosine]]).transpose(2, 0, 1) @ rows
-        )
-        self._hessenberg[usable, : j + 2, j] = column[usable]
-        self._taken += usable
-        kept = np.where(active, np.nan, self.reductions[-1])
-        self.reductions.append(np.where(usable, np.abs(rows[:, 1, 0]), kept))
+        self.reductions = reductions[
+            np.minimum(np.arange(j + 1)[:, None], self._taken), np.arange(len(targets))
+        ]
+        return is_taken[-1] & (self.reductions[-1] > targets)
 
     def correction(self) -> torch.Tensor:
         j = self.steps
-        triangle = np.triu(self._rotations[:, :j, : j + 1] @ self._hessenberg[:, : j + 1, :j])
-        unused = np.arange(j) >= self._taken[:, None]
-        diagonal = np.einsum("kii->ki", triangle)
-        unused |= diagonal == 0
-        diagonal[unused] = 1
-        weights = np.linalg.solve(
-            triangle, np.where(unused, 0, self._rotations[:, :j, 0])[..., None]
-        )
-        on_device = torch.from_numpy(weights).to(self._basis.device).transpose(0, 1)
-        return (on_device * self._sizes * self._directions[:j]).sum(0)
+        is_taken = np.arange(j) < self._taken[:, None]
+        rows = np.where(is_taken[..., None], self._triangle[:, :j], np.eye(j, j + 1))
+        weights = np.linalg.solve(rows[..., :j], rows[..., j:])
+        with np.errstate(all="ignore"):
+            weights *= self.first_norms[:, None, None]
+        on_device = torch.from_numpy(weights).to(self._basis.device)
+        return torch.stack(self._directions, dim=1).mul_(on_device).sum(1)
 
     def found_negative_curvature(self, which: int) -> bool:
         """Whether zᴴAz < 0 for some z among one right-hand side's directions."""
         j = self._taken[which]
         if j == 0:
             return False
-        overlaps = self._directions[:j, which].conj() @ self._basis[: j + 1, which].T
+        directions = torch.stack([direction[which] for direction in self._directions[:j]])
+        overlaps = directions.conj() @ self._basis[: j + 1, which].T
         projected = overlaps.numpy(force=True) @ self._hessenberg[which, : j + 1, :j]
         return bool(np.linalg.eigvalsh(projected + projected.conj().T)[0] < 0)

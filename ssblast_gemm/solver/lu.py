@@ -99,7 +99,7 @@ def factor(operations: Operations, method: Method) -> None:
         else:
             update(rest, now, previous)
         # Most failures show at once, and a look at the end catches the others.
-        if not rest or (start == 0 and method is not Method.PIVOTED and len(rest) > 4 * block):
+        if not rest or (start == 0 and method is not Method.PIVOTED and len(rest) > 8 * block):
             if method is Method.UNPIVOTED and operations.multiplier_was_too_large():
                 raise Breakdown(f"a multiplier is over {MULTIPLIER_LIMIT:.0f}")
             check_pivots(operations.work.diagonal()[:end], positive=is_cholesky)

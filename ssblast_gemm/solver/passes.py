@@ -30,12 +30,13 @@ class Scaled(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """Of the scaled matrix: three figures for each row, and one for each column."""
+    """Of the scaled matrix: magnitudes, one for each row or column."""
 
     row_sums: np.ndarray
     off_diagonal_norms: np.ndarray
     off_diagonal_maxima: np.ndarray
     column_maxima: np.ndarray
+    diagonal: np.ndarray
 
 
 def parts(tensor: torch.Tensor) -> torch.Tensor:
@@ -84,7 +85,7 @@ class Passes:
     def survey(self, scaled: Scaled, narrow: torch.Tensor | None) -> Survey:
         """Measures the scaled matrix, and on the way copies it into ``narrow``'s corner."""
         matrix, n = scaled.matrix, len(scaled.matrix)
-        found = scaled.rows.new_zeros((4, n))
+        found = scaled.rows.new_zeros((len(Survey._fields), n))
         for rows in row_chunks(matrix):
             chunk = scaled.write_to(matrix.new_empty(matrix[rows].shape), rows)
             if narrow is not None:
@@ -92,7 +93,9 @@ class Passes:
             sizes = chunk.abs() if chunk.is_complex() else chunk.abs_()
             torch.sum(sizes, 1, out=found[0, rows])
             torch.maximum(found[3], sizes.amax(0), out=found[3])
-            sizes.diagonal(rows.start).zero_()
+            diagonal = sizes.diagonal(rows.start)
+            found[4, rows] = diagonal
+            diagonal.zero_()
             torch.linalg.vector_norm(sizes, dim=1, out=found[1, rows])
             torch.amax(sizes, 1, out=found[2, rows])
         return Survey(*found.numpy(force=True))

@@ -34,6 +34,8 @@ class Request(NamedTuple):
     has_probe: bool = False
     #: Whether the probe must also find A positive definite.
     is_positive: bool = False
+    #: The most GMRES steps to take between two looks at their progress.
+    longest_run: int = 1
 
 
 class Refined(NamedTuple):
@@ -51,14 +53,14 @@ def refine(system: System, factors: Factors, b: torch.Tensor, request: Request) 
     batch = BASIS_BYTES // (system.n * b.itemsize * 2)
     if request.patience:
         batch = min(batch // _SHORTEST_CYCLE, 1024)
+    if len(b) <= batch:
+        return _Refinement(system, factors, b, request).run()
     done: list[Refined] = []
-    for some in reversed(b.tensor_split(math.ceil(len(b) / max(batch, 1)) or 1)):
+    for some in reversed(b.tensor_split(math.ceil(len(b) / max(batch, 1)))):
         done.append(_Refinement(system, factors, some, request).run())
         if done[-1].failure and request.patience:
             return done[-1]
         request = request._replace(has_probe=False)
-    if len(done) == 1:
-        return done[0]
     return Refined(
         torch.cat([part.y for part in reversed(done)]),
         float(np.max([part.backward_error for part in done])),
@@ -66,6 +68,21 @@ def refine(system: System, factors: Factors, b: torch.Tensor, request: Request) 
         max(part.last_correction for part in done),
         next((part.failure for part in done if part.failure), None),
     )
+
+
+def _selection(indices: np.ndarray, device: torch.device) -> slice | torch.Tensor:
+    """For ascending indices. A slice needs neither a transfer nor a copy."""
+    if indices[-1] - indices[0] == len(indices) - 1:
+        return slice(indices[0], indices[-1] + 1)
+    return torch.from_numpy(indices).to(device)
+
+
+def _steps_left(last_two: np.ndarray, targets: np.ndarray) -> int:
+    """Until every target is met, if each reduction goes on at its last rate."""
+    before, now = last_two
+    rate = np.minimum(now / before, 0.9)
+    steps = np.log(np.maximum(targets / now, 1e-99)) / np.log(rate)
+    return max(math.ceil(steps.max()), 1)
 
 
 class _Refinement:
@@ -89,19 +106,19 @@ class _Refinement:
         y = torch.zeros_like(b)
         active = np.arange(len(b))
         while len(active):
-            rows = slice(None) if len(active) == len(b) else torch.from_numpy(active).to(b.device)
-            correction, reductions = self._correct(residual, active)
+            rows = _selection(active, b.device)
+            correction, cycle = self._correct(residual, active)
             candidate = y[rows] + correction
             residual, errors = self._system.measure(candidate, b[rows], correction)
-            self._record(errors, reductions, active)
+            self._record(errors, cycle, active)
             accepted, goes_on = self._judge(errors, active)
             if not accepted.all():
                 keep = torch.from_numpy(accepted).to(b.device)[:, None]
                 candidate = torch.where(keep, candidate, y[rows])
             y[rows] = candidate
-            if not goes_on.all():
-                active = active[goes_on]
-                residual = residual[torch.from_numpy(goes_on).to(b.device)] if len(active) else b
+            active = active[goes_on]
+            if len(active):
+                residual = residual[_selection(goes_on.nonzero()[0], b.device)]
         wanted = ~self._is_probe
         return Refined(
             y,
@@ -111,25 +128,33 @@ class _Refinement:
             self._failure(),
         )
 
-    def _correct(self, residual: torch.Tensor, active: np.ndarray) -> tuple[torch.Tensor, list]:
-        """A correction, and the residuals' reductions after each of its steps."""
-        patience = self._request.patience
+    def _correct(
+        self, residual: torch.Tensor, active: np.ndarray
+    ) -> tuple[torch.Tensor, Cycle | None]:
+        """A correction, and the GMRES cycle that found it."""
+        patience, longest_run = self._request.patience, self._request.longest_run
         if patience is None:
-            return self._factors.solve(residual, self._system.transposed), []
+            return self._factors.solve(residual, self._system.transposed), None
         room = BASIS_BYTES // (2 * residual.numel() * residual.itemsize)
         length = min(max(room, _SHORTEST_CYCLE), _LONGEST_CYCLE, self._system.n)
         cycle = Cycle(self._system, self._factors, residual, length)
-        is_open = np.ones(len(active), bool)
-        while is_open.any() and cycle.steps < length and not self._verdict:
-            cycle.step(is_open)
+        # One step in float32 does not reach float64's accuracy.
+        run = 1 if self._history or self._request.tol else 2
+        while cycle.steps < length:
+            cycle.extend(min(run, longest_run, length - cycle.steps))
             targets = self._targets(cycle, active)
-            is_open &= cycle.reductions[-1] > targets
+            is_open = cycle.stop_at(targets)
+            if not is_open.any():
+                break
             self._verdict = self._hopeless(cycle, targets, is_open, patience)
+            if self._verdict:
+                break
+            run = _steps_left(cycle.reductions[-2:, is_open], targets[is_open])
         checks_curvature = self._request.is_positive and self._is_probe[active[-1]]
         if checks_curvature and not self._verdict and cycle.found_negative_curvature(-1):
             self._verdict = "A appears to be indefinite"
             self._error[-1] = np.nan  # no later figure compares well with this
-        return cycle.correction(), cycle.reductions[1:]
+        return cycle.correction(), cycle
 
     def _targets(self, cycle: Cycle, active: np.ndarray) -> np.ndarray:
         """The reductions that should end refinement with this cycle."""
@@ -149,8 +174,6 @@ class _Refinement:
         self, cycle: Cycle, targets: np.ndarray, is_open: np.ndarray, patience: Patience
     ) -> str | None:
         steps = len(self._history) + cycle.steps
-        if not is_open.any():
-            return None
         if steps >= patience.steps:
             return f"still short after {steps} steps"
         if steps < patience.grace or cycle.steps < 3:
@@ -161,17 +184,20 @@ class _Refinement:
             return f"converging too slowly after {steps} steps"
         return None
 
-    def _record(self, errors: Errors, reductions: list, active: np.ndarray) -> None:
+    def _record(self, errors: Errors, cycle: Cycle | None, active: np.ndarray) -> None:
         """Extends the history by the cycle's estimates, and then by the measured error."""
-        wanted = ~self._is_probe[active]
-        settled = np.delete(self._error, active)[~np.delete(self._is_probe, active)].max(initial=0)
-        with np.errstate(all="ignore"):
-            start = self._error[active]
-            if not self._history and len(reductions) > 1:
-                sizes = torch.linalg.vector_norm(self._b, dim=1).numpy(force=True)
-                start = np.nan_to_num(sizes / errors.solution_norm / self._system.norm)
-            figures = [start * reduction for reduction in reductions[:-1]] + [errors.normwise]
-        self._history += [float(figure[wanted].max(initial=settled)) for figure in figures]
+        is_settled = ~self._is_probe
+        is_settled[active] = False
+        settled = self._error[is_settled].max(initial=0)
+        figures = errors.normwise[None]
+        if cycle and cycle.steps > 1:
+            with np.errstate(all="ignore"):
+                start = self._error[active]
+                if not self._history:
+                    start = cycle.first_norms / errors.solution_norm / self._system.norm
+                    start[np.isnan(start)] = 0
+                figures = np.concatenate([start * cycle.reductions[1:-1], figures])
+        self._history += figures[:, ~self._is_probe[active]].max(1, initial=settled).tolist()
 
     def _judge(self, errors: Errors, active: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Which candidates replace the iterate, and which go on. NaN fails every comparison."""
@@ -198,7 +224,7 @@ class _Refinement:
 
         self._error[active[accepted]] = error[accepted]
         self._componentwise[active[accepted]] = componentwise[accepted]
-        self._last_correction[active[met]] = np.nan_to_num(errors.correction[met])
+        self._last_correction[active[met]] = np.fmax(errors.correction[met], 0)
         return accepted, goes_on
 
     def _unresolved(self) -> str | None:

@@ -5,8 +5,10 @@ import torch
 
 from benchmarks.families import make
 from ssblast_gemm.solver import factors as factors_module
+from ssblast_gemm.solver import lu
 from ssblast_gemm.solver.factors import Breakdown, LibraryCholesky, LibraryLu
-from ssblast_gemm.solver.plan import BLOCKED, Method
+from ssblast_gemm.solver.gpu import operations as gpu_operations
+from ssblast_gemm.solver.plan import BLOCKED, Method, Profile
 from tests.emulator import emulated_gpu
 from tests.solver.factoring import factor_error, factored, triangles
 
@@ -145,3 +147,28 @@ def test_float32_factors_solved_in_float64(monkeypatch, device, method, transpos
     factors = LibraryLu(columns, 1.0) if method is Method.PIVOTED else LibraryCholesky(columns)
     x = make("complex", 150, device, seed=1)[:3]
     assert (factors.solve(x @ (a if transposed else a.T), transposed) - x).abs().max() < 1e-3
+
+
+def test_launches_are_kept_only_for_the_same_work_at_the_same_addresses(monkeypatch, kernel_device):
+    work = torch.empty((256, 256), device=kernel_device)
+    scratch = torch.empty(2**21, dtype=torch.int32, device=kernel_device)
+    work.new_empty = lambda size, dtype=None: scratch[:size] if dtype else work.new_zeros(size)
+    built, find_gemm = [], gpu_operations.find_gemm
+    monkeypatch.setattr(
+        gpu_operations, "find_gemm", lambda *a, **k: built.append(a) or find_gemm(*a, **k)
+    )
+    gpu_operations._kept_launches.cache_clear()
+    for precision, method, scale, is_new in [
+        ("fp16x2", Method.PIVOTED, 1, True),
+        ("fp16x2", Method.PIVOTED, -1, False),
+        ("fp16x2", Method.PIVOTED, 2**20, True),
+        ("fp16x2", Method.UNPIVOTED, 1, True),
+        ("fp16", Method.UNPIVOTED, 1, True),
+    ]:
+        a = scale * matrix_for(method, 256, device=kernel_device)
+        profile = Profile(1.0, False, largest=float(a.abs().max()))
+        built.clear()
+        operations = gpu_operations.GpuOperations(0, work.copy_(a), precision, method, profile, {})
+        lu.factor(operations, method)
+        assert bool(built) == is_new
+        assert_near_format(factor_error(a, operations.factors(), precision), precision)

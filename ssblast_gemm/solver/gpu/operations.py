@@ -1,13 +1,17 @@
 """The blocked factorization's operations on the GPU.
 
-They work on raw addresses and read nothing back, so the host stays ahead of the device.
+They work on raw addresses and read nothing back, so the host stays ahead of the device. torch's
+allocator usually gives the next solve of a size the same addresses, so its launches are kept.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+from collections.abc import Callable, Hashable
 from ctypes import Structure
+from typing import Any
 
 import torch
 
@@ -15,15 +19,16 @@ from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.gemm.catalog import core_sources
 from ssblast_gemm.gemm.first_use import checked_target
 from ssblast_gemm.gemm.formats import ceil_div, round_up
-from ssblast_gemm.gemm.launch import launch_gemm
+from ssblast_gemm.gemm.launch import find_gemm
 from ssblast_gemm.gemm.operands import Output
+from ssblast_gemm.gemm.prepared import PreparedGemm
 from ssblast_gemm.gemm.targets import Target
-from ssblast_gemm.runtime import KernelSource, current_stream, load_kernel, load_kernels
+from ssblast_gemm.runtime import KernelSource, Launch, current_stream, load_kernel, load_kernels
 from ssblast_gemm.solver import costs
 from ssblast_gemm.solver.factors import Breakdown
 from ssblast_gemm.solver.gpu import sources
 from ssblast_gemm.solver.gpu.factors import GpuFactors, line_tile_bytes
-from ssblast_gemm.solver.gpu.packed import PackedRing, Words
+from ssblast_gemm.solver.gpu.packed import PackedRing, Words, ring_bytes
 from ssblast_gemm.solver.lu import MULTIPLIER_LIMIT, PANEL_FLOATS, panel_columns
 from ssblast_gemm.solver.plan import Method, Profile
 from ssblast_gemm.solver.rounding import outer_scales
@@ -55,6 +60,25 @@ def _block_floats(floats: int, storage: sources.Storage) -> int:
     return 512 if floats <= 6144 else 1024 if floats <= 12288 or storage.planes == 2 else 2048
 
 
+@functools.lru_cache(maxsize=8)
+def _kept_launches(*all_that_they_depend_on: Hashable) -> dict[Hashable, Any]:
+    return {}
+
+
+def _replayed(build: Callable[[GpuOperations, int], list[Launch]]) -> Callable[[Any, int], None]:
+    """Turns a method that builds a panel's launches into one that queues them."""
+
+    @functools.wraps(build)
+    def queue(self: GpuOperations, j: int) -> None:
+        launches = self._launches.get((build, j))
+        if launches is None:
+            launches = self._launches[build, j] = build(self, j)
+        for launch in launches:
+            launch(self._stream)
+
+    return queue
+
+
 class GpuOperations:
     """Implements ``lu.Operations``. The GEMM kernels that run become keys of ``kernels``."""
 
@@ -79,24 +103,40 @@ class GpuOperations:
 
         scales = outer_scales(precision, profile, method in (Method.CHOLESKY, Method.SHIFTED))
         self._alpha = -1 / (scales[0] * scales[1])
-        self._lower, self._upper = (
-            PackedRing(work, self._storage, rows, 2 * self.block * self._parts, scale)
-            for rows, scale in zip((self._size, self._size * self._parts), scales, strict=True)
-        )
-        self._order = torch.arange(self._size, dtype=torch.int32, device=work.device)
-        self._too_large = self._order.new_zeros(())
-
         self._lines = 64 if line_tile_bytes(self._is_complex, 64) <= target.shared_memory else 32
         self._border = sources.border(self._is_complex, name, self._lines)
         self._overlaps = target.family in ("hopper", "blackwell", "blackwell-ultra")
         self._in_cluster = self._overlaps
-        self._columns_address = self._column_pitch = 0
-        load_kernels(
-            [*core_sources(target, self._storage.dtype, name == "fp8"), *self._own_sources()],
-            device,
+        self._allocate(scales)
+
+        addresses = self._address, self._pitch, self._memory.data_ptr()
+        problem = self._size, self._is_complex, precision, method, scales
+        self._launches = _kept_launches(device, target, addresses, problem)
+        if not self._launches:
+            gemms = core_sources(target, self._storage.dtype, name == "fp8")
+            load_kernels([*gemms, *self._own_sources()], device)
+        if method is Method.PIVOTED and self._in_cluster:
+            tallest = sources.panel(self._is_complex, self._team(self._size)[1], True)
+            self._in_cluster = _fits_cluster(device, tallest)
+
+    def _allocate(self, scales: tuple[float, float]) -> None:
+        """One block for all, as torch reuses the addresses of large blocks more steadily."""
+        self._column_pitch = 0
+        if self._method is Method.PIVOTED:
+            self._column_pitch = math.prod(self._team(self._size)) * sources.THREADS
+        depth, heights = 2 * self.block * self._parts, (self._size, self._size * self._parts)
+        lower, upper = (ring_bytes(self._storage, rows, depth) // 4 for rows in heights)
+        columns, moves = PANEL_FLOATS * self._column_pitch, 2 * self.panel + _MAILBOX_WORDS
+        # Where each array starts, in words. The last is the flag for a large multiplier.
+        starts = list(itertools.accumulate((0, lower, upper, self._size, columns, moves)))
+        self._memory = self.work.new_empty(starts[-1] + 1, dtype=torch.int32)
+        self._memory[starts[3] :].zero_()
+        self._order = torch.arange(self._size, out=self._memory[starts[2] : starts[3]])
+        at = [self._memory.data_ptr() + 4 * start for start in starts]
+        self._columns_address, self._moves, self._too_large = at[3:]
+        self._lower, self._upper = (
+            PackedRing(at[i], self._storage, heights[i], depth, scales[i]) for i in range(2)
         )
-        if method is Method.PIVOTED:
-            self._prepare_panels()
 
     def _own_sources(self) -> list[KernelSource]:
         c = self._is_complex
@@ -106,17 +146,6 @@ class GpuOperations:
         heights = [h for h in sources.panel_heights(c) if h <= self._team(self._size)[1]]
         panels = [sources.panel(c, height, self._in_cluster) for height in heights]
         return [*panels, *found, sources.transpose_panel(), sources.swap(c)]
-
-    def _prepare_panels(self) -> None:
-        blocks, height = self._team(self._size)
-        if self._in_cluster:
-            tallest = sources.panel(self._is_complex, height, True)
-            self._in_cluster = _fits_cluster(self._device, tallest)
-        self._column_pitch = blocks * height * sources.THREADS
-        floats = PANEL_FLOATS * self._column_pitch
-        self._scratch = self._order.new_zeros(floats + 2 * self.panel + _MAILBOX_WORDS)
-        self._columns_address = self._scratch.data_ptr()
-        self._moves = self._columns_address + 4 * floats
 
     def _team(self, rows: int) -> tuple[int, int]:
         """The panel's blocks, and the rows of each thread."""
@@ -129,23 +158,32 @@ class GpuOperations:
     def _at(self, row: int, column: int) -> int:
         return self._address + 4 * (row * self._pitch + column * self._parts)
 
-    def _launch(
+    def _prepare(
         self,
         source: KernelSource,
         params: Structure,
         blocks: int,
         shared_bytes: int,
         threads: int = sources.THREADS,
-    ) -> None:
+    ) -> Launch:
         kernel = load_kernel(source, self._device)
-        kernel.prepare(params, blocks, threads, shared_bytes=shared_bytes)(self._stream)
+        return kernel.prepare(params, blocks, threads, shared_bytes=shared_bytes)
 
     def update(self, rows: range, columns: range, inner: range, beside_panel: bool) -> None:
+        key = rows, columns, inner, beside_panel
+        product = self._launches.get(key)
+        if product is None:
+            product = self._launches[key] = self._product(*key)
+        product.launch(self._stream)
+        self._kernels[product.name] = None
+
+    def _product(
+        self, rows: range, columns: range, inner: range, beside_panel: bool
+    ) -> PreparedGemm:
         parts, overlap = self._parts, beside_panel and self._overlaps
         busy = self._team(len(rows))[0] if overlap and self._method is Method.PIVOTED else 2
-        name = launch_gemm(
+        return find_gemm(
             self._device,
-            self._stream,
             self._storage.dtype,
             len(rows),
             len(columns) * parts,
@@ -159,9 +197,9 @@ class GpuOperations:
             sm_limit=max(2, self._info.sm_count - busy) if overlap else 0,
             overlap=overlap,
         )
-        self._kernels[name] = None
 
-    def factor_panel(self, j: int) -> None:
+    @_replayed
+    def factor_panel(self, j: int) -> list[Launch]:
         rows, mailbox = self._size - j, self._moves + 8 * self.panel
         params = sources.PanelParams(
             self._at(j, j),
@@ -172,10 +210,10 @@ class GpuOperations:
             self._column_pitch,
             rows,
         )
-        self._launch(sources.transpose_panel(), params, rows // 32, 32 * 129 * 4)
+        transpose = self._prepare(sources.transpose_panel(), params, rows // 32, 32 * 129 * 4)
         blocks, height = self._team(rows)
         source = sources.panel(self._is_complex, height, self._in_cluster)
-        load_kernel(source, self._device).prepare(
+        panel = load_kernel(source, self._device).prepare(
             params,
             blocks,
             sources.THREADS,
@@ -183,9 +221,11 @@ class GpuOperations:
             shared_bytes=self._info.shared_memory if self._in_cluster else _PANEL_BYTES,
             cluster=blocks if self._in_cluster else 1,
             cooperative=not self._in_cluster,
-        )(self._stream)
+        )
+        return [transpose, panel]
 
-    def swap_rows(self, j: int) -> None:
+    @_replayed
+    def swap_rows(self, j: int) -> list[Launch]:
         right = j + self.panel
         arrays: list[Words] = [
             (self._at(j, 0), self._pitch, 1, j * self._parts, False),
@@ -199,32 +239,37 @@ class GpuOperations:
             blocks += (array[3] + 31) // 32
             records.append((*array, blocks))
         params = sources.SwapParams(self._moves, tuple(records))
-        self._launch(sources.swap(self._is_complex), params, blocks, 0, sources.WIDE_THREADS)
+        source = sources.swap(self._is_complex)
+        return [self._prepare(source, params, blocks, 0, sources.WIDE_THREADS)]
 
-    def factor_diagonal(self, j: int) -> None:
+    @_replayed
+    def factor_diagonal(self, j: int) -> list[Launch]:
         params = sources.DiagonalParams(
-            self._at(j, j), self._too_large.data_ptr(), self._pitch, MULTIPLIER_LIMIT
+            self._at(j, j), self._too_large, self._pitch, MULTIPLIER_LIMIT
         )
-        self._launch(sources.diagonal(self._is_complex), params, 1, 2048)
+        return [self._prepare(sources.diagonal(self._is_complex), params, 1, 2048)]
 
-    def finish_border(self, j: int) -> None:
+    @_replayed
+    def finish_border(self, j: int) -> list[Launch]:
         right, method = j + self.panel, _BORDER_METHODS[self._method]
-        if tiles := (self._size - right) // self._lines:
-            params = sources.BorderParams(
-                self._at(j, j),
-                self._columns_address,
-                self._too_large.data_ptr(),
-                self._pitch,
-                self._column_pitch,
-                tiles,
-                method,
-                MULTIPLIER_LIMIT,
-                self._lower.target(right, j * self._parts),
-                self._upper.target(right, j * self._parts),
-            )
-            sides = 1 if method == _BORDER_METHODS[Method.CHOLESKY] else 2
-            shared_bytes = line_tile_bytes(self._is_complex, self._lines)
-            self._launch(self._border, params, sides * tiles, shared_bytes)
+        tiles = (self._size - right) // self._lines
+        if not tiles:
+            return []
+        params = sources.BorderParams(
+            self._at(j, j),
+            self._columns_address,
+            self._too_large,
+            self._pitch,
+            self._column_pitch,
+            tiles,
+            method,
+            MULTIPLIER_LIMIT,
+            self._lower.target(right, j * self._parts),
+            self._upper.target(right, j * self._parts),
+        )
+        sides = 1 if method == _BORDER_METHODS[Method.CHOLESKY] else 2
+        shared_bytes = line_tile_bytes(self._is_complex, self._lines)
+        return [self._prepare(self._border, params, sides * tiles, shared_bytes)]
 
     def look_ahead_columns(self, rows: int) -> int:
         if not self._overlaps:
@@ -235,7 +280,7 @@ class GpuOperations:
         return round_up(1 + int(operations / (2 * rows * self.block * self._parts**2)), 128)
 
     def multiplier_was_too_large(self) -> bool:
-        return bool(self._too_large)
+        return bool(self._memory[-1])
 
     def factors(self) -> GpuFactors:
-        return GpuFactors(self._device, self.work, self._order)
+        return GpuFactors(self._device, self.work, self._order.clone())

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from ctypes import Structure
 
-import torch
-
 from ssblast_gemm.gemm.operands import Operand, Scale
 from ssblast_gemm.solver.gpu.sources import Packed, Storage
 
@@ -13,22 +11,28 @@ from ssblast_gemm.solver.gpu.sources import Packed, Storage
 Words = tuple[int, int, int, int, bool]
 
 
+def _code_bytes(storage: Storage, depth: int) -> int:
+    return depth * storage.bits // 8 * storage.planes
+
+
+def ring_bytes(storage: Storage, rows: int, depth: int) -> int:
+    scales = depth // storage.scale_block if storage.scale_block else 0
+    # fp8's scales are float32, [K block][row]; block scales are bytes, in the 128x4 layout.
+    return rows * (_code_bytes(storage, depth) + scales * (1 if storage.has_blocked_scales else 4))
+
+
 class PackedRing:
     """Positions along K count floats, and wrap around at ``depth``."""
 
     def __init__(
-        self, like: torch.Tensor, storage: Storage, rows: int, depth: int, outer_scale: float
+        self, address: int, storage: Storage, rows: int, depth: int, outer_scale: float
     ) -> None:
         self._storage, self._rows, self._depth = storage, rows, depth
         self._outer_scale = outer_scale
-        self._pitch = depth * storage.bits // 8 * storage.planes
+        self._pitch = _code_bytes(storage, depth)
         self._scale_count = depth // storage.scale_block if storage.scale_block else 0
-        # fp8's scales are float32, [K block][row]; block scales are bytes, in the 128x4 layout.
         self._scale_pitch = 128 * self._scale_count
-        scale_bytes = self._scale_count * (1 if storage.has_blocked_scales else 4)
-        self._memory = like.new_empty(rows * (self._pitch + scale_bytes), dtype=torch.uint8)
-        self._codes = self._memory.data_ptr()
-        self._scales = self._codes + rows * self._pitch
+        self._codes, self._scales = address, address + rows * self._pitch
 
     def _codes_at(self, row: int, k: int) -> int:
         return self._codes + row * self._pitch + k % self._depth * self._storage.bits // 8

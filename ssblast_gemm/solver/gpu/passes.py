@@ -15,20 +15,15 @@ from ssblast_gemm.solver.passes import Passes, Scaled, Survey, parts
 
 _WARPS = sources.THREADS // 32
 # As in survey.cuh and product.cuh.
-_SURVEY_ROWS, _PRODUCT_ROWS, _PRODUCT_VECTORS = 4, 2, 2
+_SURVEY_ROWS, _PRODUCT_ROWS = 4, 2
 #: With more vectors than these, the library's GEMM beats repeated passes.
-_MOST_VECTORS, _MOST_ACCURATE_VECTORS = 2, 8
-
-
-def _address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+_MOST_VECTORS, _MOST_ACCURATE_VECTORS = 2, 9
 
 
 class GpuPasses(Passes):
     def __init__(self, device: int, is_complex: bool) -> None:
         self._device, self._is_complex = device, is_complex
-        products = [sources.product(is_complex, False, magnitudes) for magnitudes in (False, True)]
-        load_kernels([sources.scan(), sources.survey(is_complex), *products], device)
+        load_kernels(sources.pass_kernels(is_complex), device)
 
     def _launch(
         self, source: KernelSource, params: Structure, grid: tuple[int, ...], shared_bytes: int = 0
@@ -49,9 +44,9 @@ class GpuPasses(Passes):
 
     def survey(self, scaled: Scaled, narrow: torch.Tensor | None) -> Survey:
         n = len(scaled.matrix)
-        found = scaled.rows.new_zeros((4, n))
+        found = scaled.rows.new_zeros((len(Survey._fields), n))
         params = sources.SurveyParams(
-            *map(_address, (*scaled, narrow, found)),
+            *sources.addresses(*scaled, narrow, found),
             scaled.matrix.stride(0),
             0 if narrow is None else narrow.stride(0),
             n,
@@ -64,7 +59,7 @@ class GpuPasses(Passes):
     def asymmetry(self, matrix: torch.Tensor, weights: torch.Tensor) -> float:
         largest = weights.new_zeros((), dtype=torch.float32)
         params = sources.AsymmetryParams(
-            *map(_address, (matrix, weights, largest)), matrix.stride(0), len(matrix)
+            *sources.addresses(matrix, weights, largest), matrix.stride(0), len(matrix)
         )
         tiles = ceil_div(len(matrix), 32)
         source = sources.asymmetry(self._is_complex)
@@ -95,17 +90,17 @@ class GpuPasses(Passes):
             splits = min(
                 ceil_div(32 * describe_gpu(self._device).sm_count, blocks), ceil_div(n, 64)
             )
-        results = [vectors.new_empty((splits, count, n))]
+        results = [vectors.new_empty((splits * count, n))]
         if with_magnitudes:
-            results.append(scaled.rows.new_empty((splits, count, n)))
+            results.append(scaled.rows.new_empty((splits * count, n)))
+        inputs = (scaled.matrix, vectors, *scaled.oriented(transposed))
         params = sources.ProductParams(
-            *map(_address, (scaled.matrix, vectors, *scaled.oriented(transposed))),
-            results[0].data_ptr(),
-            results[-1].data_ptr(),
-            scaled.matrix.stride(0),
-            n,
-            count,
+            *sources.addresses(*inputs, results[0], results[-1]), scaled.matrix.stride(0), n, count
         )
-        source = sources.product(self._is_complex, transposed, with_magnitudes)
-        self._launch(source, params, (blocks, splits, ceil_div(count, _PRODUCT_VECTORS)))
-        return [result.sum(0) if splits > 1 else result[0] for result in results]
+        # Three complex vectors would not fit in the registers.
+        together = 3 if with_magnitudes and count > 2 and not self._is_complex else 2
+        source = sources.product(self._is_complex, transposed, together, with_magnitudes)
+        self._launch(source, params, (blocks, splits, ceil_div(count, together)))
+        if splits == 1:
+            return results
+        return [result.view(splits, count, n).sum(0) for result in results]

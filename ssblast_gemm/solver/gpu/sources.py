@@ -6,6 +6,8 @@ import functools
 from ctypes import Structure, c_float, c_int, c_longlong, c_void_p
 from typing import Any, NamedTuple
 
+import torch
+
 from ssblast_gemm.runtime import KernelSource, entry_point
 
 
@@ -72,9 +74,24 @@ SubstituteParams = _struct(
     (c_longlong, "work_pitch"),
     (c_int, "n panels columns"),
 )
+ScaleParams = _struct(
+    "ScaleParams", (c_void_p, "input output exponents shifts largest"), (c_int, "n")
+)
+OrthogonalizeParams = _struct(
+    "OrthogonalizeParams", (c_void_p, "vectors basis coefficients"), (c_int, "n room known")
+)
+MeasureParams = _struct(
+    "MeasureParams",
+    (c_void_p, "residual solution correction right_side magnitudes weights found"),
+    (c_int, "n"),
+)
 
 THREADS = 256
 WIDE_THREADS = 512
+
+
+def addresses(*tensors: torch.Tensor | None) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 class Storage(NamedTuple):
@@ -136,12 +153,35 @@ def asymmetry(is_complex: bool) -> KernelSource:
     return _source("survey", "measure_asymmetry", AsymmetryParams, f"{THREADS}", is_complex)
 
 
-def product(is_complex: bool, transposed: bool, magnitudes: bool) -> KernelSource:
+@functools.cache
+def product(is_complex: bool, transposed: bool, vectors: int, magnitudes: bool) -> KernelSource:
     function = "multiply_transposed" if transposed else "multiply"
-    variant, arguments = ("_magnitudes", ", true") if magnitudes else ("", ", false")
+    variant = f"_{vectors}" + "_magnitudes" * magnitudes
+    arguments = f", {vectors}, {str(magnitudes).lower()}"
     return _source(
         "product", function, ProductParams, f"{THREADS}, 2", is_complex, variant, arguments
     )
+
+
+@functools.cache
+def vector_kernels(is_complex: bool) -> dict[str, KernelSource]:
+    functions = {
+        "scale_vectors": ScaleParams,
+        "unscale_vectors": ScaleParams,
+        "orthogonalize": OrthogonalizeParams,
+        "measure_vectors": MeasureParams,
+    }
+    return {
+        function: _source("vectors", function, params, f"{WIDE_THREADS}", is_complex)
+        for function, params in functions.items()
+    }
+
+
+@functools.cache
+def pass_kernels(is_complex: bool) -> tuple[KernelSource, ...]:
+    """What every solve needs, whatever the factors."""
+    products = (product(is_complex, False, 2, magnitudes) for magnitudes in (False, True))
+    return scan(), survey(is_complex), *products, *vector_kernels(is_complex).values()
 
 
 def transpose_panel() -> KernelSource:
@@ -177,6 +217,7 @@ def invert(is_complex: bool) -> KernelSource:
     return _source("border", "invert_diagonal", InvertParams, f"{THREADS}", is_complex)
 
 
+@functools.cache
 def substitute(is_complex: bool, columns: int, transposed: bool) -> KernelSource:
     variant = f"_{columns}" + "_transposed" * transposed
     arguments = f", {columns}, {str(transposed).lower()}"
@@ -193,10 +234,11 @@ def panel_heights(is_complex: bool) -> tuple[int, ...]:
 
 def all_sources(has_clusters: bool) -> list[KernelSource]:
     both = (False, True)
-    found = [scan(), transpose_panel()]
+    found = [scan(), transpose_panel(), *(product(False, t, 3, True) for t in both)]
     for c in both:
         found += [survey(c), asymmetry(c), swap(c), diagonal(c), invert(c)]
-        found += [product(c, transposed, magnitudes) for transposed in both for magnitudes in both]
+        found += [product(c, transposed, 2, sizes) for transposed in both for sizes in both]
+        found += vector_kernels(c).values()
         found += [panel(c, rows, has_clusters) for rows in panel_heights(c)]
         found += [border(c, storage, lines) for storage in STORAGE for lines in (32, 64)]
         found += [substitute(c, columns, transposed) for columns in (2, 8) for transposed in both]

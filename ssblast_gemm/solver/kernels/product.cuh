@@ -1,4 +1,4 @@
-// Float64 products of the scaled A, or of its transpose, with two vectors in one pass over A.
+// Float64 products of the scaled A, or of its transpose, with kVectors vectors in one pass over A.
 //
 // Runs of kRun terms are summed plainly and the runs with compensation, so the error does not grow
 // with n. |A||x| can be taken in the same pass.
@@ -19,16 +19,16 @@ struct ProductParams {
   int n, count;
 };
 
-constexpr int kProductVectors = 2, kProductRows = 2, kRun = 8;
+constexpr int kProductRows = 2, kRun = 8;
 
-template <class Wide, bool kMagnitudes>
+template <class Wide, int kVectors, bool kMagnitudes>
 class DotProducts {
  public:
-  __device__ __forceinline__ void add(Wide a, const Wide (&x)[kProductVectors],
-                                      const double (&sizes)[kProductVectors]) {
+  __device__ __forceinline__ void add(Wide a, const Wide (&x)[kVectors],
+                                      const double (&sizes)[kVectors]) {
     const double size = kMagnitudes ? magnitude(a) : 0.0;
 #pragma unroll
-    for (int v = 0; v < kProductVectors; ++v) {
+    for (int v = 0; v < kVectors; ++v) {
       run_[v] = multiply_add(a, x[v], run_[v]);
       if (kMagnitudes) magnitudes_[v] += size * sizes[v];
     }
@@ -37,7 +37,7 @@ class DotProducts {
   // Kahan's summation: the next run starts from what this addition lost.
   __device__ __forceinline__ void end_run() {
 #pragma unroll
-    for (int v = 0; v < kProductVectors; ++v) {
+    for (int v = 0; v < kVectors; ++v) {
       const Wide sum = sums_[v] + run_[v];
       run_[v] = run_[v] - (sum - sums_[v]);
       sums_[v] = sum;
@@ -46,7 +46,7 @@ class DotProducts {
 
   __device__ __forceinline__ void sum_over_warp() {
 #pragma unroll
-    for (int v = 0; v < kProductVectors; ++v) {
+    for (int v = 0; v < kVectors; ++v) {
       sums_[v] = warp_sum(sums_[v]);
       run_[v] = warp_sum(run_[v]);
       if (kMagnitudes) magnitudes_[v] = warp_sum(magnitudes_[v]);
@@ -56,8 +56,8 @@ class DotProducts {
   __device__ __forceinline__ void store(const ProductParams& p, int split, int i) const {
     const double scale = p.output_scale ? p.output_scale[i] : 1.0;
 #pragma unroll
-    for (int v = 0; v < kProductVectors; ++v) {
-      const int vector = blockIdx.z * kProductVectors + v;
+    for (int v = 0; v < kVectors; ++v) {
+      const int vector = blockIdx.z * kVectors + v;
       if (vector >= p.count) break;
       const long long place = (static_cast<long long>(split) * p.count + vector) * p.n + i;
       static_cast<Wide*>(p.products)[place] = (sums_[v] + run_[v]) * scale;
@@ -66,19 +66,19 @@ class DotProducts {
   }
 
  private:
-  Wide sums_[kProductVectors] = {}, run_[kProductVectors] = {};
-  double magnitudes_[kProductVectors] = {};
+  Wide sums_[kVectors] = {}, run_[kVectors] = {};
+  double magnitudes_[kVectors] = {};
 };
 
 // Adds terms first, first + step, ... below `end` to each of kLines dot products.
-template <class Wide, bool kMagnitudes, int kLines, class Element>
+template <class Wide, int kVectors, bool kMagnitudes, int kLines, class Element>
 __device__ __forceinline__ void sum_terms(const ProductParams& p,
-                                          DotProducts<Wide, kMagnitudes> (&dots)[kLines], int first,
-                                          int step, int end, Element element) {
-  const Wide* vectors[kProductVectors];
+                                          DotProducts<Wide, kVectors, kMagnitudes> (&dots)[kLines],
+                                          int first, int step, int end, Element element) {
+  const Wide* vectors[kVectors];
 #pragma unroll
-  for (int v = 0; v < kProductVectors; ++v) {
-    const long long vector = min(static_cast<int>(blockIdx.z) * kProductVectors + v, p.count - 1);
+  for (int v = 0; v < kVectors; ++v) {
+    const long long vector = min(static_cast<int>(blockIdx.z) * kVectors + v, p.count - 1);
     vectors[v] = static_cast<const Wide*>(p.vectors) + vector * p.n;
   }
   for (int start = first; start < end; start += kRun * step) {
@@ -92,10 +92,10 @@ __device__ __forceinline__ void sum_terms(const ProductParams& p,
     for (int t = 0; t < kRun; ++t) {
       const int j = min(start + t * step, end - 1);
       const double scale = p.input_scale ? p.input_scale[j] : 1.0;
-      Wide x[kProductVectors];
-      double sizes[kProductVectors];
+      Wide x[kVectors];
+      double sizes[kVectors];
 #pragma unroll
-      for (int v = 0; v < kProductVectors; ++v) {
+      for (int v = 0; v < kVectors; ++v) {
         x[v] = vectors[v][j] * scale;
         sizes[v] = kMagnitudes ? magnitude(x[v]) : 0.0;
       }
@@ -108,12 +108,12 @@ __device__ __forceinline__ void sum_terms(const ProductParams& p,
 }
 
 // A warp takes kProductRows rows.
-template <class Field, bool kMagnitudes>
+template <class Field, int kVectors, bool kMagnitudes>
 __device__ __forceinline__ void multiply(const ProductParams& p) {
   using Wide = typename Field::Wide;
   const int first = (blockIdx.x * blockDim.x + threadIdx.x) / 32 * kProductRows;
   if (first >= p.n) return;
-  DotProducts<Wide, kMagnitudes> dots[kProductRows];
+  DotProducts<Wide, kVectors, kMagnitudes> dots[kProductRows];
   sum_terms(p, dots, threadIdx.x % 32, 32, p.n, [&](int r, int j) {
     return static_cast<const Wide*>(p.matrix)[min(first + r, p.n - 1) * p.pitch + j];
   });
@@ -125,13 +125,13 @@ __device__ __forceinline__ void multiply(const ProductParams& p) {
 }
 
 // A thread takes one column, over the rows of split blockIdx.y.
-template <class Field, bool kMagnitudes>
+template <class Field, int kVectors, bool kMagnitudes>
 __device__ __forceinline__ void multiply_transposed(const ProductParams& p) {
   using Wide = typename Field::Wide;
   const int column = blockIdx.x * blockDim.x + threadIdx.x;
   if (column >= p.n) return;
   const int rows = (p.n + gridDim.y - 1) / gridDim.y, first = blockIdx.y * rows;
-  DotProducts<Wide, kMagnitudes> dots[1];
+  DotProducts<Wide, kVectors, kMagnitudes> dots[1];
   sum_terms(p, dots, first, 1, min(first + rows, p.n),
             [&](int, int i) { return static_cast<const Wide*>(p.matrix)[i * p.pitch + column]; });
   dots[0].store(p, blockIdx.y, column);

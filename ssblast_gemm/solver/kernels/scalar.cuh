@@ -53,11 +53,23 @@ __device__ __forceinline__ Complex<Real> multiply_add(Complex<Real> a, Complex<R
   return {a.re * b.re + (c.re - a.im * b.im), a.re * b.im + (c.im + a.im * b.re)};
 }
 
-__device__ inline float conjugate(float x) { return x; }
-__device__ inline Complex<float> conjugate(Complex<float> z) { return {z.re, -z.im}; }
+template <class Real>
+__device__ __forceinline__ Real conjugate(Real x) {
+  return x;
+}
+template <class Real>
+__device__ __forceinline__ Complex<Real> conjugate(Complex<Real> z) {
+  return {z.re, -z.im};
+}
 
-__device__ inline float real_part(float x) { return x; }
-__device__ inline float real_part(Complex<float> z) { return z.re; }
+template <class Real>
+__device__ __forceinline__ Real real_part(Real x) {
+  return x;
+}
+template <class Real>
+__device__ __forceinline__ Real real_part(Complex<Real> z) {
+  return z.re;
+}
 
 // LAPACK's measure of a pivot.
 __device__ inline float pivot_size(float x) { return fabsf(x); }
@@ -95,12 +107,18 @@ __device__ inline void store_parts(float* place, int stride, Complex<float> z) {
   place[stride] = z.im;
 }
 
-__device__ inline double warp_sum(double x) {
-  for (int step = 16; step; step /= 2) x += __shfl_xor_sync(kAllLanes, x, step);
-  return x;
+// The value of the lane whose number differs in these bits.
+__device__ inline double from_lane(double x, int bits) {
+  return __shfl_xor_sync(kAllLanes, x, bits);
 }
-__device__ inline Complex<double> warp_sum(Complex<double> z) {
-  return {warp_sum(z.re), warp_sum(z.im)};
+__device__ inline Complex<double> from_lane(Complex<double> z, int bits) {
+  return {from_lane(z.re, bits), from_lane(z.im, bits)};
+}
+
+template <class Wide>
+__device__ __forceinline__ Wide warp_sum(Wide x) {
+  for (int step = 16; step; step /= 2) x = x + from_lane(x, step);
+  return x;
 }
 
 // The largest in each run of kLanes lanes. As bits, magnitudes keep their order and NaN is largest.

@@ -37,8 +37,8 @@ struct SurveyParams {
   const double* row_scale;
   const double* column_scale;  // or null
   void* narrow;                // the float32 copy to write, or null
-  // [4][n], zeroed: rows' 1-norms; their off-diagonal 2-norms and maxima; columns' maxima, to 20
-  // bits.
+  // [5][n], zeroed: rows' 1-norms; their off-diagonal 2-norms and maxima; columns' maxima, to 20
+  // bits; the diagonal's magnitudes.
   double* found;
   long long pitch, narrow_pitch;  // in elements
   int n;
@@ -104,6 +104,9 @@ __device__ __forceinline__ void survey(const SurveyParams& p) {
     p.found[row(r)] = sum;
     p.found[p.n + row(r)] = sqrt(square);
     p.found[2 * p.n + row(r)] = top;
+    const Wide diagonal = static_cast<const Wide*>(p.matrix)[row(r) * (p.pitch + 1)];
+    const double column_scale = p.column_scale ? p.column_scale[row(r)] : 1.0;
+    p.found[4 * p.n + row(r)] = magnitude(diagonal * (scales[r] * column_scale));
   }
 }
 
