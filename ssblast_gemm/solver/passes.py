@@ -70,11 +70,25 @@ def _summed_in_blocks(vectors: torch.Tensor, matrix: torch.Tensor) -> torch.Tens
 
 
 class Passes:
+    _scratch: torch.Tensor | None = None
+
+    def _temporary(self, like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """On a CPU, faulting in new pages takes longer than a pass, so one buffer is kept."""
+        size = like.numel() * dtype.itemsize
+        if like.is_cuda:
+            return torch.empty_like(like, dtype=dtype)
+        if self._scratch is None or len(self._scratch) < size:
+            with torch.inference_mode(False):
+                self._scratch = like.new_empty(size, dtype=torch.uint8)
+        flat = self._scratch[:size].view(dtype)
+        return flat.view(like.shape) if like.stride(1) == 1 else flat.view(like.T.shape).T
+
     def scan(self, matrix: torch.Tensor, checksum: bool) -> tuple[np.ndarray, np.ndarray | None]:
         """Each row's largest real or imaginary part, where NaN wins, and maybe its checksum."""
         values = parts(matrix)
         chunks = [values[rows] for rows in row_chunks(values)]
-        largest = torch.cat([chunk.abs().amax(1) for chunk in chunks]).numpy(force=True)
+        ends = torch.cat([torch.stack([chunk.amax(1), chunk.amin(1)]) for chunk in chunks], dim=1)
+        largest = abs(ends.numpy(force=True)).max(0)
         if not checksum:
             return largest, None
         weights = torch.arange(1, 2 * values.shape[1], 2, device=matrix.device)
@@ -87,7 +101,7 @@ class Passes:
         matrix, n = scaled.matrix, len(scaled.matrix)
         found = scaled.rows.new_zeros((len(Survey._fields), n))
         for rows in row_chunks(matrix):
-            chunk = scaled.write_to(matrix.new_empty(matrix[rows].shape), rows)
+            chunk = scaled.write_to(self._temporary(matrix[rows], matrix.dtype), rows)
             if narrow is not None:
                 narrow[:n, :n][rows] = chunk
             sizes = chunk.abs() if chunk.is_complex() else chunk.abs_()
@@ -125,7 +139,9 @@ class Passes:
         batch = math.isqrt(len(matrix)) * (8 if matrix.is_cuda else 2)  # bounds the partial sums
         batch = max(batch, 2**16 // len(matrix) ** 2)
         for rows in row_chunks(matrix):
-            magnitudes[:, rows] = sizes @ matrix[rows].abs().T
+            chunk = matrix[rows]
+            absolute = torch.abs(chunk, out=self._temporary(chunk, sizes.dtype))
+            magnitudes[:, rows] = sizes @ absolute.T
             for some, out in zip(vectors.split(batch), products.split(batch), strict=True):
-                out[:, rows] = _summed_in_blocks(some, matrix[rows])
+                out[:, rows] = _summed_in_blocks(some, chunk)
         return _times(products, after), _times(magnitudes, after)
