@@ -77,7 +77,7 @@ def solve(
     Warns:
         scipy.linalg.LinAlgWarning: x may be inaccurate.
     """
-    watch = Stopwatch()
+    watch = Stopwatch(return_report)
     with _isolated(A):
         tol, matrix = validate.check_tol(tol), validate.check_matrix(A)
         right_side = validate.check_right_side(b, len(matrix))
@@ -95,7 +95,7 @@ def factorize(
     device: str | torch.device | None = None,
 ) -> Factorization:
     """Factors A once, for any number of solves. The arguments and errors are those of ``solve``."""
-    watch = Stopwatch()
+    watch = Stopwatch(False)
     with _isolated(A):
         matrix = validate.check_matrix(A)
         factors = Factorization(A, matrix, 1, precision, assume_a, device, True, watch)
@@ -158,7 +158,7 @@ class Factorization:
         A solve that needs a higher precision factors A again, and later solves use those factors.
         Raises ValueError if A has changed.
         """
-        watch = Stopwatch()
+        watch = Stopwatch(return_report)
         with _isolated(self._given):
             validate.check_choice("trans", trans, ("N", "T", "H"))
             tol, right_side = (

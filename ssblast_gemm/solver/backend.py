@@ -20,8 +20,6 @@ from ssblast_gemm.solver.plan import Method
 from ssblast_gemm.solver.twin import TwinOperations
 from ssblast_gemm.solver.vectors import Vectors
 
-#: Smaller float64 solves are not worth compiling kernels for.
-_SMALLEST_FUSED = 512
 #: An upper bound on the packed operands and the scratch of a blocked factorization, for each row.
 _SCRATCH_ROW_BYTES = 20_000
 
@@ -32,7 +30,7 @@ class Backend:
         self._matrix, self._is_blocked = matrix, is_blocked
         self._device = None if info.kernel_problem else matrix.device.index or 0
         self.passes, self.vectors = Passes(), Vectors()
-        if self._device is not None and (is_blocked or len(matrix) >= _SMALLEST_FUSED):
+        if self._device is not None:
             self.passes = GpuPasses(self._device, matrix.is_complex())
             self.vectors = GpuVectors(self._device, matrix.is_complex())
         #: The names of the GEMM kernels that have run, as keys.
@@ -58,14 +56,14 @@ class Backend:
         return work
 
     def factor(self, matrix: Equilibrated, precision: str, method: Method) -> Factors:
-        """Raises Breakdown; in float64, LinAlgError."""
+        """May raise Breakdown, as may the factors' ``check``; in float64, LinAlgError."""
         work, self._filled = self._filled, None
         if precision == "fp64":
             del work
             return self._factor_wide(matrix, method)
         if work is None:
             work = self._new_work(padded=precision != "fp32")
-            self.passes.survey(matrix.scaled, work)
+            self.passes.survey(matrix.scaled, matrix.exponents, work)
         if method is Method.SHIFTED:
             # About the 2-norm of the rounding errors, which is what moves the eigenvalues.
             shift = 4 * ROUNDOFF[precision] * (1 + matrix.profile.coupling)
@@ -77,13 +75,12 @@ class Backend:
             return Transposed(LibraryCholesky(work.T))
         if self._device is None:
             twin = TwinOperations(work.cpu(), precision, method, matrix.profile)
-            lu.factor(twin, method)
+            lu.factor(twin, method).check()
             return twin
         operations = GpuOperations(
             self._device, work, precision, method, matrix.profile, self.kernels
         )
-        lu.factor(operations, method)
-        return operations.factors()
+        return operations.factors(lu.factor(operations, method))
 
     def _factor_wide(self, matrix: Equilibrated, method: Method) -> Factors:
         a = self._matrix

@@ -87,6 +87,7 @@ def panel_column_seconds(device: DeviceInfo, rows: float) -> float:
     return (0.8e-6 if device.capability[0] in (9, 10) else 2.5e-6) + rows * 60e-12
 
 
+@functools.lru_cache(maxsize=256)
 def factor_seconds(device: DeviceInfo, problem: Problem, precision: str, pivots: bool) -> float:
     n, parts = problem.n, 1 + problem.is_complex
     operations = (1 if problem.is_positive else 2) / 3 * n**3 * parts**2
@@ -97,6 +98,7 @@ def factor_seconds(device: DeviceInfo, problem: Problem, precision: str, pivots:
     return operations / update_rate(device, precision) + n * latency
 
 
+@functools.lru_cache(maxsize=256)
 def step_seconds(device: DeviceInfo, problem: Problem) -> float:
     """One refinement step: a product with A and two triangular solves, the probe included."""
     rate, parts = rates(device), 1 + problem.is_complex
@@ -105,25 +107,27 @@ def step_seconds(device: DeviceInfo, problem: Problem) -> float:
     return max(12 * elements / rate.bandwidth, arithmetic) + (0.15e-3 if device.is_gpu else 0.25e-3)
 
 
-def longest_run(device: DeviceInfo, problem: Problem) -> int:
-    """The refinement steps to queue between read-backs: several where one too many costs little."""
-    return 4 if device.is_gpu and step_seconds(device, problem) < 0.6e-3 else 1
-
-
-def expected_steps(precision: str, coupling: float) -> float:
+def expected_steps(n: int, precision: str, coupling: float) -> float:
     """``coupling`` is the largest ratio of a row's off-diagonal 2-norm to its diagonal entry."""
     gain = ROUNDOFF[precision] * coupling * max(coupling, 1) / 6
     if precision in ("fp16x2", "fp32"):
-        gain = min(gain, 5e-3)  # with pivoting, the diagonal no longer says anything
+        gain = min(gain, 1.5e-7 * n, 5e-3)  # with pivoting, the diagonal no longer says anything
     if gain > 0.2:
         return math.inf
-    return math.ceil(-16 / math.log10(max(gain, 2e-5)))
+    return round(-16 / math.log10(max(gain, 2e-5)))
+
+
+def first_run(device: DeviceInfo, problem: Problem, precision: str, coupling: float) -> int:
+    """The steps to queue before a read-back: several where one too many costs little."""
+    if not device.is_gpu or step_seconds(device, problem) > 0.6e-3:
+        return 1
+    return int(min(expected_steps(problem.n, precision, coupling), 5))
 
 
 def solve_seconds(
     device: DeviceInfo, problem: Problem, precision: str, coupling: float, pivots: bool
 ) -> float:
-    steps = 2 if precision == "fp64" else 2 + expected_steps(precision, coupling)
+    steps = 2 if precision == "fp64" else 2 + expected_steps(problem.n, precision, coupling)
     pivots = not problem.is_positive and (pivots or precision in ("fp64", "fp32"))
     return factor_seconds(device, problem, precision, pivots) + steps * step_seconds(
         device, problem

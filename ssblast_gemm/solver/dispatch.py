@@ -14,7 +14,7 @@ from scipy.linalg import LinAlgWarning
 from ssblast_gemm.detect import DeviceInfo
 from ssblast_gemm.solver.backend import Backend
 from ssblast_gemm.solver.condition import ConditionEstimate, probe
-from ssblast_gemm.solver.costs import Problem, longest_run
+from ssblast_gemm.solver.costs import Problem, first_run
 from ssblast_gemm.solver.equilibrate import equilibrate, equilibrate_positive
 from ssblast_gemm.solver.factors import Breakdown, Factors
 from ssblast_gemm.solver.placement import memory_for
@@ -61,7 +61,6 @@ class Dispatcher:
         self._rungs, self._reason = list(plan.rungs), plan.reason
         self._systems: dict[bool, System] = {}
         self._factors: Factors | None = None
-        self._method = ""
         #: Set once the probe has passed with the present factors.
         self._condition: ConditionEstimate | None = None
         self._failed: list[Attempt] = []
@@ -82,64 +81,64 @@ class Dispatcher:
         """x, with one solution to a row as b has, and a function that makes the report."""
         needed = min(BASIS_BYTES, 128 * (b.numel() + b.shape[1]) * b.itemsize) + 4 * b.nbytes
         with self._lock, memory_for("refinement", needed, b.device):
-            if transposed not in self._systems:
-                passes, vectors = self._backend.passes, self._backend.vectors
-                self._systems[transposed] = System(self._scaled, passes, vectors, transposed)
-            system = self._systems[transposed]
-            scaled_b, shifts = system.scale(b)
-            refined = self._climb(system, scaled_b, tol, fallback, watch)
-            x, sizes = system.unscale(refined.y, shifts)
+            x, sizes, refined = self._climb(b, transposed, tol, fallback, watch)
             self._check(sizes, refined)
             return x, self._reporter(refined, watch)
 
     def _climb(
-        self, system: System, b: torch.Tensor, tol: float | None, fallback: bool, watch: Stopwatch
-    ) -> Refined:
+        self, b: torch.Tensor, transposed: bool, tol: float | None, fallback: bool, watch: Stopwatch
+    ) -> tuple[torch.Tensor, np.ndarray, Refined]:
         while True:
+            rung = self._rungs[0]
             try:
-                refined = self._attempt(system, b, tol, watch)
-                failure = refined.failure
-                if not failure or len(self._rungs) == 1:
-                    return refined
+                # The host prepares refinement while the device factors.
+                self._factor(watch)
+                with watch.phase("refine"):
+                    system = self._system(transposed)
+                    scaled_b, shifts = system.scale(b)
+                    refined = self._refine(system, scaled_b, tol)
+                    if not refined.failure or len(self._rungs) == 1:
+                        return *system.unscale(refined.y, shifts), refined
+                failure, methods_left = refined.failure, rung.methods[:0]
             except Breakdown as breakdown:
-                failure = str(breakdown)
-            attempt = Attempt(self._rungs[0].precision, self._method, failure)
-            if not fallback:
+                failure, methods_left = str(breakdown), rung.methods[1:]
+            attempt = Attempt(rung.precision, rung.methods[0].value, failure)
+            if not (fallback or methods_left):
                 raise ConvergenceError(f"{attempt}; fallback=True would go on to the next method")
             self._failed.append(attempt)
             self._factors = self._condition = None
-            del self._rungs[0]
+            self._rungs[:1] = [rung._replace(methods=methods_left)] if methods_left else []
 
-    def _attempt(
-        self, system: System, b: torch.Tensor, tol: float | None, watch: Stopwatch
-    ) -> Refined:
-        rung = self._rungs[0]
+    def _factor(self, watch: Stopwatch) -> None:
         if self._factors is None:
+            rung = self._rungs[0]
             with watch.phase("factor"):
-                self._factors = self._factor()
+                self._factors = self._backend.factor(self._scaled, rung.precision, rung.methods[0])
+                if watch.is_read:
+                    self._factors.check()
+
+    def _system(self, transposed: bool) -> System:
+        if transposed not in self._systems:
+            passes, vectors = self._backend.passes, self._backend.vectors
+            self._systems[transposed] = System(self._scaled, passes, vectors, transposed)
+        return self._systems[transposed]
+
+    def _refine(self, system: System, b: torch.Tensor, tol: float | None) -> Refined:
+        rung, factors = self._rungs[0], self._factors
+        assert factors is not None
         has_probe = self._condition is None
         if has_probe:
             b = torch.cat([b, probe(system.n, b.dtype, b.device)])
         patience = None if rung.precision == "fp64" else rung.patience
-        run = longest_run(self._info, self._problem._replace(columns=len(b)))
-        request = Request(tol, patience, has_probe, self._problem.is_positive, run)
-        with watch.phase("refine"):
-            refined = refine(system, self._factors, b, request)
+        problem, coupling = self._problem._replace(columns=len(b)), self._scaled.profile.coupling
+        run = 1 if tol or not patience else first_run(self._info, problem, rung.precision, coupling)
+        refined = refine(
+            system, factors, b, Request(tol, patience, has_probe, problem.is_positive, run)
+        )
         if not has_probe or (refined.failure and len(self._rungs) > 1):
             return refined
-        self._condition = ConditionEstimate(system, self._factors, refined.y[-1:].clone())
+        self._condition = ConditionEstimate(system, factors, refined.y[-1:].clone())
         return refined._replace(y=refined.y[:-1])
-
-    def _factor(self) -> Factors:
-        precision, methods, _ = self._rungs[0]
-        for method in methods[:-1]:
-            self._method = method.value
-            try:
-                return self._backend.factor(self._scaled, precision, method)
-            except Breakdown as breakdown:
-                self._failed.append(Attempt(precision, method.value, str(breakdown)))
-        self._method = methods[-1].value
-        return self._backend.factor(self._scaled, precision, methods[-1])
 
     def _check(self, sizes: np.ndarray, refined: Refined) -> None:
         """Signals every way in which x may be wrong. ``sizes`` are those of x and of y."""
@@ -165,7 +164,7 @@ class Dispatcher:
             self._matrix.device,
         )
         outcome = refined.failure or "converged"
-        attempts = (*self._failed, Attempt(precision, self._method, outcome))
+        attempts = (*self._failed, Attempt(precision, self._rungs[0].methods[0].value, outcome))
 
         def report() -> SolveReport:
             assert condition is not None

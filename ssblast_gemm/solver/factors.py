@@ -23,12 +23,9 @@ class Factors(Protocol):
     def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         """Applies the inverse, or its plain transpose, to float64 vectors."""
 
-
-def check_pivots(pivots: torch.Tensor, positive: bool) -> None:
-    values = pivots.numpy(force=True)
-    sizes = values.real if positive else abs(values)
-    if not 0 < sizes.min() <= sizes.max() < torch.inf:
-        raise Breakdown(f"a pivot is {'not positive' if positive else 'zero'}, or overflowed")
+    def check(self) -> None:
+        """Raises Breakdown. This may wait for the device, so work is best queued before it."""
+        return None
 
 
 def substitute(triangle: torch.Tensor, b: torch.Tensor, upper: bool, unit: bool) -> torch.Tensor:
@@ -49,8 +46,11 @@ def _solving_dtype(factors: torch.Tensor) -> torch.dtype:
     return wide_dtype(factors) if factors.is_cuda else factors.dtype
 
 
-class _AdjointSolver:
-    """The libraries solve with the conjugate transpose, from which the plain one follows."""
+class _AdjointSolver(Factors):
+    """The libraries solve with the conjugate transpose, from which the plain one follows.
+
+    Their factors are checked when they are made.
+    """
 
     _dtype: torch.dtype
 
@@ -140,7 +140,7 @@ class LibraryQr(_AdjointSolver):
         return torch.linalg.solve_triangular(self._packed, half, upper=True)
 
 
-class Transposed:
+class Transposed(Factors):
     """The factors of a matrix, from those of its transpose."""
 
     def __init__(self, factors: Factors) -> None:

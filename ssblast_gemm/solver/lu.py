@@ -11,7 +11,7 @@ from typing import Protocol
 
 import torch
 
-from ssblast_gemm.solver.factors import Breakdown, check_pivots
+from ssblast_gemm.solver.factors import Breakdown
 from ssblast_gemm.solver.plan import Method
 
 #: The floats in one row of a panel.
@@ -49,17 +49,39 @@ class Operations(Protocol):
     def look_ahead_columns(self, rows: int) -> int:
         """How many columns a block can update in the time of one panel."""
 
-    def multiplier_was_too_large(self) -> bool: ...
+    def too_large(self) -> torch.Tensor:
+        """One element, which is nonzero if a multiplier has been over the limit."""
+
+
+class Inspection:
+    """Whether the first ``end`` columns broke down, to be asked when it suits."""
+
+    def __init__(self, operations: Operations, method: Method, end: int) -> None:
+        self._method = method
+        self._evidence: torch.Tensor | None = torch.cat(
+            [operations.too_large(), operations.work.diagonal()[:end]]
+        )
+
+    def check(self) -> None:
+        if self._evidence is None:
+            return
+        found, positive = self._evidence.numpy(force=True), self._method.is_cholesky
+        if self._method is Method.UNPIVOTED and found[0]:
+            raise Breakdown(f"a multiplier is over {MULTIPLIER_LIMIT:.0f}")
+        sizes = found[1:].real if positive else abs(found[1:])
+        if not 0 < sizes.min() <= sizes.max() < torch.inf:
+            raise Breakdown(f"a pivot is {'not positive' if positive else 'zero'}, or overflowed")
+        self._evidence = None
 
 
 def panel_columns(is_complex: bool) -> int:
     return PANEL_FLOATS // (1 + is_complex)
 
 
-def factor(operations: Operations, method: Method) -> None:
-    """Leaves a unit L and U in the work array; for Cholesky, U = D Lᴴ. Raises Breakdown."""
+def factor(operations: Operations, method: Method) -> Inspection:
+    """Leaves a unit L and U in the work array; for Cholesky, U = D Lᴴ. May raise Breakdown."""
     size, panel, block = len(operations.work), operations.panel, operations.block
-    is_cholesky = method in (Method.CHOLESKY, Method.SHIFTED)
+    is_cholesky = method.is_cholesky
 
     def update(rows: range, columns: range, inner: range, beside_panel: bool = False) -> None:
         if rows and columns and inner:
@@ -99,7 +121,6 @@ def factor(operations: Operations, method: Method) -> None:
         else:
             update(rest, now, previous)
         # Most failures show at once, and a look at the end catches the others.
-        if not rest or (start == 0 and method is not Method.PIVOTED and len(rest) > 8 * block):
-            if method is Method.UNPIVOTED and operations.multiplier_was_too_large():
-                raise Breakdown(f"a multiplier is over {MULTIPLIER_LIMIT:.0f}")
-            check_pivots(operations.work.diagonal()[:end], positive=is_cholesky)
+        if start == 0 and method is not Method.PIVOTED and len(rest) > 8 * block:
+            Inspection(operations, method, end).check()
+    return Inspection(operations, method, size)

@@ -12,6 +12,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ssblast_gemm.solver.powers import MODERATE, powers_of_two
+
+#: A row is short if about this many of its entries matter.
+_FEW_TERMS = 32
+
 
 class Scaled(NamedTuple):
     """diag(rows) @ matrix @ diag(columns), which is never formed in float64 unless factored."""
@@ -30,13 +35,37 @@ class Scaled(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """Of the scaled matrix: magnitudes, one for each row or column."""
+    """Of the scaled matrix's magnitudes, and of the exponents that it has been scaled by."""
 
-    row_sums: np.ndarray
-    off_diagonal_norms: np.ndarray
-    off_diagonal_maxima: np.ndarray
-    column_maxima: np.ndarray
-    diagonal: np.ndarray
+    #: The largest row sum. It is not finite if an entry is not.
+    norm: float
+    largest: float
+    largest_off_diagonal: float
+    #: The largest ratio of a row's off-diagonal 2-norm to its diagonal entry.
+    coupling: float
+    highest_row: float
+    highest_column: float
+    smallest_row_sum: float
+    smallest_column_maximum: float
+    lowest_row: float
+    lowest_column: float
+    #: How many rows have their largest entry on the diagonal, and how many have few that matter.
+    leading_diagonals: float
+    short_rows: float
+    #: ``norm`` if every row had the lowest of the row exponents.
+    even_norm: float
+
+
+def _summary(found: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> Survey:
+    sums, norms, tops, column_tops, diagonal = found
+    with np.errstate(all="ignore"):
+        couplings = np.where(diagonal > 0, norms / diagonal, np.inf)
+        largest = np.array([sums, column_tops, tops, couplings, rows, columns]).max(1)
+        smallest = np.array([sums, column_tops, rows, columns]).min(1)
+        # (1-norm / 2-norm)² counts the entries that matter.
+        counts = np.array([diagonal > tops, sums - diagonal <= _FEW_TERMS**0.5 * norms]).sum(1)
+        even_norm = np.ldexp(sums, (rows.min() - rows).astype(np.int32)).max()
+    return Survey(*map(float, (*largest, *smallest, *counts, even_norm)))
 
 
 def parts(tensor: torch.Tensor) -> torch.Tensor:
@@ -96,10 +125,19 @@ class Passes:
         sums = [((bits ^ (bits >> 32) & 0xFFFFFFFF) * weights).sum(1) for bits in words]
         return largest, torch.cat(sums).numpy(force=True)
 
-    def survey(self, scaled: Scaled, narrow: torch.Tensor | None) -> Survey:
+    def scale_rows(self, matrix: torch.Tensor) -> tuple[Scaled, torch.Tensor]:
+        """By their maxima, as far as is moderate. Also the rows' and columns' whole exponents."""
+        rows = -np.frexp(self.scan(matrix, checksum=False)[0])[1]
+        scales = np.ldexp(1.0, rows.clip(-MODERATE, MODERATE))
+        exponents = torch.from_numpy(np.array([rows, 0 * rows], np.int64)).to(matrix.device)
+        return Scaled(matrix, torch.from_numpy(scales).to(matrix.device)), exponents
+
+    def survey(
+        self, scaled: Scaled, exponents: torch.Tensor, narrow: torch.Tensor | None
+    ) -> Survey:
         """Measures the scaled matrix, and on the way copies it into ``narrow``'s corner."""
         matrix, n = scaled.matrix, len(scaled.matrix)
-        found = scaled.rows.new_zeros((len(Survey._fields), n))
+        found = scaled.rows.new_zeros((5, n))
         for rows in row_chunks(matrix):
             chunk = scaled.write_to(self._temporary(matrix[rows], matrix.dtype), rows)
             if narrow is not None:
@@ -112,7 +150,33 @@ class Passes:
             diagonal.zero_()
             torch.linalg.vector_norm(sizes, dim=1, out=found[1, rows])
             torch.amax(sizes, 1, out=found[2, rows])
-        return Survey(*found.numpy(force=True))
+        return _summary(found.numpy(force=True), *exponents.numpy(force=True))
+
+    def balance(self, scaled: Scaled, exponents: torch.Tensor) -> Scaled:
+        """Brings the 1-norms of a row-scaled matrix near one, and adds to ``exponents`` for that.
+
+        Scaling rows by their maxima buries the structure of a matrix with uneven columns. Two
+        sweeps recover it if they start well, so three starts run together. The best has the
+        largest product of scales, and so the largest determinant.
+        """
+        matrix, limits = scaled.matrix, (2.0**-MODERATE, 2.0**MODERATE)
+
+        def inverse_sums(weights: torch.Tensor, transposed: bool) -> torch.Tensor:
+            sums = self.multiply_accurately(scaled, weights.to(matrix.dtype), transposed)[1]
+            return sums.reciprocal_().clamp_(*limits)
+
+        by_sums = inverse_sums(1 / scaled.rows[None], transposed=True)[0]
+        by_diagonal = matrix.diagonal().abs().rsqrt().nan_to_num_(posinf=1.0).clamp_(*limits)
+        columns = torch.stack([torch.ones_like(by_sums), by_sums, by_diagonal])
+        for _ in range(2):
+            rows = inverse_sums(columns, transposed=False)
+            columns = inverse_sums(rows, transposed=True)
+        logarithms = torch.stack([rows, columns], dim=1).log2_()
+        down, across = logarithms[logarithms.sum((1, 2)).argmax()]
+        # Only products matter, so the smallest column scale is made 1.
+        more = torch.stack([down + across.min(), across - across.min()]).round_().long()
+        exponents += more
+        return Scaled(matrix, scaled.rows * powers_of_two(more[0]), powers_of_two(more[1]))
 
     def asymmetry(self, matrix: torch.Tensor, weights: torch.Tensor) -> float:
         """The largest |a_ij − conj(a_ji)| · weights_i · weights_j."""

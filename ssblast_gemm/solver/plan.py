@@ -21,6 +21,10 @@ class Method(enum.Enum):
     SHIFTED = "shifted Cholesky"
     QR = "QR"
 
+    @property
+    def is_cholesky(self) -> bool:
+        return self in (Method.CHOLESKY, Method.SHIFTED)
+
 
 class Profile(NamedTuple):
     """What one pass sees in the equilibrated matrix."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ssblast_gemm.solver.factors import Factors
-from ssblast_gemm.solver.gmres import Cycle
+from ssblast_gemm.solver.krylov import Progress
 from ssblast_gemm.solver.plan import Patience
 from ssblast_gemm.solver.system import Errors, System
 
@@ -34,8 +34,8 @@ class Request(NamedTuple):
     has_probe: bool = False
     #: Whether the probe must also find A positive definite.
     is_positive: bool = False
-    #: The most GMRES steps to take between two looks at their progress.
-    longest_run: int = 1
+    #: The GMRES steps to queue before the first look at their progress, and the most between looks.
+    run: int = 1
 
 
 class Refined(NamedTuple):
@@ -77,11 +77,12 @@ def _selection(indices: np.ndarray, device: torch.device) -> slice | torch.Tenso
     return torch.from_numpy(indices).to(device)
 
 
-def _steps_left(last_two: np.ndarray, targets: np.ndarray) -> int:
+def _steps_left(progress: Progress) -> int:
     """Until every target is met, if each reduction goes on at its last rate."""
-    before, now = last_two
+    is_open = progress.is_open
+    before, now = progress.reductions[-2:, is_open]
     rate = np.minimum(now / before, 0.9)
-    steps = np.log(np.maximum(targets / now, 1e-99)) / np.log(rate)
+    steps = np.log(np.maximum(progress.targets[is_open] / now, 1e-99)) / np.log(rate)
     return max(math.ceil(steps.max()), 1)
 
 
@@ -107,14 +108,18 @@ class _Refinement:
         active = np.arange(len(b))
         while len(active):
             rows = _selection(active, b.device)
-            correction, cycle = self._correct(residual, active)
-            candidate = y[rows] + correction
+            iterate = y[rows]
+            if self._request.patience:
+                candidate, correction, progress = self._cycle(iterate, residual, active)
+            else:
+                correction, progress = self._factors.solve(residual, self._system.transposed), None
+                candidate = iterate + correction
             residual, errors = self._system.measure(candidate, b[rows], correction)
-            self._record(errors, cycle, active)
+            self._record(errors, progress, active)
             accepted, goes_on = self._judge(errors, active)
             if not accepted.all():
                 keep = torch.from_numpy(accepted).to(b.device)[:, None]
-                candidate = torch.where(keep, candidate, y[rows])
+                candidate = torch.where(keep, candidate, iterate)
             y[rows] = candidate
             active = active[goes_on]
             if len(active):
@@ -128,75 +133,76 @@ class _Refinement:
             self._failure(),
         )
 
-    def _correct(
-        self, residual: torch.Tensor, active: np.ndarray
-    ) -> tuple[torch.Tensor, Cycle | None]:
-        """A correction, and the GMRES cycle that found it."""
-        patience, longest_run = self._request.patience, self._request.longest_run
-        if patience is None:
-            return self._factors.solve(residual, self._system.transposed), None
+    def _cycle(
+        self, y: torch.Tensor, residual: torch.Tensor, active: np.ndarray
+    ) -> tuple[torch.Tensor, torch.Tensor, Progress]:
+        """One cycle of right-preconditioned flexible GMRES: y corrected, and the correction."""
+        system, aims, longest_run = self._system, self._aims(active), self._request.run
         room = BASIS_BYTES // (2 * residual.numel() * residual.itemsize)
-        length = min(max(room, _SHORTEST_CYCLE), _LONGEST_CYCLE, self._system.n)
-        cycle = Cycle(self._system, self._factors, residual, length)
-        # One step in float32 does not reach float64's accuracy.
-        run = 1 if self._history or self._request.tol else 2
-        while cycle.steps < length:
-            cycle.extend(min(run, longest_run, length - cycle.steps))
-            targets = self._targets(cycle, active)
-            is_open = cycle.stop_at(targets)
-            if not is_open.any():
-                break
-            self._verdict = self._hopeless(cycle, targets, is_open, patience)
-            if self._verdict:
-                break
-            run = _steps_left(cycle.reductions[-2:, is_open], targets[is_open])
+        length = min(max(room, _SHORTEST_CYCLE), _LONGEST_CYCLE, system.n)
+        space = system.vectors.krylov_space(residual, length)
+        run = 1 if self._history else longest_run
+        while run:
+            for _ in range(min(run, length - space.steps)):
+                direction = self._factors.solve(space.basis[space.steps], system.transposed)
+                space.extend(direction, system.multiply(direction))
+            progress, run = space.fit(aims), 0
+            self._factors.check()
+            if progress.is_open.any():
+                self._verdict = self._hopeless(progress)
+                if not self._verdict and space.steps < length:
+                    run = min(_steps_left(progress), longest_run)
         checks_curvature = self._request.is_positive and self._is_probe[active[-1]]
-        if checks_curvature and not self._verdict and cycle.found_negative_curvature(-1):
+        checks_curvature &= not self._verdict
+        if checks_curvature and space.has_negative_curvature(-1, progress.taken[-1]):
             self._verdict = "A appears to be indefinite"
             self._error[-1] = np.nan  # no later figure compares well with this
-        return cycle.correction(), cycle
+        return *space.combine(y), progress
 
-    def _targets(self, cycle: Cycle, active: np.ndarray) -> np.ndarray:
-        """The reductions that should end refinement with this cycle."""
+    def _aims(self, active: np.ndarray) -> np.ndarray:
+        """For ``KrylovSpace.fit``: the reductions that should end refinement with this cycle."""
         tol, is_probe = self._request.tol, self._is_probe[active]
         if not self._history:
-            aim = max(tol or 0, UNIT_ROUNDOFF) / 4 * self._system.norm * cycle.amplification
             probe_aim = _PROBE_GOAL / 4 / math.sqrt(self._system.n)
-            return np.minimum(np.where(is_probe, probe_aim, aim), 0.1)
+            aim = max(tol or 0, UNIT_ROUNDOFF) / 4 * self._system.norm
+            return np.array([is_probe * probe_aim, ~is_probe * aim])
         with np.errstate(divide="ignore", over="ignore"):
             needed = self._goal[active] / self._error[active]
             if tol is None:
                 second = np.minimum(needed, _COMPONENTWISE_GOAL / self._componentwise[active])
                 needed = np.where(is_probe, needed, second)
-        return np.clip(needed / 8, 1e-10, 1e-4 if self._system.has_extended_residual else 0.1)
+        aims = np.clip(needed / 8, 1e-10, 1e-4 if self._system.has_extended_residual else 0.1)
+        return np.array([aims, 0 * aims])
 
-    def _hopeless(
-        self, cycle: Cycle, targets: np.ndarray, is_open: np.ndarray, patience: Patience
-    ) -> str | None:
-        steps = len(self._history) + cycle.steps
+    def _hopeless(self, progress: Progress) -> str | None:
+        patience, is_open = self._request.patience, progress.is_open
+        assert patience is not None
+        in_cycle = len(progress.reductions) - 1
+        steps = len(self._history) + in_cycle
         if steps >= patience.steps:
             return f"still short after {steps} steps"
-        if steps < patience.grace or cycle.steps < 3:
+        if steps < patience.grace or in_cycle < 3:
             return None
         # GMRES speeds up as it goes, so its present rate is given three times the steps allowed.
-        now, before = cycle.reductions[-1][is_open], cycle.reductions[-3][is_open]
-        if (now * np.minimum(now / before, 1) ** (1.5 * patience.steps) > targets[is_open]).any():
+        before, _, now = progress.reductions[-3:, is_open]
+        hoped = now * np.minimum(now / before, 1) ** (1.5 * patience.steps)
+        if (hoped > progress.targets[is_open]).any():
             return f"converging too slowly after {steps} steps"
         return None
 
-    def _record(self, errors: Errors, cycle: Cycle | None, active: np.ndarray) -> None:
+    def _record(self, errors: Errors, progress: Progress | None, active: np.ndarray) -> None:
         """Extends the history by the cycle's estimates, and then by the measured error."""
         is_settled = ~self._is_probe
         is_settled[active] = False
         settled = self._error[is_settled].max(initial=0)
         figures = errors.normwise[None]
-        if cycle and cycle.steps > 1:
+        if progress and len(progress.reductions) > 2:
             with np.errstate(all="ignore"):
                 start = self._error[active]
                 if not self._history:
-                    start = cycle.first_norms / errors.solution_norm / self._system.norm
+                    start = progress.first_norms / errors.solution_norm / self._system.norm
                     start[np.isnan(start)] = 0
-                figures = np.concatenate([start * cycle.reductions[1:-1], figures])
+                figures = np.concatenate([start * progress.reductions[1:-1], figures])
         self._history += figures[:, ~self._is_probe[active]].max(1, initial=settled).tolist()
 
     def _judge(self, errors: Errors, active: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

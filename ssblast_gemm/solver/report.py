@@ -85,9 +85,10 @@ class SolveReport:
 
 
 class Stopwatch:
-    """Wall time by phase. Each phase ends by reading a result back, so it covers its GPU work."""
+    """Wall time by phase. If ``is_read``, each phase must wait for its GPU work before it ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_read: bool) -> None:
+        self.is_read = is_read
         self.seconds: dict[str, float] = {}
 
     @contextlib.contextmanager

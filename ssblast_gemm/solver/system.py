@@ -10,7 +10,7 @@ import torch
 from ssblast_gemm.solver.equilibrate import Equilibrated
 from ssblast_gemm.solver.extended import extended_residual
 from ssblast_gemm.solver.passes import Passes
-from ssblast_gemm.solver.vectors import Vectors
+from ssblast_gemm.solver.vectors import Exponents, Vectors
 
 
 class Errors(NamedTuple):
@@ -34,42 +34,37 @@ class System:
     ) -> None:
         self.transposed, self.vectors = transposed, vectors
         self._scaled, self._passes = matrix.scaled, passes
-        self.n, self.has_extended_residual = len(matrix.row_sums), matrix.profile.is_sparse
-        rows, columns = matrix.row_exponents, matrix.column_exponents
+        self.n, self.has_extended_residual = matrix.exponents.shape[1], matrix.profile.is_sparse
+        survey, (rows, columns) = matrix.survey, matrix.exponents.unbind()
+        row_range = int(survey.lowest_row), int(survey.highest_row)
+        column_range = int(survey.lowest_column), int(survey.highest_column)
         if transposed:
-            rows, columns = columns, rows
+            rows, columns, row_range, column_range = columns, rows, column_range, row_range
+        self._exponents = Exponents(rows, columns, row_range[0], column_range[1])
         #: The binary logarithm of the ratio of the largest column scale to the smallest.
-        self.column_span = int(columns.max() - columns.min())
+        self.column_span = column_range[1] - column_range[0]
+        if transposed or matrix.given_norm is None:
+            self.norm, self._given_norm = self._norms()
+        else:
+            self.norm, self._given_norm = survey.norm, matrix.given_norm
 
-        # The given system's r and x are these weights times the equilibrated ones, up to constants
-        # that may be out of range.
-        weights = np.ldexp(1.0, np.array([rows.min() - rows, columns - columns.max()], np.int32))
-        together = np.stack([rows, columns, *weights.view(np.int64)])  # for a single transfer
-        on_device = torch.from_numpy(together).to(self._scaled.matrix.device)
-        self._rows, self._columns = on_device[0], on_device[1]
-        self._weights = on_device[2:].view(torch.float64)
-
-        sums, even_sums = self._row_sums(matrix, columns)
-        self.norm = float(sums.max())
-        self._given_norm = float((even_sums * weights[0]).max())
-
-    def _row_sums(self, matrix: Equilibrated, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Those of Â, and those if every column had the smallest column scale."""
-        even_sums = matrix.even_row_sums if self.column_span else matrix.row_sums
-        if not self.transposed and even_sums is not None:
-            return matrix.row_sums, even_sums
-        weights = np.stack([np.ones(self.n), np.ldexp(1.0, columns.min() - columns)])
-        vectors = torch.from_numpy(weights).to(self._scaled.matrix)
+    def _norms(self) -> tuple[float, float]:
+        """‖Â‖∞, and ‖A‖∞ at the lowest row and column exponents, which keep it in range."""
+        rows, columns, *_ = self._exponents
+        down, across = ((e.min() - e).double().exp2_() for e in (rows, columns))
+        vectors = torch.stack([torch.ones_like(across), across]).to(self._scaled.matrix.dtype)
         sums = self._passes.multiply_accurately(self._scaled, vectors, self.transposed)[1]
-        return tuple(sums.numpy(force=True))
+        sums[1] *= down
+        norm, given_norm = sums.amax(1).tolist()
+        return norm, given_norm
 
     def scale(self, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """b̂, with each right-hand side near 1 in size, and the exponents that undo that."""
-        return self.vectors.scale(b, self._rows)
+        return self.vectors.scale(b, self._exponents.rows)
 
     def unscale(self, y: torch.Tensor, shifts: torch.Tensor) -> tuple[torch.Tensor, np.ndarray]:
         """x, and each solution's largest part in x and in y."""
-        return self.vectors.unscale(y, self._columns, shifts)
+        return self.vectors.unscale(y, self._exponents.columns, shifts)
 
     def multiply(self, vectors: torch.Tensor) -> torch.Tensor:
         return self._passes.multiply(self._scaled, vectors, self.transposed)
@@ -83,10 +78,10 @@ class System:
         else:
             product, magnitudes = self._passes.multiply_accurately(self._scaled, y, self.transposed)
             residual = b - product
-        sizes = self.vectors.measure(residual, y, correction, b, magnitudes, self._weights)
+        sizes = self.vectors.measure(residual, y, correction, b, magnitudes, self._exponents)
         r, x = sizes.residual, sizes.solution
         with np.errstate(all="ignore"):
-            given = sizes.weighted_residual / sizes.weighted_solution / self._given_norm
+            given = sizes.given_residual / sizes.given_solution / self._given_norm
             given = np.ldexp(given, -self.column_span)
             normwise = np.where(r == 0, 0.0, np.maximum(r / x / self.norm, given))
             normwise[~np.isfinite(x)] = np.nan

@@ -8,6 +8,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
+from ssblast_gemm.solver.factors import Factors
 from ssblast_gemm.solver.lu import MULTIPLIER_LIMIT, PANEL_FLOATS, panel_columns
 from ssblast_gemm.solver.passes import parts
 from ssblast_gemm.solver.plan import Method, Profile
@@ -18,7 +19,7 @@ def _span(indices: range, times: int = 1) -> slice:
     return slice(indices.start * times, indices.stop * times)
 
 
-class TwinOperations:
+class TwinOperations(Factors):
     """Implements ``lu.Operations``, and is then the ``Factors``."""
 
     def __init__(
@@ -28,7 +29,7 @@ class TwinOperations:
         self.panel = panel_columns(work.is_complex())
         self.block = 2 * self.panel
         self.order = torch.arange(len(work))
-        self._is_cholesky = method in (Method.CHOLESKY, Method.SHIFTED)
+        self._is_cholesky = method.is_cholesky
         self._scales = outer_scales(precision, profile, self._is_cholesky)
         self._parts = 1 + work.is_complex()
         terms, self._ring = 1 + (precision == "fp16x2"), 2 * self.block * self._parts
@@ -104,8 +105,8 @@ class TwinOperations:
     def look_ahead_columns(self, rows: int) -> int:
         return self.panel  # nothing overlaps here, but the order of work is then the GPU's
 
-    def multiplier_was_too_large(self) -> bool:
-        return self._too_large
+    def too_large(self) -> torch.Tensor:
+        return self.work.new_tensor([self._too_large])
 
     def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         n, solve = vectors.shape[1], torch.linalg.solve_triangular

@@ -7,8 +7,18 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ssblast_gemm.solver.equilibrate import largest_exponents, times_power_of_two
+from ssblast_gemm.solver.krylov import KrylovSpace
 from ssblast_gemm.solver.passes import parts
+from ssblast_gemm.solver.powers import largest_exponents, times_power_of_two
+
+
+class Exponents(NamedTuple):
+    """Of a system's row and column scales."""
+
+    rows: torch.Tensor
+    columns: torch.Tensor
+    lowest_row: int
+    highest_column: int
 
 
 class Sizes(NamedTuple):
@@ -18,8 +28,9 @@ class Sizes(NamedTuple):
     residual: np.ndarray
     solution: np.ndarray
     correction: np.ndarray
-    weighted_residual: np.ndarray
-    weighted_solution: np.ndarray
+    #: Those of the given system, times 2^lowest_row and 2^−highest_column to keep them in range.
+    given_residual: np.ndarray
+    given_solution: np.ndarray
     #: max |r|ᵢ / (|A||x| + |b|)ᵢ
     componentwise: np.ndarray
     #: 2-norms.
@@ -42,22 +53,8 @@ class Vectors:
         x = times_power_of_two(y, exponents + shifts)
         return x, torch.stack([parts(x), parts(y)]).abs_().amax(-1).numpy(force=True)
 
-    def orthogonalize(
-        self, w: torch.Tensor, basis: torch.Tensor, coefficients: torch.Tensor, known: int
-    ) -> None:
-        """Extends each orthonormal ``basis[:known, i]`` by what is new in ``w[i]``.
-
-        Then w[i] = coefficients[i, known, :known + 1] @ basis[:known + 1, i].
-        """
-        if known:
-            old, projections = basis[:known], []
-            for _ in range(2):  # classical Gram-Schmidt, twice
-                projections.append(torch.linalg.vecdot(old, w))
-                w = w - (projections[-1][..., None] * old).sum(0)
-            coefficients[:, known, :known] = (projections[0] + projections[1]).T
-        size = torch.linalg.vector_norm(w, dim=1)
-        coefficients[:, known, known] = size
-        torch.div(w, size.clamp(min=2.0**-1000)[:, None], out=basis[known])
+    def krylov_space(self, residual: torch.Tensor, length: int) -> KrylovSpace:
+        return KrylovSpace(residual, length)
 
     def measure(
         self,
@@ -66,12 +63,13 @@ class Vectors:
         correction: torch.Tensor,
         b: torch.Tensor,
         magnitudes: torch.Tensor,
-        weights: torch.Tensor,
+        exponents: Exponents,
     ) -> Sizes:
-        """``magnitudes`` is |A||y|. ``weights`` has a row for the residual and one for y."""
+        """``magnitudes`` is |A||y|."""
         sizes = torch.stack([residual, y, correction]).abs()
         relative = sizes[0] / b.abs().add_(magnitudes).clamp_(min=2.0**-1022)
-        weighted = sizes[:2] * weights[:, None]
-        largest = [sizes.amax(-1), weighted.amax(-1), relative.amax(-1)[None]]
+        rows, columns, lowest_row, highest_column = exponents
+        weights = torch.stack([lowest_row - rows, columns - highest_column]).double().exp2_()
+        largest = [sizes.amax(-1), (sizes[:2] * weights[:, None]).amax(-1), relative.amax(-1)[None]]
         found = torch.cat([*largest, torch.linalg.vector_norm(sizes[:2], dim=-1)])
         return Sizes(*found.numpy(force=True))

@@ -32,8 +32,9 @@ def factored(a, precision, method, *, kernels, prepare=lambda operations: None):
     else:
         operations = TwinOperations(padded(a.cpu()), precision, method, profile)
     prepare(operations)
-    lu.factor(operations, method)
-    return operations.factors() if kernels else operations
+    inspection = lu.factor(operations, method)
+    inspection.check()
+    return operations.factors(inspection) if kernels else operations
 
 
 def triangles(factors, like):

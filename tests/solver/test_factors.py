@@ -169,6 +169,6 @@ def test_launches_are_kept_only_for_the_same_work_at_the_same_addresses(monkeypa
         profile = Profile(1.0, False, largest=float(a.abs().max()))
         built.clear()
         operations = gpu_operations.GpuOperations(0, work.copy_(a), precision, method, profile, {})
-        lu.factor(operations, method)
+        factors = operations.factors(lu.factor(operations, method))
         assert bool(built) == is_new
-        assert_near_format(factor_error(a, operations.factors(), precision), precision)
+        assert_near_format(factor_error(a, factors, precision), precision)

@@ -41,7 +41,8 @@ torch.manual_seed(0)
 for dtype, n, count in ((torch.float64, int(sys.argv[1]), 1), (torch.complex128, 70, 3)):
     a, b = torch.randn(n, n, dtype=dtype), torch.randn(n, count, dtype=dtype)
     shifted = a + a.mH + 4 * n**0.5 * torch.eye(n)
-    sg.factorize(a, precision="fp16x2", device="cuda").solve(b, trans="T", fallback=False)
+    uneven = a * 2.0 ** (torch.arange(n) % 20)
+    sg.factorize(uneven, precision="fp16x2", device="cuda").solve(b, trans="T", fallback=False)
     sg.solve(shifted, b, precision="fp8", device="cuda", fallback=False)
     sg.solve(shifted, b, precision="fp16x2", assume_a="pos", device="cuda", fallback=False)
 """
@@ -58,6 +59,8 @@ def test_compute_sanitizer_is_clean(monkeypatch, tool, n):
     options = [f"--tool={tool}", "--error-exitcode=1", "--kernel-name-exclude=kns=_Z"]
     # The bindings probe the driver for newer entry points. Every call of ours checks its status.
     options.append("--report-api-errors=no")
+    # The tool's table of barriers overflows at its default size, which ends the process.
+    options += ["--num-cuda-barriers=65536"] if tool == "synccheck" else []
     command = ["compute-sanitizer", *options, sys.executable, "-c", _SMALL_SOLVES, str(n)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]

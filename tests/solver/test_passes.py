@@ -7,10 +7,14 @@ import torch
 from benchmarks.families import make
 from ssblast_gemm.detect import nvrtc_version
 from ssblast_gemm.runtime import compile_all
+from ssblast_gemm.solver.equilibrate import equilibrate
 from ssblast_gemm.solver.extended import extended_residual
 from ssblast_gemm.solver.gpu import sources
 from ssblast_gemm.solver.gpu.passes import GpuPasses
+from ssblast_gemm.solver.gpu.vectors import GpuVectors
 from ssblast_gemm.solver.passes import Passes, Scaled
+from ssblast_gemm.solver.system import System
+from ssblast_gemm.solver.vectors import Vectors
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -32,8 +36,9 @@ def test_kernels_match_torch(kernel_device, family, n):
     copies = a.new_zeros(
         (2, n + 2, n + 2), dtype=torch.complex64 if a.is_complex() else torch.float32
     )
+    exponents = torch.stack(scaled[1:]).log2().long()
     np.testing.assert_allclose(
-        fused.survey(scaled, copies[0]), twin.survey(scaled, copies[1]), 1e-5
+        fused.survey(scaled, exponents, copies[0]), twin.survey(scaled, exponents, copies[1]), 1e-5
     )
     assert torch.equal(copies[0], copies[1])
 
@@ -48,6 +53,46 @@ def test_kernels_match_torch(kernel_device, family, n):
             )
             found = passes.multiply(scaled, vectors[:1], transposed)
             torch.testing.assert_close(found, expected[0][:1], rtol=1e-11, atol=1e-11)
+
+
+def uneven(family, n, device, decades):
+    rows, columns = 10 ** (2 * decades * make("uniform", n + 1, device, seed=1)[:2, :n])
+    return make(family, n, device) * rows[:, None] * columns
+
+
+@pytest.mark.parametrize("decades", [8, 120])
+@pytest.mark.parametrize("family", ["gaussian", "complex", "dominant"])
+def test_fused_equilibration_finds_the_twins_scales(kernel_device, family, decades):
+    a = uneven(family, 150, kernel_device, decades)
+    twin, fused = (
+        equilibrate(a, passes, None) for passes in (Passes(), GpuPasses(0, a.is_complex()))
+    )
+    assert torch.equal(fused.exponents, twin.exponents)
+    torch.testing.assert_close(fused.scaled, twin.scaled, rtol=0, atol=0)
+    np.testing.assert_allclose(fused.survey, twin.survey, 1e-5)
+
+
+@pytest.mark.parametrize("decades", [0, 8, 120])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_backward_error_is_that_of_the_given_system_too(kernel_device, transposed, decades):
+    a = uneven("gaussian", 90, kernel_device, decades)
+    for passes, vectors in ((Passes(), Vectors()), (GpuPasses(0, False), GpuVectors(0, False))):
+        matrix = equilibrate(a, passes, None)
+        system = System(matrix, passes, vectors, transposed)
+        given = a.T if transposed else a
+        rows, columns = 2.0 ** matrix.exponents.double()[[transposed * 1, 1 - transposed]]
+        # x is small and r is large just where the scales hide it.
+        y = torch.where(columns > columns.min(), 0, 1.0 + 0 * columns)[None]
+        b = 1e6 * (rows == rows.min()).double()[None]
+        residual, errors = system.measure(y, b, y)
+        expected = max(
+            float(r.abs().max() / x.abs().max() / m.abs().sum(1).max())
+            for r, x, m in [
+                (residual / rows, y * columns, given),
+                (residual, y, rows[:, None] * given * columns),
+            ]
+        )
+        assert errors.normwise[0] == pytest.approx(expected, 1e-12)
 
 
 @pytest.mark.parametrize("transposed", [False, True])

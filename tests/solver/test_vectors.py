@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.families import make
 from ssblast_gemm.solver.gpu.vectors import GpuVectors
-from ssblast_gemm.solver.vectors import Vectors
+from ssblast_gemm.solver.vectors import Exponents, Vectors
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -47,27 +47,58 @@ def test_an_overflow_or_a_nan_shows_in_the_largest_parts(vectors):
         np.testing.assert_array_equal(of_y, [2.0**100, np.nan])
 
 
-@pytest.mark.parametrize(("n", "room"), [(7, 7), (700, 10), (70, 61)])
-def test_the_basis_is_orthonormal_and_spans_nearly_equal_vectors(vectors, n, room):
-    given = vectors(2, n) + 1e-9 * torch.stack([vectors(2, n) for _ in range(room)])
+@pytest.mark.parametrize(("n", "length"), [(7, 6), (700, 9), (70, 60)])
+def test_the_basis_of_nearly_equal_vectors_is_orthonormal(vectors, n, length):
+    given = vectors(2, n) + 1e-9 * torch.stack([vectors(2, n) for _ in range(length + 1)])
     for operations in both(given):
-        basis, coefficients = torch.empty_like(given), given.new_zeros((2, room, room))
-        for known, w in enumerate(given):
-            operations.orthogonalize(w, basis, coefficients, known)
-        basis = basis.transpose(0, 1)
-        assert (basis @ basis.mH - torch.eye(room, device=basis.device)).abs().max() < 1e-14
-        assert (coefficients @ basis - given.transpose(0, 1)).abs().max() < 1e-14
+        space = operations.krylov_space(given[0], length)
+        for w in given[1:]:
+            space.extend(w, w)
+        basis = space.basis.transpose(0, 1)
+        assert (basis @ basis.mH - torch.eye(length + 1, device=basis.device)).abs().max() < 1e-14
+
+
+def test_gmres_stops_each_right_hand_side_at_its_own_target(vectors):
+    n, steps = 60, 12
+    a = vectors(n, n) / 40
+    a.diagonal().add_(1)
+    b, y = vectors(5, n), vectors(5, n)
+    b[3] = 0
+    aims = np.array([[1e-3, 0, 0, 1e-3, 0], [0, 1e-6 / 2, 0, 0, 0]])
+    found = []
+    for operations in both(b):
+        space = operations.krylov_space(b, steps)
+        for step in range(steps):
+            direction = 2 * space.basis[step]
+            product = direction @ a.T
+            if step == 4:
+                product[4, 0] = np.nan
+            space.extend(direction, product)
+        progress = space.fit(aims)
+        assert progress.is_open.tolist() == [False, False, True, False, False]
+        assert progress.taken[2:].tolist() == [steps, 0, 4]
+        for i, target in enumerate([1e-3, 1e-6]):
+            before, last = progress.reductions[progress.taken[i] - 1 :, i][:2]
+            assert progress.reductions[-1, i] == last <= target < before
+        candidate, correction = space.combine(y)
+        assert torch.equal(candidate, y + correction)
+        left = torch.linalg.vector_norm(b - correction @ a.T, dim=1).numpy(force=True)
+        np.testing.assert_allclose(left, progress.reductions[-1] * progress.first_norms, 1e-4)
+        found.append(progress.reductions)
+    np.testing.assert_allclose(*found, rtol=1e-5)
 
 
 @pytest.mark.parametrize("n", [1, 700])
 def test_measured_sizes(vectors, n):
     residual, y, correction, b, terms = (vectors(4, n) for _ in range(5))
-    magnitudes, weights = terms.abs(), vectors(2, n).abs()
+    magnitudes, rows = terms.abs(), torch.arange(n, device=b.device) % 9
     y[1, -1] = residual[1, 0] = np.nan
     residual[2] = b[2] = magnitudes[2] = 0
     correction[3] *= 1e-300
     twin, fused = (
-        operations.measure(residual, y, correction, b, magnitudes, weights)
+        operations.measure(
+            residual, y, correction, b, magnitudes, Exponents(rows, -3 * rows, -2, 5)
+        )
         for operations in both(b)
     )
     np.testing.assert_allclose(fused, twin, rtol=1e-14)

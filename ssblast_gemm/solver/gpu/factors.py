@@ -6,9 +6,8 @@ import torch
 
 from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.gemm.formats import ceil_div
-from ssblast_gemm.runtime import current_stream, load_kernel
 from ssblast_gemm.solver.gpu import sources
-from ssblast_gemm.solver.lu import PANEL_FLOATS, panel_columns
+from ssblast_gemm.solver.lu import PANEL_FLOATS, Inspection, panel_columns
 from ssblast_gemm.solver.passes import parts
 
 
@@ -25,17 +24,23 @@ def _substitute_bytes(columns: int) -> int:
 class GpuFactors:
     """Row i of L @ U is row ``order[i]`` of the matrix."""
 
-    def __init__(self, device: int, work: torch.Tensor, order: torch.Tensor) -> None:
-        self.work, self.order, self._device = work, order, device
+    def __init__(
+        self, device: int, work: torch.Tensor, order: torch.Tensor, inspection: Inspection
+    ) -> None:
+        self.work, self.order, self._device, self._inspection = work, order, device, inspection
         panel = panel_columns(work.is_complex())
         self._panels, self._pitch = len(work) // panel, parts(work).stride(0)
         self._inverses = work.new_empty((self._panels, 2, panel, panel))
-        load_kernel(sources.invert(work.is_complex()), device).prepare(
+        sources.launch(
+            device,
+            sources.invert(work.is_complex()),
             sources.InvertParams(work.data_ptr(), self._inverses.data_ptr(), self._pitch),
             (self._panels, panel // 32, 2),
-            sources.THREADS,
             shared_bytes=line_tile_bytes(work.is_complex(), 32),
-        )(current_stream(device))
+        )
+
+    def check(self) -> None:
+        self._inspection.check()
 
     def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         vectors = vectors.contiguous()
@@ -50,7 +55,6 @@ class GpuFactors:
             *(array.data_ptr() for array in arrays), self._pitch, n, self._panels, count
         )
         source = sources.substitute(self.work.is_complex(), columns, transposed)
-        load_kernel(source, self._device).prepare(
-            params, blocks, sources.WIDE_THREADS, shared_bytes=_substitute_bytes(columns)
-        )(current_stream(self._device))
+        shared_bytes = _substitute_bytes(columns)
+        sources.launch(self._device, source, params, blocks, sources.WIDE_THREADS, shared_bytes)
         return solution

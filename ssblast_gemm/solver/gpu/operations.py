@@ -29,7 +29,7 @@ from ssblast_gemm.solver.factors import Breakdown
 from ssblast_gemm.solver.gpu import sources
 from ssblast_gemm.solver.gpu.factors import GpuFactors, line_tile_bytes
 from ssblast_gemm.solver.gpu.packed import PackedRing, Words, ring_bytes
-from ssblast_gemm.solver.lu import MULTIPLIER_LIMIT, PANEL_FLOATS, panel_columns
+from ssblast_gemm.solver.lu import MULTIPLIER_LIMIT, PANEL_FLOATS, Inspection, panel_columns
 from ssblast_gemm.solver.plan import Method, Profile
 from ssblast_gemm.solver.rounding import outer_scales
 
@@ -101,7 +101,7 @@ class GpuOperations:
         self.panel = panel_columns(self._is_complex)
         self.block = _block_floats(self._size * self._parts, self._storage) // self._parts
 
-        scales = outer_scales(precision, profile, method in (Method.CHOLESKY, Method.SHIFTED))
+        scales = outer_scales(precision, profile, method.is_cholesky)
         self._alpha = -1 / (scales[0] * scales[1])
         self._lines = 64 if line_tile_bytes(self._is_complex, 64) <= target.shared_memory else 32
         self._border = sources.border(self._is_complex, name, self._lines)
@@ -279,8 +279,8 @@ class GpuOperations:
         operations = free * seconds * costs.update_rate(self._info, self._precision)
         return round_up(1 + int(operations / (2 * rows * self.block * self._parts**2)), 128)
 
-    def multiplier_was_too_large(self) -> bool:
-        return bool(self._memory[-1])
+    def too_large(self) -> torch.Tensor:
+        return self._memory[-1:]
 
-    def factors(self) -> GpuFactors:
-        return GpuFactors(self._device, self.work, self._order.clone())
+    def factors(self, inspection: Inspection) -> GpuFactors:
+        return GpuFactors(self._device, self.work, self._order.clone(), inspection)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ssblast_gemm.runtime import KernelSource, entry_point
+from ssblast_gemm.runtime import KernelSource, current_stream, entry_point, load_kernel
 
 
 def _struct(name: str, *groups: tuple[Any, str]) -> type[Structure]:
@@ -17,12 +17,18 @@ def _struct(name: str, *groups: tuple[Any, str]) -> type[Structure]:
 
 
 ScanParams = _struct(
-    "ScanParams", (c_void_p, "matrix found"), (c_longlong, "pitch"), (c_int, "n width")
+    "ScanParams", (c_void_p, "matrix found scales"), (c_longlong, "pitch"), (c_int, "n width")
 )
 SurveyParams = _struct(
     "SurveyParams",
-    (c_void_p, "matrix row_scale column_scale narrow found"),
+    (c_void_p, "matrix row_scale column_scale narrow found exponents summary"),
     (c_longlong, "pitch narrow_pitch"),
+    (c_int, "n"),
+)
+BalanceParams = _struct(
+    "BalanceParams",
+    (c_void_p, "matrix row_scale rows columns exponents scales"),
+    (c_longlong, "pitch"),
     (c_int, "n"),
 )
 AsymmetryParams = _struct(
@@ -77,21 +83,39 @@ SubstituteParams = _struct(
 ScaleParams = _struct(
     "ScaleParams", (c_void_p, "input output exponents shifts largest"), (c_int, "n")
 )
-OrthogonalizeParams = _struct(
-    "OrthogonalizeParams", (c_void_p, "vectors basis coefficients"), (c_int, "n room known")
+KrylovParams = _struct(
+    "KrylovParams",
+    (c_void_p, "basis directions coefficients triangle input direction output aims progress"),
+    (c_int, "n room steps"),
 )
 MeasureParams = _struct(
     "MeasureParams",
-    (c_void_p, "residual solution correction right_side magnitudes weights found"),
-    (c_int, "n"),
+    (c_void_p, "residual solution correction right_side magnitudes"),
+    (c_void_p, "row_exponents column_exponents found"),
+    (c_int, "n lowest_row highest_column"),
 )
 
 THREADS = 256
 WIDE_THREADS = 512
+#: Shared memory enough for the kernels that only reduce.
+_REDUCTION_BYTES = 4096
 
 
 def addresses(*tensors: torch.Tensor | None) -> list[int]:
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+def launch(
+    device: int,
+    source: KernelSource,
+    params: Structure,
+    grid: int | tuple[int, ...],
+    threads: int = THREADS,
+    shared_bytes: int = _REDUCTION_BYTES,
+) -> None:
+    """Queues a kernel once, on torch's current stream."""
+    kernel = load_kernel(source, device)
+    kernel.prepare(params, grid, threads, shared_bytes=shared_bytes)(current_stream(device))
 
 
 class Storage(NamedTuple):
@@ -149,6 +173,22 @@ def survey(is_complex: bool) -> KernelSource:
     return _source("survey", "survey", SurveyParams, f"{THREADS}", is_complex)
 
 
+def summarize_survey() -> KernelSource:
+    return _source("survey", "summarize_survey", SurveyParams, f"{WIDE_THREADS}")
+
+
+@functools.cache
+def balance_kernels(is_complex: bool) -> tuple[KernelSource, ...]:
+    """Those that make the starts, sweep the rows, sweep the columns, and choose."""
+    wide = f"{WIDE_THREADS}"
+    first, columns = (
+        _source("balance", "balance_columns", BalanceParams, wide, is_complex, *variant)
+        for variant in (("_first", ", true"), ("", ", false"))
+    )
+    rows = _source("balance", "balance_rows", BalanceParams, f"{THREADS}", is_complex)
+    return first, rows, columns, _source("balance", "choose_balance", BalanceParams, wide)
+
+
 def asymmetry(is_complex: bool) -> KernelSource:
     return _source("survey", "measure_asymmetry", AsymmetryParams, f"{THREADS}", is_complex)
 
@@ -166,14 +206,16 @@ def product(is_complex: bool, transposed: bool, vectors: int, magnitudes: bool) 
 @functools.cache
 def vector_kernels(is_complex: bool) -> dict[str, KernelSource]:
     functions = {
-        "scale_vectors": ScaleParams,
-        "unscale_vectors": ScaleParams,
-        "orthogonalize": OrthogonalizeParams,
-        "measure_vectors": MeasureParams,
+        "scale_vectors": ("vectors", ScaleParams),
+        "unscale_vectors": ("vectors", ScaleParams),
+        "measure_vectors": ("vectors", MeasureParams),
+        "orthogonalize": ("krylov", KrylovParams),
+        "fit_directions": ("krylov", KrylovParams),
+        "combine_directions": ("krylov", KrylovParams),
     }
     return {
-        function: _source("vectors", function, params, f"{WIDE_THREADS}", is_complex)
-        for function, params in functions.items()
+        function: _source(header, function, params, f"{WIDE_THREADS}", is_complex)
+        for function, (header, params) in functions.items()
     }
 
 
@@ -181,7 +223,8 @@ def vector_kernels(is_complex: bool) -> dict[str, KernelSource]:
 def pass_kernels(is_complex: bool) -> tuple[KernelSource, ...]:
     """What every solve needs, whatever the factors."""
     products = (product(is_complex, False, 2, magnitudes) for magnitudes in (False, True))
-    return scan(), survey(is_complex), *products, *vector_kernels(is_complex).values()
+    surveys = scan(), survey(is_complex), summarize_survey()
+    return *surveys, *products, *vector_kernels(is_complex).values()
 
 
 def transpose_panel() -> KernelSource:
@@ -234,12 +277,12 @@ def panel_heights(is_complex: bool) -> tuple[int, ...]:
 
 def all_sources(has_clusters: bool) -> list[KernelSource]:
     both = (False, True)
-    found = [scan(), transpose_panel(), *(product(False, t, 3, True) for t in both)]
+    found = [transpose_panel(), *(product(False, t, 3, True) for t in both)]
     for c in both:
-        found += [survey(c), asymmetry(c), swap(c), diagonal(c), invert(c)]
+        found += [asymmetry(c), swap(c), diagonal(c), invert(c)]
         found += [product(c, transposed, 2, sizes) for transposed in both for sizes in both]
-        found += vector_kernels(c).values()
+        found += [*pass_kernels(c), *balance_kernels(c)]
         found += [panel(c, rows, has_clusters) for rows in panel_heights(c)]
         found += [border(c, storage, lines) for storage in STORAGE for lines in (32, 64)]
         found += [substitute(c, columns, transposed) for columns in (2, 8) for transposed in both]
-    return found
+    return list(dict.fromkeys(found))

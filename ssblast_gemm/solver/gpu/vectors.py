@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from ctypes import Structure
 
 import numpy as np
 import torch
 
-from ssblast_gemm.runtime import current_stream, load_kernel
 from ssblast_gemm.solver.gpu import sources
-from ssblast_gemm.solver.vectors import Sizes, Vectors
+from ssblast_gemm.solver.krylov import KrylovSpace, Progress
+from ssblast_gemm.solver.vectors import Exponents, Sizes, Vectors
 
-_SHARED_BYTES = 2048
+# As in krylov.cuh.
+_LONGEST_BASIS = 64
 
 
 class GpuVectors(Vectors):
     def __init__(self, device: int, is_complex: bool) -> None:
         self._device, self._sources = device, sources.vector_kernels(is_complex)
 
-    def _launch(self, function: str, params: Structure, count: int) -> None:
+    def _launch(
+        self, function: str, params: Structure, count: int, threads: int = sources.WIDE_THREADS
+    ) -> None:
         if count:
-            kernel = load_kernel(self._sources[function], self._device)
-            launch = kernel.prepare(params, count, sources.WIDE_THREADS, shared_bytes=_SHARED_BYTES)
-            launch(current_stream(self._device))
+            sources.launch(self._device, self._sources[function], params, count, threads)
 
     def scale(self, b: torch.Tensor, exponents: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         count, n = b.shape
@@ -40,12 +42,8 @@ class GpuVectors(Vectors):
         self._launch("unscale_vectors", params, count)
         return x, largest.numpy(force=True)
 
-    def orthogonalize(
-        self, w: torch.Tensor, basis: torch.Tensor, coefficients: torch.Tensor, known: int
-    ) -> None:
-        room, count, n = basis.shape
-        arrays = sources.addresses(w, basis, coefficients)
-        self._launch("orthogonalize", sources.OrthogonalizeParams(*arrays, n, room, known), count)
+    def krylov_space(self, residual: torch.Tensor, length: int) -> KrylovSpace:
+        return _GpuKrylovSpace(residual, length, self._launch)
 
     def measure(
         self,
@@ -54,10 +52,43 @@ class GpuVectors(Vectors):
         correction: torch.Tensor,
         b: torch.Tensor,
         magnitudes: torch.Tensor,
-        weights: torch.Tensor,
+        exponents: Exponents,
     ) -> Sizes:
         count, n = y.shape
-        found = weights.new_empty((len(Sizes._fields), count))
-        arrays = sources.addresses(residual, y, correction, b, magnitudes, weights, found)
-        self._launch("measure_vectors", sources.MeasureParams(*arrays, n), count)
+        found = magnitudes.new_empty((len(Sizes._fields), count))
+        arrays = sources.addresses(residual, y, correction, b, magnitudes, *exponents[:2], found)
+        self._launch("measure_vectors", sources.MeasureParams(*arrays, n, *exponents[2:]), count)
         return Sizes(*found.numpy(force=True))
+
+
+class _GpuKrylovSpace(KrylovSpace):
+    def __init__(self, residual: torch.Tensor, length: int, launch: Callable[..., None]) -> None:
+        self._count, n = residual.shape
+        self._launch = launch
+        self._triangle = residual.new_empty((self._count, length + 1, length + 1))
+        self._params = sources.KrylovParams(
+            triangle=self._triangle.data_ptr(), n=n, room=length + 1
+        )
+        super().__init__(residual, length)
+
+    def _orthogonalize(self, w: torch.Tensor, direction: torch.Tensor | None) -> None:
+        p = self._params
+        arrays = sources.addresses(self.basis, self._directions, self._coefficients, w, direction)
+        p.basis, p.directions, p.coefficients, p.input, p.direction = arrays
+        p.steps = self.steps
+        self._launch("orthogonalize", p, self._count)
+
+    def fit(self, aims: np.ndarray) -> Progress:
+        on_device = torch.from_numpy(aims).to(self.basis.device, non_blocking=True)
+        found = on_device.new_empty((4 + self.steps, self._count))
+        self._params.aims, self._params.progress = sources.addresses(on_device, found)
+        self._launch("fit_directions", self._params, self._count, _LONGEST_BASIS)
+        rows = found.numpy(force=True)
+        return Progress(rows[0], rows[1], rows[2].astype(int), rows[3:])
+
+    def combine(self, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        results = y.new_empty((2, *y.shape))
+        self._params.input, self._params.output = sources.addresses(y, results)
+        self._launch("combine_directions", self._params, self._count)
+        candidate, correction = results.unbind()
+        return candidate, correction

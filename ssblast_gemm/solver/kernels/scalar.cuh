@@ -8,6 +8,8 @@ namespace solver {
 constexpr unsigned kAllLanes = 0xFFFFFFFFu;
 // The floats in one row of a panel: 128 real columns, or 64 complex ones.
 constexpr int kPanelFloats = 128;
+// As powers.py has them.
+constexpr int kModerate = 300, kNoExponent = -10000;
 
 template <class Real>
 struct alignas(2 * sizeof(Real)) Complex {
@@ -77,6 +79,10 @@ __device__ inline float pivot_size(Complex<float> z) { return fabsf(z.re) + fabs
 
 __device__ inline double magnitude(double x) { return fabs(x); }
 __device__ inline double magnitude(Complex<double> z) { return sqrt(z.re * z.re + z.im * z.im); }
+
+// Unlike `magnitude`, it neither overflows nor underflows.
+__device__ inline double modulus(double x) { return fabs(x); }
+__device__ inline double modulus(Complex<double> z) { return hypot(z.re, z.im); }
 
 // Good to two units in the last place, at a third of the latency of a rounded division.
 __device__ inline float reciprocal(float x) { return __fdividef(1.0f, x); }

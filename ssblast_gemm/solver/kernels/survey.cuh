@@ -1,14 +1,16 @@
 // The passes that look at A before it is factored.
 #pragma once
 
-#include "solver/kernels/scalar.cuh"
+#include "solver/kernels/reduce.cuh"
 
 namespace solver {
 
 struct ScanParams {
   const unsigned long long* matrix;
   unsigned long long* found;  // [2][n]: each row's largest part as a float64, then its checksum
-  long long pitch;            // in words, as is the width
+  // If not null, each row's scale. `found` then gets its exponent, and 0 for the column's.
+  double* scales;
+  long long pitch;  // in words, as is the width
   int n, width;
 };
 
@@ -29,7 +31,15 @@ __device__ inline void scan_rows(const ScanParams& p) {
     largest = other > largest ? other : largest;
     checksum += __shfl_xor_sync(kAllLanes, checksum, step);
   }
-  if (lane == 0) p.found[row] = largest, p.found[p.n + row] = checksum;
+  if (lane != 0) return;
+  if (p.scales) {
+    const double size = __longlong_as_double(largest);
+    const int exponent = size > 0 && isfinite(size) ? -1 - ilogb(size) : 0;
+    p.scales[row] = ldexp(1.0, max(-kModerate, min(exponent, kModerate)));
+    p.found[row] = exponent, p.found[p.n + row] = 0;
+  } else {
+    p.found[row] = largest, p.found[p.n + row] = checksum;
+  }
 }
 
 struct SurveyParams {
@@ -40,6 +50,8 @@ struct SurveyParams {
   // [5][n], zeroed: rows' 1-norms; their off-diagonal 2-norms and maxima; columns' maxima, to 20
   // bits; the diagonal's magnitudes.
   double* found;
+  const long long* exponents;     // [2][n], of the rows and the columns
+  double* summary;                // as the fields of passes.py's Survey
   long long pitch, narrow_pitch;  // in elements
   int n;
 };
@@ -108,6 +120,40 @@ __device__ __forceinline__ void survey(const SurveyParams& p) {
     const double column_scale = p.column_scale ? p.column_scale[row(r)] : 1.0;
     p.found[4 * p.n + row(r)] = magnitude(diagonal * (scales[r] * column_scale));
   }
+}
+
+// A row is short if about this many of its entries matter.
+constexpr double kFewTerms = 32;
+
+// One block reduces what `survey` found.
+__device__ inline void summarize_survey(const SurveyParams& p) {
+  constexpr int kMaxima = 6, kMinima = 4;
+  const double infinity = __hiloint2double(0x7FF00000, 0);
+  double largest[kMaxima + kMinima], counts[2] = {}, weighted_norm[1] = {};
+#pragma unroll
+  for (double& value : largest) value = -infinity;
+  for (int i = threadIdx.x; i < p.n; i += kReducingThreads) {
+    const double sum = p.found[i], norm = p.found[p.n + i], top = p.found[2 * p.n + i];
+    const double column_top = p.found[3 * p.n + i], diagonal = p.found[4 * p.n + i];
+    const double row = p.exponents[i], column = p.exponents[p.n + i];
+    const double coupling = diagonal > 0 ? norm / diagonal : infinity;
+    keep_larger(largest,
+                {sum, column_top, top, coupling, row, column, -sum, -column_top, -row, -column});
+    counts[0] += diagonal > top;
+    counts[1] += sum - diagonal <= sqrt(kFewTerms) * norm;
+  }
+  reduce_over_block(largest, Larger{});
+  reduce_over_block(counts, Sum{});
+  const int lowest_row = static_cast<int>(-largest[kMaxima + 2]);
+  for (int i = threadIdx.x; i < p.n; i += kReducingThreads) {
+    keep_larger(weighted_norm, {ldexp(p.found[i], lowest_row - static_cast<int>(p.exponents[i]))});
+  }
+  reduce_over_block(weighted_norm, Larger{});
+  if (threadIdx.x != 0) return;
+  double* next = p.summary;
+#pragma unroll
+  for (int k = 0; k < kMaxima + kMinima; ++k) *next++ = k < kMaxima ? largest[k] : -largest[k];
+  next[0] = counts[0], next[1] = counts[1], next[2] = weighted_norm[0];
 }
 
 struct AsymmetryParams {

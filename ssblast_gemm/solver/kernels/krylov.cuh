@@ -1,0 +1,171 @@
+// The steps of GMRES that are not passes over a matrix. A block takes one right-hand side.
+#pragma once
+
+#include "solver/kernels/vectors.cuh"
+
+namespace solver {
+
+// krylov.py describes the arrays. Each kernel uses some of them.
+struct KrylovParams {
+  void* basis;         // [room][count][n]
+  void* directions;    // [room - 1][count][n]
+  void* coefficients;  // [count][room][room]
+  void* triangle;      // likewise; its last row holds the directions' weights
+  void* input;
+  void* direction;
+  void* output;        // [2][count][n]
+  const double* aims;  // [2][count]
+  double* progress;    // [4 + steps][count], as the fields of krylov.py's Progress
+  int n, room, steps;
+};
+
+// The most room, and the basis vectors that share a pass over the new one.
+constexpr int kLongestBasis = 64, kTogether = 4;
+
+template <class Wide>
+__device__ __forceinline__ Wide* own_row(const KrylovParams& p, void* squares, int row) {
+  return own_vector<Wide>(squares, p.room * p.room) + row * p.room;
+}
+
+template <class Wide>
+__device__ __forceinline__ double squared(Wide z) {
+  return real_part(conjugate(z) * z);
+}
+
+// Makes the input basis vector `steps`, by classical Gram-Schmidt twice, and keeps its direction.
+template <class Field>
+__device__ __forceinline__ void orthogonalize(const KrylovParams& p) {
+  using Wide = typename Field::Wide;
+  struct Shared {
+    Wide reductions[kTogether][kReducingWarps];
+    Wide projections[kLongestBasis];
+  };
+  Wide* projections = shared_as<Shared>().projections;
+  const long long pitch = static_cast<long long>(gridDim.x) * p.n;
+  Wide* basis = own_vector<Wide>(p.basis, p.n);
+  Wide* next = basis + p.steps * pitch;
+  const Wide* w = own_vector<Wide>(p.input, p.n);
+
+  Wide coefficient = {};  // thread k keeps that of basis vector k
+  for (int pass = 0; pass < 2; ++pass, w = next) {
+    for (int start = 0; start < p.steps; start += kTogether) {
+      Wide dots[kTogether] = {};
+#pragma unroll 4
+      for (int i = threadIdx.x; i < p.n; i += kReducingThreads) {
+#pragma unroll
+        for (int k = 0; k < kTogether; ++k) {
+          const Wide v = basis[min(start + k, p.steps - 1) * pitch + i];
+          dots[k] = multiply_add(conjugate(v), w[i], dots[k]);
+        }
+      }
+      reduce_over_block(dots, Sum{});
+#pragma unroll
+      for (int k = 0; k < kTogether; ++k) {
+        if (threadIdx.x != start + k) continue;
+        projections[start + k] = dots[k];
+        coefficient = coefficient + dots[k];
+      }
+    }
+    __syncthreads();
+    for (int i = threadIdx.x; i < p.n; i += kReducingThreads) {
+      Wide rest = w[i];
+#pragma unroll 4
+      for (int k = 0; k < p.steps; ++k) {
+        rest = multiply_add(-projections[k], basis[k * pitch + i], rest);
+      }
+      next[i] = rest;
+    }
+  }
+
+  double squares[2] = {};
+#pragma unroll 4
+  for (int i = threadIdx.x; i < p.n; i += kReducingThreads) squares[0] += squared(next[i]);
+  for (int i = threadIdx.x; p.steps && i < p.n; i += kReducingThreads) {
+    const Wide z = own_vector<Wide>(p.direction, p.n)[i];
+    own_vector<Wide>(p.directions, p.n)[(p.steps - 1) * pitch + i] = z;
+    squares[1] += squared(z);
+  }
+  reduce_over_block(squares, Sum{});
+  const double size = sqrt(squares[0]), inverse = 1 / Larger{}(size, 0x1p-1000);
+  for (int i = threadIdx.x; i < p.n; i += kReducingThreads) next[i] = next[i] * inverse;
+  if (threadIdx.x > p.steps) return;
+  own_row<Wide>(p, p.coefficients, p.steps)[threadIdx.x] =
+      threadIdx.x < p.steps ? coefficient : Wide{size};
+  if (threadIdx.x == 0 && p.steps == 1) own_row<Wide>(p, p.coefficients, 0)[1] = {sqrt(squares[1])};
+}
+
+// Solves the least-squares problem by Givens rotations, up to the step that meets the target or
+// breaks down. Thread c of kLongestBasis rotates column c, and then solves row c.
+template <class Field>
+__device__ __forceinline__ void fit_directions(const KrylovParams& p) {
+  using Wide = typename Field::Wide;
+  struct Step {
+    Wide cosine, sine, weight;
+    bool is_usable;
+  };
+  auto& steps = shared_as<Step[kLongestBasis]>();
+  const int c = threadIdx.x;
+  const Wide* norms = own_row<Wide>(p, p.coefficients, 0);
+  const Wide* column = own_row<Wide>(p, p.coefficients, min(c + 1, p.steps));
+  const double first_norm = real_part(norms[0]);
+  const double aim = p.aims[blockIdx.x] + p.aims[gridDim.x + blockIdx.x] * real_part(norms[1]);
+  const double target = -Larger{}(-aim, -0.1);
+
+  Wide top = column[0], left = {1}, right_side = {};
+  double reduction = 1;
+  int taken = 0;
+  for (int k = 0; k < p.steps; taken = ++k) {
+    if (c == k) {
+      const double length = hypot(modulus(top), modulus(column[k + 1])), inverse = 1 / length;
+      steps[k] = {top * inverse, column[k + 1] * inverse, {}, isfinite(length * inverse)};
+    }
+    __syncthreads();
+    const Wide cosine = steps[k].cosine, sine = steps[k].sine;
+    if (!(steps[k].is_usable && modulus(left) > target)) break;
+    if (c == k) right_side = conjugate(cosine) * left;
+    left = -sine * left;
+    if (c < k || c >= p.steps) continue;
+    own_row<Wide>(p, p.triangle, k)[c] = conjugate(cosine) * top + conjugate(sine) * column[k + 1];
+    top = cosine * column[k + 1] - sine * top;
+    reduction = modulus(left);
+  }
+
+  const Wide* row = own_row<Wide>(p, p.triangle, min(c, p.steps - 1));
+  for (int k = taken - 1; k >= 0; --k) {
+    if (c == k) steps[k].weight = right_side * (1 / real_part(row[k]));
+    __syncthreads();
+    if (c < k) right_side = multiply_add(-row[k], steps[k].weight, right_side);
+  }
+  if (c >= p.steps) return;
+  own_row<Wide>(p, p.triangle, p.room - 1)[c] = c < taken ? steps[c].weight * first_norm : Wide{};
+  double* progress = p.progress + blockIdx.x;
+  progress[(4 + c) * gridDim.x] = reduction;
+  if (c != 0) return;
+  progress[0] = first_norm;
+  progress[gridDim.x] = target;
+  progress[2 * gridDim.x] = taken;
+  progress[3 * gridDim.x] = 1;
+}
+
+// Outputs the input plus the weighted directions, and then their sum alone.
+template <class Field>
+__device__ __forceinline__ void combine_directions(const KrylovParams& p) {
+  using Wide = typename Field::Wide;
+  const long long pitch = static_cast<long long>(gridDim.x) * p.n;
+  const Wide* weights = own_row<Wide>(p, p.triangle, p.room - 1);
+  const Wide* directions = own_vector<Wide>(p.directions, p.n);
+  Wide* output = own_vector<Wide>(p.output, p.n);
+  for (int i = threadIdx.x; i < p.n; i += kReducingThreads) {
+    Wide sum = {};
+#pragma unroll 4
+    for (int k = p.steps - 1; k >= 0; --k) {
+      // Directions past a breakdown have no weight, and may not be finite.
+      const Wide z = directions[k * pitch + i];
+      if (largest_part(weights[k]) != 0) sum = multiply_add(weights[k], z, sum);
+    }
+    output[i] = own_vector<Wide>(p.input, p.n)[i] + sum;
+    output[pitch + i] = sum;
+  }
+}
+
+}  // namespace solver

@@ -1,0 +1,104 @@
+"""Flexible GMRES's bases and least-squares problems, one for each right-hand side.
+
+This is the plain torch twin; ``gpu/vectors.py`` has the kernels.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+
+class Progress(NamedTuple):
+    """One figure, or one column, for each right-hand side."""
+
+    first_norms: np.ndarray
+    targets: np.ndarray
+    #: The steps up to the one that met the target, or before the one that broke down.
+    taken: np.ndarray
+    #: Before the first step and after each, the residual's norm as a fraction of its first.
+    reductions: np.ndarray
+
+    @property
+    def is_open(self) -> np.ndarray:
+        return (self.taken == len(self.reductions) - 1) & (self.reductions[-1] > self.targets)
+
+
+class KrylovSpace:
+    """A @ directions[:steps] = basis[:steps + 1] @ Hessenberg, with room for ``length`` steps."""
+
+    def __init__(self, residual: torch.Tensor, length: int) -> None:
+        count, n = residual.shape
+        self.steps = 0
+        self.basis = residual.new_empty((length + 1, count, n))
+        self._directions = residual.new_empty((length, count, n))
+        #: Row 0 holds ‖r‖ and ‖M⁻¹r‖ / ‖r‖; row k holds the Hessenberg matrix's column k − 1.
+        self._coefficients = residual.new_empty((count, length + 1, length + 1))
+        self._orthogonalize(residual, None)
+
+    def extend(self, direction: torch.Tensor, product: torch.Tensor) -> None:
+        """``direction`` is M⁻¹ times the last basis vector, and ``product`` is A times that."""
+        self.steps += 1
+        self._orthogonalize(product, direction)
+
+    def _orthogonalize(self, w: torch.Tensor, direction: torch.Tensor | None) -> None:
+        j, coefficients = self.steps, self._coefficients
+        if direction is not None:
+            self._directions[j - 1] = direction
+            old, projections = self.basis[:j], []
+            for _ in range(2):  # classical Gram-Schmidt, twice
+                projections.append(torch.linalg.vecdot(old, w))
+                w = w - (projections[-1][..., None] * old).sum(0)
+            coefficients[:, j, :j] = (projections[0] + projections[1]).T
+            if j == 1:
+                coefficients[:, 0, 1] = torch.linalg.vector_norm(direction, dim=1)
+        size = torch.linalg.vector_norm(w, dim=1)
+        coefficients[:, j, j] = size
+        torch.div(w, size.clamp(min=2.0**-1000)[:, None], out=self.basis[j])
+
+    def _hessenberg(self) -> np.ndarray:
+        j = self.steps
+        return np.tril(self._coefficients.numpy(force=True)[:, 1 : j + 1, : j + 1], 1).swapaxes(
+            1, 2
+        )
+
+    def fit(self, aims: np.ndarray) -> Progress:
+        """Minimizes each residual, down to a reduction of aims[0] + aims[1] · ‖M⁻¹r‖ / ‖r‖."""
+        j, hessenberg = self.steps, self._hessenberg()
+        first_norms, amplification = self._coefficients.numpy(force=True)[:, 0, :2].real.T
+        with np.errstate(all="ignore"):
+            targets = np.minimum(aims[0] + aims[1] * amplification, 0.1)
+        # The triangle of [H | e₁] solves the least-squares problem of every step so far.
+        augmented = np.zeros((len(targets), j + 1, j + 1), hessenberg.dtype)
+        augmented[..., :j] = np.where(np.isfinite(hessenberg).all(1, keepdims=True), hessenberg, 0)
+        augmented[:, 0, j] = 1
+        triangle = np.asarray(np.linalg.qr(augmented, mode="r"))
+        reductions = np.hypot.accumulate(np.abs(triangle[:, ::-1, j]), axis=1)[:, ::-1].T
+        is_usable = triangle.diagonal(axis1=1, axis2=2)[:, :j].T != 0
+        is_taken = np.logical_and.accumulate(is_usable & (reductions[:-1] > targets))
+        rows = np.where(is_taken.T[..., None], triangle[:, :j], np.eye(j, j + 1))
+        with np.errstate(all="ignore"):
+            self._weights = (
+                np.linalg.solve(rows[..., :j], rows[..., j:]) * first_norms[:, None, None]
+            )
+        taken = is_taken.sum(0)
+        last_taken = np.minimum(np.arange(j + 1)[:, None], taken)
+        return Progress(first_norms, targets, taken, np.take_along_axis(reductions, last_taken, 0))
+
+    def combine(self, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """y plus the correction that ``fit`` found, and that correction."""
+        weights = torch.from_numpy(self._weights).to(y.device).transpose(0, 1)
+        # Directions past a breakdown have no weight, and may not be finite.
+        correction = (self._directions[: self.steps] * weights).masked_fill_(weights == 0, 0).sum(0)
+        return y + correction, correction
+
+    def has_negative_curvature(self, which: int, j: int) -> bool:
+        """Whether zᴴAz < 0 for some z among the first j directions of one right-hand side."""
+        if j == 0:
+            return False
+        directions, basis = self._directions[:j, which], self.basis[: j + 1, which]
+        overlaps = (directions.conj() @ basis.T).numpy(force=True)
+        projected = overlaps @ self._hessenberg()[which, : j + 1, :j]
+        return bool(np.linalg.eigvalsh(projected + projected.conj().T)[0] < 0)
