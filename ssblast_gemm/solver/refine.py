@@ -161,17 +161,19 @@ class _Refinement:
 
     def _aims(self, active: np.ndarray) -> np.ndarray:
         """For ``KrylovSpace.fit``: the reductions that should end refinement with this cycle."""
-        tol, is_probe = self._request.tol, self._is_probe[active]
+        system, tol, is_probe = self._system, self._request.tol, self._is_probe[active]
         if not self._history:
-            probe_aim = _PROBE_GOAL / 4 / math.sqrt(self._system.n)
-            aim = max(tol or 0, UNIT_ROUNDOFF) / 4 * self._system.norm
+            probe_aim = _PROBE_GOAL / 4 / math.sqrt(system.n)
+            aim = max(tol or 0, UNIT_ROUNDOFF) / 4 * system.norm
             return np.array([is_probe * probe_aim, ~is_probe * aim])
         with np.errstate(divide="ignore", over="ignore"):
             needed = self._goal[active] / self._error[active]
             if tol is None:
                 second = np.minimum(needed, _COMPONENTWISE_GOAL / self._componentwise[active])
                 needed = np.where(is_probe, needed, second)
-        aims = np.clip(needed / 8, 1e-10, 1e-4 if self._system.has_extended_residual else 0.1)
+        # An extended residual also shows the errors in small entries of y, which may be large in x.
+        loosest = 1e-4 * 2.0**-system.column_span if system.has_extended_residual else 0.1
+        aims = np.maximum(np.minimum(needed / 8, loosest), 1e-10)
         return np.array([aims, 0 * aims])
 
     def _hopeless(self, progress: Progress) -> str | None:
@@ -238,6 +240,8 @@ class _Refinement:
         componentwise error speaks for those, and low-precision factors may not resolve them."""
         if self._request.tol or not self._request.patience or self._system.column_span <= 4:
             return None
+        if self._verdict and self._system.has_extended_residual:
+            return self._verdict
         worst = self._componentwise[~self._is_probe].max(initial=0)
         return f"stalled at a componentwise error of {worst:.1e}" if worst > 2.0**-40 else None
 
