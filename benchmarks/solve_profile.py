@@ -23,7 +23,7 @@ def kernel_times(run):
     busy_until = 0
     for event in sorted(events, key=lambda event: event.time_range.start):
         start, end = event.time_range.start, event.time_range.end
-        ours = re.fullmatch(r"([a-z_]+?)(_e?f?\d.*)?", event.name)
+        ours = re.fullmatch(r"([a-z_]+?)(_(e|f|fp|mxfp|nvfp|bf)?\d.*)?", event.name)
         total = totals[ours[1] if ours else "torch and its libraries"]
         total[0] += 1
         total[1] += (end - start) / 1e3

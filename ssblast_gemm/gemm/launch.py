@@ -54,7 +54,7 @@ def find_gemm(
         tune: Measure kernels first if the shape is large and unseen.
         core: Use only the kernels of ``catalog.core_sources``, chosen by the cost model, and
             allocate nothing.
-        sm_limit: Leave all SMs but this many free.
+        sm_limit: From sm_90, leave all SMs but this many free.
         overlap: From sm_90, start as soon as the previous kernel on the stream allows it, without
             waiting for its results. Later work waits for both.
     """

@@ -62,7 +62,7 @@ def plan_launch(spec: LaunchSpec, desc: GemmDesc, target: Target, limits: Limits
     groups = groups_m * -(-desc.n // (kernel.tile_n * kernel.cluster_n))
     group_size = kernel.cluster_m * kernel.cluster_n * spec.splits
     # A cluster that shares K does one tile only. Without clusters, the hardware hands out tiles.
-    if spec.splits == 1 and (family.uses_clusters or limits.sm_limit):
+    if spec.splits == 1 and family.uses_clusters:
         groups = min(groups, limits.sm_count(target) // group_size)
     return GemmPlan(
         desc,

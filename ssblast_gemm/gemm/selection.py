@@ -30,7 +30,7 @@ class Limits(NamedTuple):
     core: bool = False
     #: Whether split-K may keep its parts in global memory.
     workspace: bool = False
-    #: The most SMs to use, or 0 for all.
+    #: The most SMs for a persistent kernel to use, or 0 for all.
     sm_limit: int = 0
 
     def sm_count(self, target: Target) -> int:

@@ -29,10 +29,15 @@ class MmaSyncGemm {
         warp_row_(threadIdx.x / 32 % Config::kWarpsM * kWarpM),
         warp_column_(threadIdx.x / 32 / Config::kWarpsM * kWarpN) {}
 
+  // A CTA does one tile: the state of a loop over tiles would not fit in the registers.
   __device__ __forceinline__ void run() {
-    for (Tile tile; scheduler_.next(tile);) {
+    if (Tile tile; scheduler_.next(tile)) {
       Sums sums = {};
-      multiply(sums, tile);
+      if constexpr (kAsync && !kPromotes) {
+        multiply_ahead(sums, tile);
+      } else {
+        multiply(sums, tile);
+      }
       const Epilogue<Config::kOut, !Config::kBlockScaled> epilogue(
           problem_, 1ll * scheduler_.split * problem_.m);
       const Tile first = first_element(tile);
@@ -45,7 +50,6 @@ class MmaSyncGemm {
               sums[slab] + offset / 2, first.row + 16 * slab, first.column + offset);
         }
       }
-      __syncthreads();
     }
   }
 
@@ -53,7 +57,7 @@ class MmaSyncGemm {
   static constexpr int kThreads = 32 * Config::kWarpsM * Config::kWarpsN;
   static constexpr int kWarpM = Config::kTileM / Config::kWarpsM;
   static constexpr int kWarpN = Config::kTileN / Config::kWarpsN;
-  static constexpr int kSlabs = kWarpM / 16;
+  static constexpr int kSlabs = kWarpM / 16, kStrips = kWarpN / 16;
   static constexpr int kTileK = 128 / Config::kPlanes / bytes_of(Config::kA);
   static constexpr int kStages = Config::kStages;
   static constexpr bool kAsync = Config::kGeneration >= 80;
@@ -71,29 +75,44 @@ class MmaSyncGemm {
     ChunkedTile<Config::kTileN> b;
   };
 
+  struct Loaders {
+    Loader<Config::kTileM> a;
+    Loader<Config::kTileN> b;
+  };
+
   // Where this thread's first sum belongs in C.
   __device__ Tile first_element(Tile tile) const {
     return {tile.row + warp_row_ + MmaLayout::first_row(lane_),
             tile.column + warp_column_ + MmaLayout::first_column(lane_)};
   }
 
+  // The next stage is then complete, and every warp has left the one that is refilled next.
+  __device__ __forceinline__ static void wait_for_stage() {
+    if constexpr (kAsync) ptx::wait_for_copies<kStages - 2>();
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ Loaders loaders_at(Tile tile, int step) const {
+    const long long row_bytes = 1ll * problem_.k * bytes_of(Config::kA);
+    return {{problem_.a, tile.row, problem_.m, row_bytes, step},
+            {problem_.b, tile.column, problem_.n, row_bytes, step}};
+  }
+
   __device__ __forceinline__ void multiply(Sums& sums, Tile tile) const {
     const int first = scheduler_.first_step, end = scheduler_.end_step;
-    const long long row_bytes = 1ll * problem_.k * bytes_of(Config::kA);
-    Loader<Config::kTileM> a(problem_.a, tile.row, problem_.m, row_bytes, first);
-    Loader<Config::kTileN> b(problem_.b, tile.column, problem_.n, row_bytes, first);
+    Loaders loaders = loaders_at(tile, first);
     RingPosition<kStages> filling, reading;
     const auto start_loads = [&](int step) {
       if (step < end) {
-        a.start(stages_[filling.stage].a);
-        b.start(stages_[filling.stage].b);
+        loaders.a.start(stages_[filling.stage].a);
+        loaders.b.start(stages_[filling.stage].b);
       }
       if constexpr (kAsync) ptx::commit_copies();
     };
     const auto finish_loads = [&](int step) {
       if (step < end) {
-        a.finish(stages_[filling.stage].a);
-        b.finish(stages_[filling.stage].b);
+        loaders.a.finish(stages_[filling.stage].a);
+        loaders.b.finish(stages_[filling.stage].b);
       }
       filling.advance();
     };
@@ -105,21 +124,82 @@ class MmaSyncGemm {
     }
 #pragma unroll 1
     for (int step = first; step < end; ++step, reading.advance()) {
-      if constexpr (kAsync) ptx::wait_for_copies<kStages - 2>();
-      // This step's stage is now complete, and every warp has left the one that is refilled next.
-      __syncthreads();
+      wait_for_stage();
       Stage& stage = stages_[reading.stage];
+      start_loads(step + kStages - 1);
       if constexpr (kPromotes) {
-        start_loads(step + kStages - 1);
         multiply_and_promote(sums, stage, first_element(tile), step);
       } else {
-        // The tensor cores are idle after the barrier, so they get work before copies are issued.
-        constexpr int kFirst = kAsync ? 2 : 0;
-        multiply_chunks<kFirst>(sums, stage, 0, 0);
-        start_loads(step + kStages - 1);
-        multiply_chunks<8 - kFirst>(sums, stage, kFirst, kFirst);
+        multiply_chunks<8>(sums, stage, 0, 0);
       }
       finish_loads(step + kStages - 1);
+    }
+  }
+
+  // Fragments are loaded a slice ahead, across the barrier too, so the tensor cores need not wait.
+  // The last step, which alone may be ragged, is taken first: the loop has only whole ones to copy.
+  __device__ __forceinline__ void multiply_ahead(Sums& sums, Tile tile) const {
+    const int steps = scheduler_.end_step - scheduler_.first_step;
+    if (steps == 0) return;
+    Loaders last = loaders_at(tile, scheduler_.end_step - 1);
+    last.a.start(stages_[0].a);
+    last.b.start(stages_[0].b);
+    ptx::commit_copies();
+    Loaders loaders = loaders_at(tile, scheduler_.first_step);
+#pragma unroll
+    for (int ahead = 1; ahead < kStages - 1; ++ahead) {
+      loaders.a.copy_whole(stages_[ahead].a, ahead < steps);
+      loaders.b.copy_whole(stages_[ahead].b, ahead < steps);
+      ptx::commit_copies();
+    }
+
+    RingPosition<kStages> filling = {kStages - 1}, reading;
+    unsigned a[2][kSlabs][4], b[2][kStrips][4];
+    const auto load_slice = [&](int slice) {
+      load_a(a[slice % 2], stages_[reading.stage], 2 * slice);
+#pragma unroll
+      for (int i = 0; i < kStrips; ++i)
+        load_b(b[slice % 2][i], stages_[reading.stage], 2 * slice, i);
+    };
+    wait_for_stage();
+    load_slice(0);
+#pragma unroll 1
+    for (int left = steps; left > 0; --left, filling.advance()) {
+#pragma unroll
+      for (int slice = 0; slice < 4; ++slice) {
+        if (slice == 3) {
+          ptx::commit_copies();
+          wait_for_stage();
+          reading.advance();
+        }
+        load_slice((slice + 1) % 4);
+        if (slice == 0) loaders.a.copy_whole(stages_[filling.stage].a, left >= kStages);
+        if (slice == 1) loaders.b.copy_whole(stages_[filling.stage].b, left >= kStages);
+#pragma unroll
+        for (int i = 0; i < kStrips; ++i) multiply_strip(sums, a[slice % 2], b[slice % 2][i], i);
+      }
+    }
+  }
+
+  // Fragments hold two chunks of K: all of the warp's rows of A, or one strip of B.
+  __device__ __forceinline__ void load_a(unsigned (&a)[kSlabs][4], Stage& stage, int chunk) const {
+    const uint4* rows = stage.a.at(warp_row_ + lane_ % 16, chunk + lane_ / 16);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) ptx::load_matrices(a[slab], rows + slab * 16 * 8);
+  }
+  __device__ __forceinline__ void load_b(unsigned (&b)[4], Stage& stage, int chunk,
+                                         int strip) const {
+    const uint4* rows =
+        stage.b.at(warp_column_ + lane_ / 16 * 8 + lane_ % 8, chunk + lane_ / 8 % 2);
+    ptx::load_matrices(b, rows + strip * 16 * 8);
+  }
+
+  __device__ __forceinline__ static void multiply_strip(Sums& sums, const unsigned (&a)[kSlabs][4],
+                                                        const unsigned (&b)[4], int strip) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      Instruction::multiply(sums[slab] + 8 * strip, a[slab], b[0], b[1]);
+      Instruction::multiply(sums[slab] + 8 * strip + 4, a[slab], b[2], b[3]);
     }
   }
 
@@ -130,19 +210,11 @@ class MmaSyncGemm {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; chunk += 2) {
       unsigned a[kSlabs][4], b[4];
-      const uint4* a_rows = stage.a.at(warp_row_ + lane_ % 16, a_chunk + chunk + lane_ / 16);
-      const uint4* b_rows =
-          stage.b.at(warp_column_ + lane_ / 16 * 8 + lane_ % 8, b_chunk + chunk + lane_ / 8 % 2);
+      load_a(a, stage, a_chunk + chunk);
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) ptx::load_matrices(a[slab], a_rows + slab * 16 * 8);
-#pragma unroll
-      for (int column = 0; column < kWarpN; column += 16) {
-        ptx::load_matrices(b, b_rows + column * 8);
-#pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) {
-          Instruction::multiply(sums[slab] + column / 2, a[slab], b[0], b[1]);
-          Instruction::multiply(sums[slab] + column / 2 + 4, a[slab], b[2], b[3]);
-        }
+      for (int strip = 0; strip < kStrips; ++strip) {
+        load_b(b, stage, b_chunk + chunk, strip);
+        multiply_strip(sums, a, b, strip);
       }
     }
   }

@@ -47,6 +47,18 @@ class TileLoader {
     bytes_left_ -= kStepBytes;
   }
 
+  // `start` for a step within K, as a copy of variable size takes many instructions. Rows past the
+  // operand's last are left as they are: they reach no stored element of C.
+  __device__ __forceinline__ void copy_whole(ChunkedTile<kRows>& tile, bool is_needed) {
+    const int rows = is_needed ? rows_left_ : 0;
+    const unsigned char* source = source_;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass, source += pass_pitch_) {
+      ptx::copy_16_async_if(pass * kPassRows < rows, place(tile, pass), source);
+    }
+    source_ += kStepBytes;
+  }
+
   __device__ __forceinline__ void finish(ChunkedTile<kRows>& tile) const {
     if constexpr (!kAsync) {
       const uint4 mask = {word_mask(0), word_mask(4), word_mask(8), word_mask(12)};

@@ -36,6 +36,8 @@ def launches(product, tile, swapped=False):
         ("sm_89", "e4m3xe5m2", (128, 128), BLOCKS),
         ("sm_80", "f16x2", (64, 64), {"beta": 2, "layout": "transposed"}),
         ("sm_80", "tf32", (128, 256), {"out": "f16", "scales": ("one", "row")}),
+        ("sm_80", "f16", (64, 64), {"beta": 1}),
+        ("sm_89", "s8", (128, 128), {}),
         ("sm_75", "e4m3", (64, 64), BLOCKS),
         ("sm_75", "u8", (128, 128), {"beta": 1}),
         ("sm_75", "bf16", (64, 64), {"scales": ("row", None)}),

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from ssblast_gemm.detect import DeviceInfo
 from ssblast_gemm.gemm.catalog import core_sources
 from ssblast_gemm.gemm.descriptors import GemmDesc, is_tma_output
+from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.operands import OPERAND_BYTES, Operand, Output, Scale
 from ssblast_gemm.gemm.plan import plan_gemm, plan_launch
 from ssblast_gemm.gemm.selection import Limits, select
@@ -72,7 +73,11 @@ def test_every_choice_can_be_launched(arch, dtype, shape, tma_output, limits):
     assert 1 <= plan.cluster <= 8
     assert plan.grid > 0
     assert plan.grid % plan.cluster == 0
-    assert not limits.sm_limit or plan.grid <= limits.sm_limit
+    if FAMILIES[kernel.family].uses_clusters:
+        assert plan.grid <= (limits.sm_limit or target.sm_count)
+    else:
+        tiles = -(-plan.desc.m // kernel.tile_m) * -(-plan.desc.n // kernel.tile_n)
+        assert plan.grid == tiles * spec.splits
     if spec.splits > 1:
         assert plan.cluster == spec.splits or limits.workspace
         assert kernel.cluster_m == kernel.cluster_n == 1

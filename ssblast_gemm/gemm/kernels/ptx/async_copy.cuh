@@ -11,6 +11,16 @@ __device__ __forceinline__ void copy_16_async(void* shared, const void* global, 
                : "memory");
 }
 
+// Predicated, so that it does not end a basic block.
+__device__ __forceinline__ void copy_16_async_if(bool wanted, void* shared, const void* global) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0;\n"
+      "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }" ::"r"(
+          static_cast<unsigned>(__cvta_generic_to_shared(shared))),
+      "l"(global), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
 __device__ __forceinline__ void copy_4_async(void* shared, const void* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
                    static_cast<unsigned>(__cvta_generic_to_shared(shared))),

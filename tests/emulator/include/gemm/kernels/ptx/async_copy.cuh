@@ -22,6 +22,10 @@ inline void copy_16_async(void* shared, const void* global, int bytes) {
   copy_async<uint4>(shared, global, bytes);
 }
 
+inline void copy_16_async_if(bool wanted, void* shared, const void* global) {
+  if (wanted) copy_async<uint4>(shared, global, 16);
+}
+
 inline void copy_4_async(void* shared, const void* global) {
   copy_async<unsigned>(shared, global, 4);
 }
