@@ -89,8 +89,9 @@ __device__ __forceinline__ void orthogonalize(const KrylovParams& p) {
   const double size = sqrt(squares[0]), inverse = 1 / Larger{}(size, 0x1p-1000);
   for (int i = threadIdx.x; i < p.n; i += kReducingThreads) next[i] = next[i] * inverse;
   if (threadIdx.x > p.steps) return;
+  // Not Wide{size}: in a conditional, CUDA 13.0 leaves its imaginary part unset.
   own_row<Wide>(p, p.coefficients, p.steps)[threadIdx.x] =
-      threadIdx.x < p.steps ? coefficient : Wide{size};
+      threadIdx.x < p.steps ? coefficient : Wide{1} * size;
   if (threadIdx.x == 0 && p.steps == 1) own_row<Wide>(p, p.coefficients, 0)[1] = {sqrt(squares[1])};
 }
 
