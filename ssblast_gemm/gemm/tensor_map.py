@@ -50,7 +50,6 @@ _scratch_address = -(-ctypes.addressof(_scratch) // MAP_BYTES) * MAP_BYTES
 _scratch_lock = threading.Lock()
 
 
-@functools.lru_cache(maxsize=8192)
 def encode_tensor_map(desc: TensorMapDesc) -> bytes:
     """The map's 128 bytes. A CUDA context must be current."""
     rank = len(desc.sizes)

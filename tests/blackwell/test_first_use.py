@@ -51,7 +51,7 @@ def multiply():
     """Returns the name of the kernel that gave the right product."""
     a, c = torch.arange(64.0).view(8, 8).half(), torch.empty(8, 8)
     operand = Operand(a.data_ptr(), 16)
-    name = launch_gemm(0, 0, "f16", 8, 8, 8, operand, operand, Output(c.data_ptr(), 8), core=True)
+    name = launch_gemm(0, 0, "f16", 8, 8, 8, operand, operand, Output(c.data_ptr(), 8))
     assert torch.equal(c, a.float() @ a.float().T)
     return name
 

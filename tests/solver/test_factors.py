@@ -153,9 +153,9 @@ def test_launches_are_kept_only_for_the_same_work_at_the_same_addresses(monkeypa
     work = torch.empty((256, 256), device=kernel_device)
     scratch = torch.empty(2**21, dtype=torch.int32, device=kernel_device)
     work.new_empty = lambda size, dtype=None: scratch[:size] if dtype else work.new_zeros(size)
-    built, find_gemm = [], gpu_operations.find_gemm
+    built, prepare = [], gpu_operations.prepare_core_gemm
     monkeypatch.setattr(
-        gpu_operations, "find_gemm", lambda *a, **k: built.append(a) or find_gemm(*a, **k)
+        gpu_operations, "prepare_core_gemm", lambda *a, **k: built.append(a) or prepare(*a, **k)
     )
     gpu_operations._kept_launches.cache_clear()
     for precision, method, scale, is_new in [

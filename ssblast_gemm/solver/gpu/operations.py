@@ -17,9 +17,10 @@ import torch
 
 from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.gemm.catalog import core_sources
+from ssblast_gemm.gemm.descriptors import GemmDesc
 from ssblast_gemm.gemm.first_use import checked_target
 from ssblast_gemm.gemm.formats import ceil_div, round_up
-from ssblast_gemm.gemm.launch import find_gemm
+from ssblast_gemm.gemm.launch import prepare_core_gemm
 from ssblast_gemm.gemm.operands import Output
 from ssblast_gemm.gemm.prepared import PreparedGemm
 from ssblast_gemm.gemm.targets import Target
@@ -97,7 +98,7 @@ class GpuOperations:
         self._size, self._parts = len(work), 1 + work.is_complex()
         self._address, self._pitch = work.data_ptr(), work.stride(0) * self._parts
         name, target = _storage_for(device, precision, self._is_complex)
-        self._storage = sources.STORAGE[name]
+        self._storage, self._target = sources.STORAGE[name], target
         self.panel = panel_columns(self._is_complex)
         self.block = _block_floats(self._size * self._parts, self._storage) // self._parts
 
@@ -143,7 +144,9 @@ class GpuOperations:
         found = [self._border, sources.invert(c), sources.substitute(c, 2, False)]
         if self._method is not Method.PIVOTED:
             return [*found, sources.diagonal(c)]
-        heights = [h for h in sources.panel_heights(c) if h <= self._team(self._size)[1]]
+        # A large solve builds them all, so that the next size does not wait for the compiler.
+        tallest = self._team(self._size)[1]
+        heights = [h for h in sources.panel_heights(c) if h <= tallest or tallest > 2]
         panels = [sources.panel(c, height, self._in_cluster) for height in heights]
         return [*panels, *found, sources.transpose_panel(), sources.swap(c)]
 
@@ -182,21 +185,16 @@ class GpuOperations:
     ) -> PreparedGemm:
         parts, overlap = self._parts, beside_panel and self._overlaps
         busy = self._team(len(rows))[0] if overlap and self._method is Method.PIVOTED else 2
-        return find_gemm(
-            self._device,
-            self._storage.dtype,
-            len(rows),
-            len(columns) * parts,
-            len(inner) * parts,
+        sm_limit = max(2, self._info.sm_count - busy) if overlap else 0
+        shape = len(rows), len(columns) * parts, len(inner) * parts
+        matrices = (
             self._lower.operand(rows.start, inner.start * parts),
             self._upper.operand(columns.start * parts, inner.start * parts),
             Output(self._at(rows.start, columns.start), self._pitch),
-            self._alpha,
-            1.0,
-            core=True,
-            sm_limit=max(2, self._info.sm_count - busy) if overlap else 0,
-            overlap=overlap,
         )
+        desc = GemmDesc.of(self._storage.dtype, *shape, *matrices, beta=1.0)
+        arguments = self._device, self._target, desc, *matrices, self._alpha, 1.0
+        return prepare_core_gemm(*arguments, sm_limit=sm_limit, overlap=overlap)
 
     @_replayed
     def factor_panel(self, j: int) -> list[Launch]:

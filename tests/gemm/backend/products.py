@@ -3,7 +3,7 @@
 import torch
 
 from ssblast_gemm.gemm.descriptors import GemmDesc
-from ssblast_gemm.gemm.launch import launch_gemm
+from ssblast_gemm.gemm.launch import launch_gemm, prepare_core_gemm
 from ssblast_gemm.gemm.operands import Operand, Output, Scale
 from ssblast_gemm.gemm.prepared import prepare_gemm
 from ssblast_gemm.gemm.selection import Limits
@@ -98,7 +98,7 @@ class Product:
             product += a.low @ b.low.T  # It adds the planes before it multiplies.
         return self.alpha * product + self.beta * self._before
 
-    def run(self, spec=None, **options):
+    def run(self, spec=None, *, core=False, **options):
         """Runs the given launch, or else the library's choice, and returns the kernel's name."""
         self._buffer.fill_(GUARD)
         unread = torch.nan if self.c.is_floating_point() else GUARD
@@ -106,10 +106,13 @@ class Product:
         arguments = self.a.operand, self.b.operand, self.output, self.alpha, self.beta
         if options.get("overlap") and self.c.is_cuda:
             torch.cuda.synchronize()  # It would not wait for C to be filled.
-        if spec is None:
+        if core:
+            prepared = prepare_core_gemm(0, device_target(0), self.desc, *arguments, **options)
+        elif spec:
+            limits = Limits(workspace=True, **options)
+            prepared = prepare_gemm(0, device_target(0), spec, self.desc, limits, *arguments)
+        else:
             return launch_gemm(0, current_stream(0), *self.desc[:4], *arguments, **options)
-        limits = Limits(workspace=True, **options)
-        prepared = prepare_gemm(0, device_target(0), spec, self.desc, limits, *arguments)
         prepared.launch(current_stream(0))
         return prepared.name
 
