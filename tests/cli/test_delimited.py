@@ -178,6 +178,7 @@ def test_what_is_dropped_on_a_guess_is_noted(read, text, note):
         ("5,2\n#DIV/0!,4\n", "line 2, column 1: '#DIV/0!'"),
         ("5,2\n(3),4\n", r"'\(3\)' is not a number"),
         ("5,2\n3%,4\n", "'3%' is not a number"),
+        ("4,5;0.25\n1,5;3\n", "'0.25' is not a number where the decimal mark is a comma"),
         ("5,2\n1_0,4\n", "'1_0' is not a number"),
         ("5,5;2\n3.5;4\n", "line 2, column 1: '3.5'"),
         ("5,2\n3,NaN\n", "A has NaN at row 2, column 2"),

@@ -94,6 +94,8 @@ def parse_fields(fields: Sequence[str], decimal: str, line: int, first_column: i
     for column, field in enumerate(fields, start=first_column):
         if (value := parse_number(field, decimal)) is None:
             fault = f"{excerpt(field)} is not a number" if field.strip() else "the cell is empty"
+            if decimal == "," and parse_number(field) is not None:
+                fault += " where the decimal mark is a comma, as elsewhere in the file"
             raise FileError(f"line {line}, column {column}: {fault}")
         values.append(value)
     return np.array(values)
