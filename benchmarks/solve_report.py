@@ -177,7 +177,7 @@ def plot(cells, stem):
             axes.plot(*zip(*points, strict=True), marker="o", label=family)
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set(title=title, xlabel="n", xscale="log")
-        axes.set_xticks(sizes, [f"{n:,}" for n in sizes], fontsize=8)
+        axes.set_xticks(sizes, [f"{n:,}" for n in sizes], fontsize=8, rotation=45)
         axes.minorticks_off()
         axes.grid(alpha=0.3)
     figure.axes[0].set(ylabel="peer's time / solve's time", ylim=(0, None))
