@@ -38,6 +38,8 @@ def main(arguments=None):
     parser.add_argument("n", type=int)
     parser.add_argument("--assume-a", default="gen")
     options = parser.parse_args(arguments)
+    if not torch.cuda.is_available():
+        parser.exit(1, "this profile needs an NVIDIA GPU\n")
     a = make(options.family, options.n, "cuda")
     b = torch.randn(options.n, dtype=a.dtype, device=a.device)
     sg.solve(a, b, assume_a=options.assume_a)

@@ -124,7 +124,7 @@ def _summary(tag: Tag, stem: str) -> str:
         f"C is {str(entry.out).removeprefix('torch.')}, 16-byte aligned.",
         "",
         f"  nvcc -O3 -std=c++20 {tag.gencode} --expt-relaxed-constexpr",
-        f"      -shared -Xcompiler -fPIC -lcuda {stem}.cu -o {stem}.so",
+        f"      -shared -Xcompiler -fPIC {stem}.cu -o {stem}.so",
     ]
     return "\n".join([tag.line, *(f"// {line}".rstrip() for line in lines)])
 
