@@ -52,7 +52,7 @@ class GpuFactors:
         solution = torch.empty_like(vectors)
         arrays = (self.work, self._inverses, self.order, vectors, solution, progress)
         params = sources.SubstituteParams(
-            *(array.data_ptr() for array in arrays), self._pitch, n, self._panels, count
+            *sources.addresses(*arrays), self._pitch, n, self._panels, count
         )
         source = sources.substitute(self.work.is_complex(), columns, transposed)
         shared_bytes = _substitute_bytes(columns)

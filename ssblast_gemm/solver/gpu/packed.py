@@ -15,8 +15,12 @@ def _code_bytes(storage: Storage, depth: int) -> int:
     return depth * storage.bits // 8 * storage.planes
 
 
+def _scale_count(storage: Storage, depth: int) -> int:
+    return depth // storage.scale_block if storage.scale_block else 0
+
+
 def ring_bytes(storage: Storage, rows: int, depth: int) -> int:
-    scales = depth // storage.scale_block if storage.scale_block else 0
+    scales = _scale_count(storage, depth)
     # fp8's scales are float32, [K block][row]; block scales are bytes, in the 128x4 layout.
     return rows * (_code_bytes(storage, depth) + scales * (1 if storage.has_blocked_scales else 4))
 
@@ -30,7 +34,7 @@ class PackedRing:
         self._storage, self._rows, self._depth = storage, rows, depth
         self._outer_scale = outer_scale
         self._pitch = _code_bytes(storage, depth)
-        self._scale_count = depth // storage.scale_block if storage.scale_block else 0
+        self._scale_count = _scale_count(storage, depth)
         self._scale_pitch = 128 * self._scale_count
         self._codes, self._scales = address, address + rows * self._pitch
 
