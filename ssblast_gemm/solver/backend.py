@@ -14,6 +14,7 @@ from ssblast_gemm.solver.factors import Factors, LibraryCholesky, LibraryLu, Lib
 from ssblast_gemm.solver.gpu.operations import GpuOperations
 from ssblast_gemm.solver.gpu.passes import GpuPasses
 from ssblast_gemm.solver.gpu.vectors import GpuVectors
+from ssblast_gemm.solver.host_vectors import HostVectors
 from ssblast_gemm.solver.passes import Passes
 from ssblast_gemm.solver.placement import memory_for
 from ssblast_gemm.solver.plan import Method
@@ -29,7 +30,7 @@ class Backend:
         """``is_blocked`` says whether the low precisions to come are the library's own."""
         self._matrix, self._is_blocked = matrix, is_blocked
         self._device = None if info.kernel_problem else matrix.device.index or 0
-        self.passes, self.vectors = Passes(), Vectors()
+        self.passes, self.vectors = Passes(), Vectors() if matrix.is_cuda else HostVectors()
         if self._device is not None:
             self.passes = GpuPasses(self._device, matrix.is_complex())
             self.vectors = GpuVectors(self._device, matrix.is_complex())

@@ -31,7 +31,7 @@ class ConditionEstimate:
         self._system, self._factors, self._start = system, factors, probe_solution
 
     def _reciprocal(self, inverse_norm: torch.Tensor) -> float:
-        # Zero is what refinement leaves of a probe that overflowed.
+        # A solve that overflowed may leave NaN, which fails the comparison.
         condition = float(inverse_norm) * self._system.norm
         return min(1 / condition, 1.0) if condition > 0 else 0.0
 

@@ -83,6 +83,10 @@ def _times(vectors: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
     return vectors if scale is None else vectors * scale
 
 
+def _magnitudes_in_place(values: torch.Tensor) -> torch.Tensor:
+    return values.abs() if values.is_complex() else values.abs_()
+
+
 def _summed_in_blocks(vectors: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     """vectors @ matrix.T, from short dot products that torch then sums pairwise.
 
@@ -142,7 +146,7 @@ class Passes:
             chunk = scaled.write_to(self._temporary(matrix[rows], matrix.dtype), rows)
             if narrow is not None:
                 narrow[:n, :n][rows] = chunk
-            sizes = chunk.abs() if chunk.is_complex() else chunk.abs_()
+            sizes = _magnitudes_in_place(chunk)
             torch.sum(sizes, 1, out=found[0, rows])
             torch.maximum(found[3], sizes.amax(0), out=found[3])
             diagonal = sizes.diagonal(rows.start)
@@ -197,7 +201,25 @@ class Passes:
         """Ax, with an error that hardly grows with n, and |A||x|."""
         before, after = scaled.oriented(transposed)
         matrix = scaled.matrix.T if transposed else scaled.matrix
-        vectors = _times(vectors, before)
+        multiply = self._multiply_one if len(vectors) == 1 else self._multiply_many
+        products, magnitudes = multiply(matrix, _times(vectors, before))
+        return _times(products, after), _times(magnitudes, after)
+
+    def _multiply_one(
+        self, matrix: torch.Tensor, vector: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Both sums are over the same terms, which torch adds pairwise."""
+        products, magnitudes = [], []
+        for rows in row_chunks(matrix):
+            chunk = matrix[rows]
+            terms = torch.mul(chunk, vector, out=self._temporary(chunk, chunk.dtype))
+            products.append(terms.sum(1))
+            magnitudes.append(_magnitudes_in_place(terms).sum(1))
+        return torch.cat(products)[None], torch.cat(magnitudes)[None]
+
+    def _multiply_many(
+        self, matrix: torch.Tensor, vectors: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         sizes = vectors.abs()
         products, magnitudes = torch.empty_like(vectors), torch.empty_like(sizes)
         batch = math.isqrt(len(matrix)) * (8 if matrix.is_cuda else 2)  # bounds the partial sums
@@ -208,4 +230,4 @@ class Passes:
             magnitudes[:, rows] = sizes @ absolute.T
             for some, out in zip(vectors.split(batch), products.split(batch), strict=True):
                 out[:, rows] = _summed_in_blocks(some, chunk)
-        return _times(products, after), _times(magnitudes, after)
+        return products, magnitudes

@@ -105,14 +105,20 @@ class _Refinement:
     def run(self) -> Refined:
         b = residual = self._b
         y = torch.zeros_like(b)
-        active = np.arange(len(b))
+        active, progress = np.arange(len(b)), None
+        if not self._request.patience:
+            correction = self._factors.solve(b, self._system.transposed)
+            if self._request.has_probe:
+                # Float64 factors are judged by their condition estimate, not by this residual.
+                y[-1], correction, active = correction[-1], correction[:-1], active[:-1]
         while len(active):
             rows = _selection(active, b.device)
             iterate = y[rows]
             if self._request.patience:
                 candidate, correction, progress = self._cycle(iterate, residual, active)
             else:
-                correction, progress = self._factors.solve(residual, self._system.transposed), None
+                if self._history:
+                    correction = self._factors.solve(residual, self._system.transposed)
                 candidate = iterate + correction
             residual, errors = self._system.measure(candidate, b[rows], correction)
             self._record(errors, progress, active)
@@ -128,7 +134,7 @@ class _Refinement:
         return Refined(
             y,
             float(self._error[wanted].max(initial=0)),
-            self._history,
+            self._history or [0.0],  # the probe alone was solved
             float(self._last_correction[wanted].max(initial=0)),
             self._failure(),
         )
@@ -225,8 +231,6 @@ class _Refinement:
         polishes |= ~met & (componentwise > floor)
         polishes &= ~is_probe & (self._request.tol is None)
         goes_on = accepted & np.where(meets, polishes, error <= old_error / 2)
-        if self._request.patience is None:
-            goes_on &= ~is_probe
         if self._verdict:
             goes_on[:] = False
 
@@ -248,7 +252,7 @@ class _Refinement:
     def _failure(self) -> str | None:
         missed = ~(self._error <= self._goal)
         if self._request.patience is None:
-            missed &= ~self._is_probe  # float64 factors are judged by their condition estimate
+            missed &= ~self._is_probe
         if not missed.any():
             return self._unresolved()
         if self._verdict:

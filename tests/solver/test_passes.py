@@ -46,11 +46,12 @@ def test_kernels_match_torch(kernel_device, family, n):
     dense = scaled.rows[:, None] * a * scaled.columns
     for passes in (twin, fused):
         for transposed, matrix in ((False, dense.T), (True, dense)):
-            expected = vectors @ matrix, vectors.abs() @ matrix.abs()
-            found = passes.multiply_accurately(scaled, vectors, transposed)
-            torch.testing.assert_close(
-                found, expected, rtol=0, atol=1e-14 * float(expected[1].max())
-            )
+            for some in (vectors[:1], vectors):
+                expected = some @ matrix, some.abs() @ matrix.abs()
+                found = passes.multiply_accurately(scaled, some, transposed)
+                torch.testing.assert_close(
+                    found, expected, rtol=0, atol=1e-14 * float(expected[1].max())
+                )
             found = passes.multiply(scaled, vectors[:1], transposed)
             torch.testing.assert_close(found, expected[0][:1], rtol=1e-11, atol=1e-11)
 
@@ -95,11 +96,12 @@ def test_the_backward_error_is_that_of_the_given_system_too(kernel_device, trans
         assert errors.normwise[0] == pytest.approx(expected, 1e-12)
 
 
+@pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_equal_terms_do_not_pile_up_rounding(kernel_device, transposed):
+def test_equal_terms_do_not_pile_up_rounding(kernel_device, transposed, count):
     n = 1000
-    ones = torch.ones((1, n), dtype=torch.float64, device=kernel_device)
-    scaled = Scaled(0.3 * ones.expand(n, n).contiguous(), ones[0])
+    ones = torch.ones((count, n), dtype=torch.float64, device=kernel_device)
+    scaled = Scaled(0.3 * ones[0].expand(n, n).contiguous(), ones[0])
     exact = float(Fraction(0.3) * n)
     for passes, roundings in ((GpuPasses(0, False), 4), (Passes(), n**0.5 / 2)):
         product = passes.multiply_accurately(scaled, ones, transposed)[0]

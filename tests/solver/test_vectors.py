@@ -1,4 +1,4 @@
-"""The fused vector kernels against their torch twins."""
+"""The fused vector kernels, and the NumPy code for the CPU, against their torch twins."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ import torch
 
 from benchmarks.families import make
 from ssblast_gemm.solver.gpu.vectors import GpuVectors
+from ssblast_gemm.solver.host_vectors import HostVectors
 from ssblast_gemm.solver.vectors import Exponents, Vectors
 
 pytestmark = pytest.mark.timeout(120)
@@ -22,26 +23,36 @@ def both(like):
     return Vectors(), GpuVectors(0, like.is_complex())
 
 
+@pytest.fixture(params=["kernels", "numpy"])
+def quick(request, vectors):
+    like = vectors(1, 1)
+    if request.param == "kernels":
+        return both(like)[1]
+    if like.is_cuda:
+        pytest.skip("NumPy serves the CPU only")
+    return HostVectors()
+
+
 @pytest.mark.parametrize("n", [1, 700])
-def test_scaling_is_exact_over_the_whole_range(vectors, n):
+def test_scaling_is_exact_over_the_whole_range(vectors, quick, n):
     b = vectors(4, n)
     b[1] *= 2.0**1000
     b[2] *= 2.0**-1060
     b[3] = 0
     exponents = torch.arange(n, device=b.device) % 7 * 100 - 300
-    twin, fused = both(b)
-    scaled, shifts = fused.scale(b, exponents)
+    twin = Vectors()
+    scaled, shifts = quick.scale(b, exponents)
     torch.testing.assert_close((scaled, shifts), twin.scale(b, exponents), rtol=0, atol=0)
-    x, largest = fused.unscale(scaled, -exponents, shifts)
+    x, largest = quick.unscale(scaled, -exponents, shifts)
     assert torch.equal(x, b)
     np.testing.assert_array_equal(largest, twin.unscale(scaled, -exponents, shifts)[1])
 
 
-def test_an_overflow_or_a_nan_shows_in_the_largest_parts(vectors):
+def test_an_overflow_or_a_nan_shows_in_the_largest_parts(vectors, quick):
     y = vectors(2, 700)
     y[0, 600], y[1, 5] = 2.0**100, np.nan
     zeros = torch.zeros(700, dtype=torch.int64, device=y.device)
-    for operations in both(y):
+    for operations in (Vectors(), quick):
         of_x, of_y = operations.unscale(y, zeros, zeros[:2, None] + 1000)[1]
         assert not np.isfinite(of_x).any()
         np.testing.assert_array_equal(of_y, [2.0**100, np.nan])
@@ -89,17 +100,17 @@ def test_gmres_stops_each_right_hand_side_at_its_own_target(vectors):
 
 
 @pytest.mark.parametrize("n", [1, 700])
-def test_measured_sizes(vectors, n):
+def test_measured_sizes(vectors, quick, n):
     residual, y, correction, b, terms = (vectors(4, n) for _ in range(5))
     magnitudes, rows = terms.abs(), torch.arange(n, device=b.device) % 9
     y[1, -1] = residual[1, 0] = np.nan
     residual[2] = b[2] = magnitudes[2] = 0
     correction[3] *= 1e-300
-    twin, fused = (
+    twin, found = (
         operations.measure(
             residual, y, correction, b, magnitudes, Exponents(rows, -3 * rows, -2, 5)
         )
-        for operations in both(b)
+        for operations in (Vectors(), quick)
     )
-    np.testing.assert_allclose(fused, twin, rtol=1e-14)
-    assert np.isnan(fused.componentwise[1]) and fused.componentwise[2] == 0
+    np.testing.assert_allclose(found, twin, rtol=1e-14)
+    assert np.isnan(found.componentwise[1]) and found.componentwise[2] == 0
