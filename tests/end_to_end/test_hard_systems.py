@@ -12,6 +12,7 @@ from scipy.linalg import LinAlgWarning
 import ssblast_gemm as sg
 from ssblast_gemm.solver.system import System
 from tests.end_to_end.systems import (
+    UNIT_ROUNDOFF,
     M,
     V,
     assert_contract,
@@ -112,6 +113,17 @@ def test_columns_in_wildly_different_units(solve, precision):
     units = 10.0 ** np.random.default_rng(0).choice([-10, 10], len(a))
     x, _ = solve(a * units, a.sum(axis=1), precision=precision)
     assert_allclose(x * units, 1, rtol=1e-14)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_sparse_system_with_uneven_columns_is_polished_in_every_unknown(solve, seed):
+    # The row sums are exact. Unknowns of small columns hardly show in any backward error.
+    rng, n = np.random.default_rng(seed), 400
+    band = sum(np.eye(n, k=k) for k in (-20, -1, 0, 1, 20))
+    a = band * rng.integers(1, 1000, (n, n)) * rng.choice([-1, 1], (n, n))
+    a *= 2.0 ** rng.integers(-8, 8, n)
+    x, _ = solve(a, a.sum(axis=1), precision="fp8")
+    assert_allclose(x, 1, rtol=8 * UNIT_ROUNDOFF)
 
 
 @pytest.mark.parametrize("precision", ["fp8", "fp16x2", "fp32", "fp64"])
