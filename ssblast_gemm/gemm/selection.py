@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from ssblast_gemm.gemm.catalog import family_for, kernels_for
@@ -38,10 +37,16 @@ class Limits(NamedTuple):
 
 
 class _Costed(NamedTuple):
+    """All that does not depend on the shape: a factorization selects for hundreds of them."""
+
     kernel: KernelDesc
     tile_k: int
     #: The slower of multiplying a stage and loading it.
     step_cycles: float
+    #: The rows and columns of C that one cluster covers, and its CTAs.
+    span_m: int
+    span_n: int
+    sharers: int
 
 
 @functools.lru_cache(maxsize=4096)
@@ -90,51 +95,56 @@ def _costed_kernels(
             multiply = family.step_cycles(kernel, dtype, block_scaled)
             # Even hidden loads cost power, and so clock speed.
             step = max(multiply, load) + 0.07 * min(multiply, load)
-            costed.append(_Costed(kernel, family.tile_k(kernel, dtype), step))
+            spans = kernel.tile_m * kernel.cluster_m, kernel.tile_n * kernel.cluster_n
+            sharers = kernel.cluster_m * kernel.cluster_n
+            costed.append(_Costed(kernel, family.tile_k(kernel, dtype), step, *spans, sharers))
     return tuple(costed)
 
 
-def _options(desc: GemmDesc, target: Target, limits: Limits) -> Iterator[_Option]:
+def _options(desc: GemmDesc, target: Target, limits: Limits) -> list[_Option]:
     family = family_for(target, desc.dtype, desc.k)
-    yield from _oriented_options(desc, False, family, target, limits)
+    options = _oriented_options(desc, False, family, target, limits)
     if desc.m <= _SWAP_ROWS and desc.m < desc.n and not limits.core:
-        yield from _oriented_options(desc.swapped(), True, family, target, limits)
+        options += _oriented_options(desc.swapped(), True, family, target, limits)
+    return options
 
 
 def _oriented_options(
     desc: GemmDesc, swapped: bool, family: Family, target: Target, limits: Limits
-) -> Iterator[_Option]:
+) -> list[_Option]:
     dtype, m, n, k, out, block_scaled, tma, accumulates = desc
     clock, memory_bytes, _, store_bytes, start_cycles, split_cycles, cluster_cycles = family.rates
     sms = limits.sm_count(target)
     element_bytes = OUTPUT_BYTES[out] * (1 + accumulates)
-    traffic = (m + n) * k * operand_bits(dtype) // 8 * planes(dtype) + m * n * element_bytes
+    bits = operand_bits(dtype)
+    traffic = (m + n) * k * bits // 8 * planes(dtype) + m * n * element_bytes
     memory_cycles = traffic / (memory_bytes * target.sm_count)
-    straddles = k * operand_bits(dtype) // 8 % _SECTOR_BYTES != 0
+    straddles = k * bits // 8 % _SECTOR_BYTES != 0
     may_split = family.uses_clusters or limits.workspace
 
-    for kernel, tile_k, step_cycles in _costed_kernels(
+    options = []
+    for kernel, tile_k, step_cycles, span_m, span_n, sharers in _costed_kernels(
         target, family, dtype, out, block_scaled, tma, limits.core, straddles
     ):
-        _, tile_m, tile_n, _, _, _, _, boxes, cluster_m, cluster_n, max_splits, _ = kernel
-        groups = -(-m // (tile_m * cluster_m)) * -(-n // (tile_n * cluster_n))
-        sharers = cluster_m * cluster_n
         if sharers > sms:
             continue
-        steps = -(-k // tile_k)
+        tile_m, tile_n = kernel.tile_m, kernel.tile_n
+        groups, steps = -(-m // span_m) * -(-n // span_n), -(-k // tile_k)
+        stored = (tile_m if tile_m < m else m) * (tile_n if tile_n < n else n)  # min() is slower
         # Stores by TMA partly overlap the next tile; stores from registers do not.
-        store_cycles = min(tile_m, m) * min(tile_n, n) * element_bytes / store_bytes
-        tile_cycles = steps * step_cycles + store_cycles * (0.6 if boxes else 2.2) + 550
+        store_cycles = stored * element_bytes / store_bytes
+        tile_cycles = steps * step_cycles + store_cycles * (0.6 if kernel.boxes else 2.2) + 550
         cycles = -(-groups // (sms // sharers)) * tile_cycles
         total = start_cycles + cluster_cycles * (sharers - 1) + _overlapped(cycles, memory_cycles)
-        yield total / clock, kernel, swapped, 1
+        options.append((total / clock, kernel, swapped, 1))
 
-        if may_split and max_splits > 1 and 2 * groups <= sms and steps >= 4:
-            for splits in _split_counts(min(max_splits, steps // 2), groups, sms, family):
+        if 2 * groups <= sms and may_split and kernel.max_splits > 1 and steps >= 4:
+            for splits in _split_counts(min(kernel.max_splits, steps // 2), groups, sms, family):
                 cycles = -(-steps // splits) * step_cycles + store_cycles
                 cycles += tile_m * tile_n * 4 / store_bytes
                 total = start_cycles + split_cycles + _overlapped(cycles, memory_cycles)
-                yield total / clock, kernel, swapped, splits
+                options.append((total / clock, kernel, swapped, splits))
+    return options
 
 
 def _overlapped(first: float, second: float) -> float:

@@ -20,7 +20,10 @@ SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 L2_PROMOTION = 3
 
 _MAX_RANK = 5
-_UNIT_STEPS = struct.pack(f"{_MAX_RANK}I", *[1] * _MAX_RANK)
+#: What packs an array of 64-bit, or of 32-bit, numbers, by its length.
+_PACK_64 = [struct.Struct(f"{length}Q").pack for length in range(_MAX_RANK + 1)]
+_PACK_32 = [struct.Struct(f"{length}I").pack for length in range(_MAX_RANK + 1)]
+_UNIT_STEPS = _PACK_32[_MAX_RANK](*[1] * _MAX_RANK)
 
 
 class TensorMapDesc(NamedTuple):
@@ -46,28 +49,31 @@ def _encoder() -> Callable[..., int]:
 
 
 _scratch = ctypes.create_string_buffer(2 * MAP_BYTES)
-_scratch_address = -(-ctypes.addressof(_scratch) // MAP_BYTES) * MAP_BYTES
+_padding = -ctypes.addressof(_scratch) % MAP_BYTES
+_scratch_address = ctypes.addressof(_scratch) + _padding
+_encoded = memoryview(_scratch)[_padding : _padding + MAP_BYTES]
 _scratch_lock = threading.Lock()
 
 
 def encode_tensor_map(desc: TensorMapDesc) -> bytes:
     """The map's 128 bytes. A CUDA context must be current."""
-    rank = len(desc.sizes)
+    data_type, address, sizes, strides, box, swizzle_bytes = desc
+    rank = len(sizes)
     with _scratch_lock:
         status = _encoder()(
             _scratch_address,
-            desc.data_type,
+            data_type,
             rank,
-            desc.address,
-            struct.pack(f"{rank}Q", *desc.sizes),
-            struct.pack(f"{rank - 1}Q", *desc.strides),
-            struct.pack(f"{rank}I", *desc.box),
+            address,
+            _PACK_64[rank](*sizes),
+            _PACK_64[rank - 1](*strides),
+            _PACK_32[rank](*box),
             _UNIT_STEPS,
             0,  # Not interleaved.
-            SWIZZLES[desc.swizzle_bytes],
+            SWIZZLES[swizzle_bytes],
             L2_PROMOTION,
             0,  # Zeros outside the tensor.
         )
         if status:
             raise CudaError(f"cuTensorMapEncodeTiled failed with CUDA error {status} on {desc}")
-        return ctypes.string_at(_scratch_address, MAP_BYTES)
+        return _encoded.tobytes()
