@@ -29,3 +29,15 @@ def test_solve(monkeypatch, family, precision, assume_a, gemm, first_step):
     assert report.iterations <= 7
     assert report.kernels and all(gemm in name for name in report.kernels)
     assert any(name.startswith(first_step) for name in gpu.launched)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "complex"])
+def test_float64_factors_take_no_residual_for_the_probe(monkeypatch, family):
+    a, b = make(family, 70), make(family, 70, seed=1)[:, :3]
+    with emulated_gpu("sm_90a") as gpu:
+        monkeypatch.setattr(api, "describe", lambda _: gpu.info)
+        factors = sg.factorize(a, precision="fp64", device="cpu")
+        assert not any(name.startswith("measure_vectors") for name in gpu.launched)
+        for x in (factors.solve(b), sg.solve(a, b, precision="fp64", device="cpu")):
+            assert errors(a, x, b)["meets_contract"]
+    assert any(name.startswith("measure_vectors") for name in gpu.launched)
