@@ -106,18 +106,19 @@ class _Refinement:
         b = residual = self._b
         y = torch.zeros_like(b)
         active, progress = np.arange(len(b)), None
-        if not self._request.patience:
-            correction = self._factors.solve(b, self._system.transposed)
-            if self._request.has_probe:
-                # Float64 factors are judged by their condition estimate, not by this residual.
-                y[-1], correction, active = correction[-1], correction[:-1], active[:-1]
+        if self._request.has_probe and not self._request.patience:
+            # Float64 factors are judged by their condition estimate, not by the probe's residual.
+            first = self._factors.solve(b, self._system.transposed)
+            y[-1], correction, active = first[-1], first[:-1], active[:-1]
+            if not len(active):
+                self._history.append(0.0)
         while len(active):
             rows = _selection(active, b.device)
             iterate = y[rows]
             if self._request.patience:
                 candidate, correction, progress = self._cycle(iterate, residual, active)
             else:
-                if self._history:
+                if self._history or not self._request.has_probe:
                     correction = self._factors.solve(residual, self._system.transposed)
                 candidate = iterate + correction
             residual, errors = self._system.measure(candidate, b[rows], correction)
@@ -134,7 +135,7 @@ class _Refinement:
         return Refined(
             y,
             float(self._error[wanted].max(initial=0)),
-            self._history or [0.0],  # the probe alone was solved
+            self._history,
             float(self._last_correction[wanted].max(initial=0)),
             self._failure(),
         )

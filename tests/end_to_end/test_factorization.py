@@ -120,3 +120,10 @@ def test_a_gradient_that_is_not_finite_is_passed_on(device):
     b = leaf(V, device)
     (sg.solve(torch.tensor(M, device=device), b).sum() * torch.inf).backward()
     assert not b.grad.isfinite().any()
+
+
+@pytest.mark.parametrize("precision", ["fp16x2", "fp64"])
+def test_no_right_hand_side_takes_no_iteration(device, precision):
+    factors = sg.factorize(make("gaussian", 20), precision=precision, device=device)
+    x, report = factors.solve(np.empty((20, 0)), return_report=True)
+    assert (x.shape, report.iterations) == ((20, 0), 0)
