@@ -98,7 +98,7 @@ class KernelDesc(NamedTuple):
     cluster_m: int = 1
     cluster_n: int = 1
     max_splits: int = 1
-    #: The 64-column pieces of a finished tile that are stored during the next one.
+    #: The pieces, of 32 or 64 columns, of a finished tile that are stored during the next one.
     deferred: int = 0
 
     def serves(self, desc: GemmDesc) -> bool:

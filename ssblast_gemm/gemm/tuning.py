@@ -114,13 +114,13 @@ def tune(desc: GemmDesc, device: int, *, thorough: bool = True) -> list[LaunchSp
                 f"{wrong.describe()} gave a wrong result for {sample}", RuntimeWarning, stacklevel=2
             )
         trial.randomize()
-        results = _measure(trial, correct)
-        # The finalists meet again, with the leader at other swizzles.
+        results = _measure(trial, correct, turns=4)
+        # The finalists meet again, for longer, with the leader at other swizzles.
         leader = results[0]
         others = [
             leader._replace(swizzle=s) for s in (leader.swizzle // 2, leader.swizzle * 2) if s
         ]
-        results = _measure(trial, results[:3] + others) + results[3:]
+        results = _measure(trial, results[:3] + others, turns=15) + results[3:]
 
     configs.remember(configs.Tuned(target.model, sample, results[0]))
     return results
@@ -166,8 +166,8 @@ def sample_of(desc: GemmDesc) -> GemmDesc:
     return desc._replace(m=m, n=n, k=k)
 
 
-def _measure(trial: Trial, specs: list[LaunchSpec]) -> list[LaunchSpec]:
+def _measure(trial: Trial, specs: list[LaunchSpec], turns: int) -> list[LaunchSpec]:
     """The launches with their times, fastest first. The first given wins a close race."""
-    times = time_in_turns([trial.runner(spec) for spec in specs], turns=4, turn_seconds=0.003)
+    times = time_in_turns([trial.runner(spec) for spec in specs], turns=turns, turn_seconds=0.003)
     order = sorted(range(len(specs)), key=lambda i: times[i] * (_MARGIN if i else 1))
     return [specs[i]._replace(measured=times[i]) for i in order]

@@ -27,6 +27,7 @@ class _Tiling(NamedTuple):
 
 _SMALL_TILINGS = (
     _Tiling(128, 128, 2, boxes=4),
+    _Tiling(128, 96, 2, boxes=3),
     _Tiling(128, 64, 2, boxes=2),
     _Tiling(64, 128, 1, boxes=4),
     _Tiling(64, 64, 1, boxes=2),
@@ -38,13 +39,16 @@ _SMALL_TILINGS = (
 _PLAIN_TILINGS = (
     _Tiling(128, 256, 2, boxes=2, deferred=2),
     _Tiling(256, 128, 2, boxes=2, deferred=2),
+    _Tiling(128, 224, 2, boxes=3, deferred=4),
     _Tiling(128, 192, 2, boxes=3, deferred=2),
+    _Tiling(128, 160, 2, boxes=2, deferred=3),
     *_SMALL_TILINGS,
 )
 _FP8_TILINGS = (
     _Tiling(256, 128, 2, boxes=1),
     _Tiling(192, 128, 3, boxes=2),
     _Tiling(128, 192, 2, boxes=3),
+    _Tiling(128, 160, 2, boxes=2, deferred=2),
     *_SMALL_TILINGS,
 )
 _F16X2_TILINGS = (

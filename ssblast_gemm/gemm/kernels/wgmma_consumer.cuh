@@ -25,6 +25,8 @@ class WgmmaConsumer {
         signals_(lane < params.schedule.cluster_m * params.schedule.cluster_n),
         // A cluster shares either its loads or its K, never both.
         signalled_rank_(lane + blockIdx.x % params.schedule.splits),
+        a_start_(descriptor_start(shared.stages[0].a[0].rows[slab_row(0)])),
+        b_start_(descriptor_start(shared.stages[0].b[0].rows)),
         writer_(params, shared, warp, lane, warp_row(0)) {}
 
   __device__ __forceinline__ void run() {
@@ -51,6 +53,9 @@ class WgmmaConsumer {
   // The tensor cores truncate their sums, to about 14 bits for fp8. Where that would cost more
   // than the operands' own rounding, each stage starts from zero and is added up in float32.
   static constexpr bool kPromotes = is_fp8(Config::kA) || Config::kPlanes == 2;
+  // Two warpgroups hide each other's promotion with no time to spare, so they wait for the next
+  // stage while their last product runs. A third warpgroup leaves slack.
+  static constexpr bool kWaitsEarly = Config::kConsumers <= 2;
 
   __device__ int slab_row(int slab) const { return (warp_ / 4 * kSlabs + slab) * 64; }
   __device__ int warp_row(int slab) const { return slab_row(slab) + warp_ % 4 * 16; }
@@ -63,14 +68,28 @@ class WgmmaConsumer {
   // Starts sums (+)= one plane of the slab's A times one plane of B, over the current stage.
   __device__ __forceinline__ void issue(Accumulator (&sums)[kSums], int slab, int a_plane,
                                         int b_plane, bool accumulate) const {
-    const auto& stage = shared_.stages[ring_.stage];
-    const auto a = wgmma_descriptor<kRowBytes>(stage.a[a_plane].rows[slab_row(slab)]);
-    const auto b = wgmma_descriptor<kRowBytes>(stage.b[b_plane].rows);
+    const unsigned a = a_start_ + (a_plane * Config::kTileM + slab * 64) * kRowBytes / 16;
+    const unsigned b = b_start_ + b_plane * Config::kTileN * kRowBytes / 16;
 #pragma unroll
     for (int byte = 0; byte < kRowBytes; byte += 32) {
-      ptx::wgmma<Config::kTileN, Config::kA, Config::kB>(sums, a + byte / 16, b + byte / 16,
-                                                         accumulate || byte > 0);
+      ptx::wgmma<Config::kTileN, Config::kA, Config::kB>(
+          sums, wgmma_descriptor<kRowBytes>(a + byte / 16),
+          wgmma_descriptor<kRowBytes>(b + byte / 16), accumulate || byte > 0);
     }
+  }
+
+  __device__ void wait_for_stage() const {
+    ptx::wait_for_phase(&shared_.full[ring_.stage], ring_.phase);
+  }
+
+  // The starts move by addition. The compiler would put a product off until the next wgmma needs
+  // it.
+  __device__ void advance() {
+    constexpr int kStride = sizeof shared_.stages[0] / 16;
+    ring_.advance();
+    const int move = ring_.stage > 0 ? kStride : (1 - Config::kStages) * kStride;
+    a_start_ += move;
+    b_start_ += move;
   }
 
   // Tells every CTA that loads into this one's stages that this warp is done with `stage`.
@@ -83,8 +102,8 @@ class WgmmaConsumer {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) pin(sums[slab]);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring_.advance()) {
-      ptx::wait_for_phase(&shared_.full[ring_.stage], ring_.phase);
+    for (int step = 0; step < steps; ++step, advance()) {
+      wait_for_stage();
       ptx::wgmma_fence();
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) issue(sums[slab], slab, 0, 0, true);
@@ -104,9 +123,11 @@ class WgmmaConsumer {
   // While one warpgroup promotes, the tensor cores work for another.
   __device__ __forceinline__ void multiply_and_promote(float (&sums)[kSlabs][kSums], int steps) {
     float partial[kSums];
+    if constexpr (kWaitsEarly) wait_for_stage();
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring_.advance()) {
-      ptx::wait_for_phase(&shared_.full[ring_.stage], ring_.phase);
+    for (int step = 0; step < steps; ++step) {
+      if constexpr (!kWaitsEarly) wait_for_stage();
+      const int stage = ring_.stage;
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         pin(partial);
@@ -119,12 +140,16 @@ class WgmmaConsumer {
         issue(partial, slab, 0, 0, Config::kPlanes == 2);
         ptx::wgmma_commit();
         if (slab == 0) writer_.continue_at(step, steps);
+        if (slab == kSlabs - 1) {
+          advance();
+          if (kWaitsEarly && step + 1 < steps) wait_for_stage();
+        }
         if constexpr (Config::kBlockScaled) {
-          promote_scaled(sums[slab], partial, slab);
+          promote_scaled(sums[slab], partial, slab, stage);
         } else {
           ptx::wgmma_wait<0>();
           pin(partial);
-          if (slab == kSlabs - 1) release(ring_.stage);
+          if (slab == kSlabs - 1) release(stage);
 #pragma unroll
           for (int i = 0; i < kSums; ++i) sums[slab][i] += partial[i];
         }
@@ -135,11 +160,11 @@ class WgmmaConsumer {
   // Waits for `partial`, adds it with the stage's scales, and releases the stage after its last
   // use.
   __device__ __forceinline__ void promote_scaled(float (&sums)[kSums], float (&partial)[kSums],
-                                                 int slab) const {
+                                                 int slab, int stage) const {
     // As many of B's scales as there are registers for are read while the product is under way.
     constexpr int kGroups = kSums / 8;
     constexpr int kEarly = kSlabs * kSums <= 64 && Config::kConsumers <= 2 ? kGroups : 1;
-    const auto& scales = shared_.scales[ring_.stage];
+    const auto& scales = shared_.scales[stage];
     const float* a = scales.a + warp_row(slab) + MmaLayout::first_row(lane_);
     const float4* b = reinterpret_cast<const float4*>(scales.b) + lane_ % 4;
     const float row_scales[2] = {a[0], a[8]};
@@ -160,7 +185,7 @@ class WgmmaConsumer {
     }
     if (slab == kSlabs - 1) {
       __syncwarp();
-      release(ring_.stage);
+      release(stage);
     }
   }
 
@@ -197,6 +222,8 @@ class WgmmaConsumer {
   const bool signals_;
   const unsigned signalled_rank_;
   RingPosition<Config::kStages> ring_;
+  // Of this warpgroup's operands in the current stage.
+  unsigned a_start_, b_start_;
   WgmmaWriter<Config> writer_;
 };
 

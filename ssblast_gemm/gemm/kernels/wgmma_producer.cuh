@@ -94,11 +94,9 @@ __device__ __forceinline__ void load_scales(const Params& params, WgmmaStages<Co
       float* target = (kOfA ? shared.scales[ring.stage].a : shared.scales[ring.stage].b) + slot;
       ptx::wait_for_phase(&shared.empty[ring.stage], ring.phase ^ 1);
       // Slots of rows outside C keep stale values, which reach only sums that are never stored.
-      const float* next = source;
-#pragma unroll
-      for (int i = 0; i < (kOfA ? Config::kTileM : Config::kTileN); i += 32) {
-        if (i < rows) ptx::copy_4_async(target + i, next);
-        next += 32 * scale.row_stride;
+#pragma unroll 1
+      for (int i = 0; i < rows; i += 32) {
+        ptx::copy_4_async(target + i, source + i * scale.row_stride);
       }
       ptx::arrive_after_copies(&shared.full[ring.stage]);
       source += scale.block_stride;

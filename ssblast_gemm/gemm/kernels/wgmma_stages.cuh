@@ -13,12 +13,17 @@ struct alignas(1024) SwizzledTile {
   unsigned char rows[kRows][kRowBytes];
 };
 
-// The wgmma descriptor of such rows. Adding 1 to it moves the start by 16 bytes.
+// An address in shared memory as a descriptor holds it, in units of 16 bytes.
+__device__ __forceinline__ unsigned descriptor_start(const void* first_row) {
+  return (ptx::shared_address(first_row) & 0x3FFFF) / 16;
+}
+
+// The wgmma descriptor of such a tile's rows.
 template <int kRowBytes>
-__device__ __forceinline__ unsigned long long wgmma_descriptor(const void* first_row) {
+__device__ __forceinline__ unsigned long long wgmma_descriptor(unsigned start) {
   constexpr unsigned long long kSwizzleMode = kRowBytes == 128 ? 1 : 2;
   constexpr unsigned long long kEightRows = 8 * kRowBytes / 16;
-  return kSwizzleMode << 62 | kEightRows << 32 | (ptx::shared_address(first_row) & 0x3FFFF) / 16;
+  return kSwizzleMode << 62 | kEightRows << 32 | start;
 }
 
 // families/wgmma.py computes the size of this struct; Config::kSharedBytes is its result.

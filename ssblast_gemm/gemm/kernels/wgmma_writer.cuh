@@ -8,8 +8,8 @@
 
 namespace gemm {
 
-// A warp's share of a tile goes out in pieces of 16 rows and 64 columns, through the warp's own
-// ring of boxes, so that no warp waits for another.
+// A warp's share of a tile goes out in pieces of 16 rows and up to 64 columns, through the warp's
+// own ring of boxes, so that no warp waits for another.
 //
 // All SMs finish their tiles at about the same time, and memory takes microseconds to absorb that
 // burst. The boxes hold only part of a large tile, so its last kDeferred pieces wait in spare
@@ -61,7 +61,7 @@ class WgmmaWriter {
   using Output = Epilogue<Config::kOut, !Config::kBlockScaled>;
   using Value = typename Output::Value;
   static constexpr int kBoxBytes = WgmmaStages<Config>::kBoxBytes;
-  static constexpr int kPieceN = Config::kTileN < 64 ? Config::kTileN : 64;
+  static constexpr int kPieceN = Config::kTileN % 32 ? 16 : Config::kTileN % 64 ? 32 : 64;
   static constexpr int kValues = kPieceN / 2;
   static constexpr int kPiecesInSlab = Config::kTileN / kPieceN;
   static constexpr int kPieces = Config::kTileM / 64 / Config::kConsumers * kPiecesInSlab;

@@ -12,6 +12,7 @@ from ssblast_gemm.gemm.catalog import (
     sum_splits_source,
     sum_type,
 )
+from ssblast_gemm.gemm.descriptors import GemmDesc
 from ssblast_gemm.gemm.families.base import is_promoted
 from ssblast_gemm.gemm.operands import FP8_TYPES, OPERAND_BYTES
 from ssblast_gemm.gemm.targets import arch_target
@@ -35,6 +36,8 @@ def covering_sources(target):
             # The extra turns go to the last tiling, the smallest and the quickest to build.
             kernel = kernels[min(index, len(kernels) - 1)]
             out = ("bf16", "f16", sum_type(dtype))[min(index % 5, 2)]
+            if not kernel.serves(GemmDesc(dtype, 0, 0, 0, out)):
+                out = sum_type(dtype)
             yield kernel_source(kernel, dtype, out, block_scaled)
 
 

@@ -22,7 +22,12 @@ def family(request, force_family):
 
 @pytest.mark.parametrize(
     ("dtype", "scales"),
-    [("f16", (None, None)), ("f16x2", (None, None)), ("e4m3", ("block", "block by row"))],
+    [
+        ("f16", (None, None)),
+        ("f16x2", (None, None)),
+        ("e4m3", ("row", "one")),
+        ("e4m3", ("block", "block by row")),
+    ],
 )
 def test_every_tiling(family, dtype, scales):
     product = Product("cuda", dtype, 777, 648, 1100, alpha=-2, beta=1, scales=scales)

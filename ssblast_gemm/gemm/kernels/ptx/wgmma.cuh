@@ -45,24 +45,29 @@ __device__ __forceinline__ void grow_registers() {
   ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define GEMM_SLOTS_32 GEMM_SLOTS_16 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define GEMM_SLOTS_64 GEMM_SLOTS_32 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+#define GEMM_SLOTS_48 GEMM_SLOTS_32 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define GEMM_SLOTS_64 GEMM_SLOTS_48 \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define GEMM_SLOTS_96 GEMM_SLOTS_64 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+#define GEMM_SLOTS_80 GEMM_SLOTS_64 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define GEMM_SLOTS_96 GEMM_SLOTS_80 \
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define GEMM_SLOTS_128 GEMM_SLOTS_96 \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107" \
-  ", %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119" \
-  ", %120, %121, %122, %123, %124, %125, %126, %127"
+#define GEMM_SLOTS_112 GEMM_SLOTS_96 \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define GEMM_SLOTS_128 GEMM_SLOTS_112 \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
 #define GEMM_BIND_8(C, i) \
   C(d[i]), C(d[i + 1]), C(d[i + 2]), C(d[i + 3]), C(d[i + 4]), C(d[i + 5]), C(d[i + 6]), C(d[i + 7])
 #define GEMM_BIND_16(C, i) GEMM_BIND_8(C, i), GEMM_BIND_8(C, i + 8)
 #define GEMM_BIND_32(C, i) GEMM_BIND_16(C, i), GEMM_BIND_16(C, i + 16)
-#define GEMM_BIND_64(C, i) GEMM_BIND_32(C, i), GEMM_BIND_32(C, i + 32)
-#define GEMM_BIND_96(C, i) GEMM_BIND_64(C, i), GEMM_BIND_32(C, i + 64)
-#define GEMM_BIND_128(C, i) GEMM_BIND_64(C, i), GEMM_BIND_64(C, i + 64)
+#define GEMM_BIND_48(C, i) GEMM_BIND_32(C, i), GEMM_BIND_16(C, i + 32)
+#define GEMM_BIND_64(C, i) GEMM_BIND_48(C, i), GEMM_BIND_16(C, i + 48)
+#define GEMM_BIND_80(C, i) GEMM_BIND_64(C, i), GEMM_BIND_16(C, i + 64)
+#define GEMM_BIND_96(C, i) GEMM_BIND_80(C, i), GEMM_BIND_16(C, i + 80)
+#define GEMM_BIND_112(C, i) GEMM_BIND_96(C, i), GEMM_BIND_16(C, i + 96)
+#define GEMM_BIND_128(C, i) GEMM_BIND_112(C, i), GEMM_BIND_16(C, i + 112)
 
 #define GEMM_WGMMA_WIDTH(N, COUNT, DESCRIPTORS, FLAG, TYPES, CONSTRAINT, MODIFIERS) \
   if constexpr (kN == N)                                                            \
@@ -77,8 +82,11 @@ __device__ __forceinline__ void grow_registers() {
     GEMM_WGMMA_WIDTH(16, 8, "%8, %9", "%10", TYPES, CONSTRAINT, MODIFIERS);          \
     GEMM_WGMMA_WIDTH(32, 16, "%16, %17", "%18", TYPES, CONSTRAINT, MODIFIERS);       \
     GEMM_WGMMA_WIDTH(64, 32, "%32, %33", "%34", TYPES, CONSTRAINT, MODIFIERS);       \
+    GEMM_WGMMA_WIDTH(96, 48, "%48, %49", "%50", TYPES, CONSTRAINT, MODIFIERS);       \
     GEMM_WGMMA_WIDTH(128, 64, "%64, %65", "%66", TYPES, CONSTRAINT, MODIFIERS);      \
+    GEMM_WGMMA_WIDTH(160, 80, "%80, %81", "%82", TYPES, CONSTRAINT, MODIFIERS);      \
     GEMM_WGMMA_WIDTH(192, 96, "%96, %97", "%98", TYPES, CONSTRAINT, MODIFIERS);      \
+    GEMM_WGMMA_WIDTH(224, 112, "%112, %113", "%114", TYPES, CONSTRAINT, MODIFIERS);  \
     GEMM_WGMMA_WIDTH(256, 128, "%128, %129", "%130", TYPES, CONSTRAINT, MODIFIERS);  \
   }
 // clang-format on
@@ -87,7 +95,7 @@ __device__ __forceinline__ void grow_registers() {
 template <int kN, Element kA, Element kB>
 __device__ __forceinline__ void wgmma(Sum<kA> (&d)[kN / 2], unsigned long long a,
                                       unsigned long long b, bool accumulate) {
-  static_assert(kN == 16 || kN == 32 || kN == 64 || kN == 128 || kN == 192 || kN == 256);
+  static_assert(kN == 16 || (kN % 32 == 0 && kN <= 256));
   static_assert(kA == kB || (is_fp8(kA) && is_fp8(kB)));
   GEMM_WGMMA(f16, f16, "k16.f32.f16.f16", "+f", ", 1, 1, 0, 0")
   GEMM_WGMMA(bf16, bf16, "k16.f32.bf16.bf16", "+f", ", 1, 1, 0, 0")
