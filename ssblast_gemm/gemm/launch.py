@@ -11,7 +11,7 @@ from ssblast_gemm.gemm.descriptors import GemmDesc
 from ssblast_gemm.gemm.first_use import checked_target
 from ssblast_gemm.gemm.operands import Operand, Output
 from ssblast_gemm.gemm.prepared import PreparedGemm, prepare_gemm
-from ssblast_gemm.gemm.selection import Limits, select
+from ssblast_gemm.gemm.selection import Limits, select_for_class
 from ssblast_gemm.gemm.targets import Target, forced_family
 
 #: Each takes about 2 KB.
@@ -89,7 +89,7 @@ def prepare_core_gemm(
     """
     desc.check(a, b)
     limits = Limits(core=True, sm_limit=sm_limit)
-    spec = select(desc, target, limits)
+    spec = select_for_class(desc, target, limits)
     return prepare_gemm(device, target, spec, desc, limits, a, b, c, alpha, beta, overlap)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from ssblast_gemm.gemm.catalog import kernel_source
@@ -64,14 +65,24 @@ def plan_launch(spec: LaunchSpec, desc: GemmDesc, target: Target, limits: Limits
     # A cluster that shares K does one tile only. Without clusters, the hardware hands out tiles.
     if spec.splits == 1 and family.uses_clusters:
         groups = min(groups, limits.sm_count(target) // group_size)
+    source, threads, shared_bytes = _binary(kernel, desc.dtype, desc.out, desc.block_scaled)
     return GemmPlan(
         desc,
         spec.swapped,
         kernel,
-        kernel_source(kernel, desc.dtype, desc.out, desc.block_scaled),
+        source,
         groups * group_size,
-        family.threads(kernel),
+        threads,
         group_size if family.uses_clusters else 1,
-        family.shared_bytes(kernel, desc.dtype, desc.block_scaled),
+        shared_bytes,
         Schedule(kernel.cluster_m, kernel.cluster_n, spec.splits, min(spec.swizzle, groups_m)),
     )
+
+
+@functools.cache
+def _binary(
+    kernel: KernelDesc, dtype: str, out: str, block_scaled: bool
+) -> tuple[KernelSource, int, int]:
+    """A kernel's source, threads and shared bytes."""
+    family, source = FAMILIES[kernel.family], kernel_source(kernel, dtype, out, block_scaled)
+    return source, family.threads(kernel), family.shared_bytes(kernel, dtype, block_scaled)

@@ -12,13 +12,12 @@ from ssblast_gemm.gemm.catalog import SUM_SPLITS_THREADS, sum_splits_source, sum
 from ssblast_gemm.gemm.descriptors import GemmDesc, LaunchSpec
 from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.operands import Operand, Output, Scale
-from ssblast_gemm.gemm.params import MAP_BYTES, Params
+from ssblast_gemm.gemm.params import params_of
 from ssblast_gemm.gemm.plan import GemmPlan, plan_launch
 from ssblast_gemm.gemm.selection import Limits
 from ssblast_gemm.gemm.targets import Target
-from ssblast_gemm.gemm.tensor_map import encode_tensor_map
+from ssblast_gemm.gemm.tensor_map import encode_tensor_maps
 from ssblast_gemm.runtime import Launch, load_kernel
-from ssblast_gemm.runtime.launch import DeviceContext
 
 
 class PreparedGemm(NamedTuple):
@@ -49,14 +48,6 @@ def prepare_gemm(
     return PreparedGemm(plan.source.name, launch)
 
 
-def _params(plan: GemmPlan, a: Operand, b: Operand, c: Output, alpha: float, beta: float) -> Params:
-    integers = (int(alpha), int(beta)) if c.dtype == "s32" else (0, 0)
-    params = Params()
-    params.problem = (*plan.desc[1:4], a, b, c[:3], alpha, beta, *integers)
-    params.schedule = plan.schedule
-    return params
-
-
 def _launch(
     device: int,
     plan: GemmPlan,
@@ -68,13 +59,10 @@ def _launch(
     overlap: bool,
 ) -> Launch:
     kernel = load_kernel(plan.source, device)
-    params = _params(plan, a, b, c, alpha, beta)
-    params.overlap = overlap
+    params = params_of(plan.desc[1:4], a, b, c, alpha, beta, plan.schedule, overlap)
     if maps := plan.tensor_maps(a, b, c):
-        raw = memoryview(params).cast("B")
-        with DeviceContext(device):
-            for index, desc in maps.items():
-                raw[index * MAP_BYTES : (index + 1) * MAP_BYTES] = encode_tensor_map(desc)
+        with kernel.context:
+            encode_tensor_maps(maps, memoryview(params).cast("B"))
     # These kernels always start early. Unless `overlap` is set, they wait before touching memory.
     early = FAMILIES[plan.kernel.family].uses_clusters
     return kernel.prepare(
@@ -100,8 +88,7 @@ def _split_launch(
     @functools.lru_cache(maxsize=1)
     def steps(workspace: int) -> tuple[Launch, Launch]:
         parts = Output(workspace, desc.n, 1, desc.out)
-        params = _params(plan, a, b, c, alpha, beta)
-        params.partial_sums = workspace
+        params = params_of(desc[1:4], a, b, c, alpha, beta, plan.schedule, partial_sums=workspace)
         return (
             _launch(device, plan, factors[0], factors[1], parts, 1, 0, False),
             finisher.prepare(params, -(-elements // SUM_SPLITS_THREADS), SUM_SPLITS_THREADS),

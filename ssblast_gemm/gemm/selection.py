@@ -55,6 +55,18 @@ def select(desc: GemmDesc, target: Target, limits: Limits = Limits()) -> LaunchS
     return _spec(*min(_options(desc, target, limits)))
 
 
+def select_for_class(desc: GemmDesc, target: Target, limits: Limits) -> LaunchSpec:
+    """``select`` for a similar shape, so that a factorization's many products share few choices.
+
+    M and N are rounded up, by at most an eighth, and K down to a power of two. Whatever split of K
+    is chosen then has enough steps, and no more CTAs than were allowed for.
+    """
+    dtype, m, n, k, out, block_scaled, tma, accumulates = desc
+    m_step, n_step = 1 << (m >> 4).bit_length(), 1 << (n >> 4).bit_length()
+    shape = m + -m % m_step, n + -n % n_step, 1 << k.bit_length() >> 1
+    return select(GemmDesc(dtype, *shape, out, block_scaled, tma, accumulates), target, limits)
+
+
 def ranked(desc: GemmDesc, target: Target, limits: Limits = Limits()) -> list[LaunchSpec]:  # noqa: B008
     """Every launch worth considering, the most promising first."""
     return [_spec(*option) for option in sorted(_options(desc, target, limits))]

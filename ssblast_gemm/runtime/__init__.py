@@ -2,8 +2,8 @@
 
 from ssblast_gemm.runtime.cache import cache_folder, write_atomically
 from ssblast_gemm.runtime.compiler import CompileError, build_cubin, compile_all, compile_cubin
+from ssblast_gemm.runtime.driver import CudaError
 from ssblast_gemm.runtime.launch import (
-    CudaError,
     Kernel,
     Launch,
     current_stream,

@@ -4,36 +4,28 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 import threading
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 
 from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.runtime.compiler import compile_all, compile_cubin
+from ssblast_gemm.runtime.driver import checked, device_context, driver, raw_function
 from ssblast_gemm.runtime.source import KernelSource
 
 Grid = int | tuple[int, ...]
+_Attributes = ctypes.Array[ctypes.c_char]
 
-
-class CudaError(RuntimeError):
-    """A call into the CUDA driver failed."""
-
-
-@functools.cache
-def driver() -> Any:
-    """The driver's bindings, imported on first use: a CPU-only install may lack them."""
-    from cuda.bindings import driver as bindings
-
-    return bindings
-
-
-def checked(action: str, status: Any, *results: Any) -> Any:
-    """Unwraps a binding's ``(status, result)``."""
-    if status:
-        raise CudaError(f"{action} failed with {status.name}")
-    return results[0] if results else None
+#: CUlaunchConfig: the grid, the block, the shared bytes, the stream, and the attributes.
+_CONFIG = struct.Struct("7IPPI0P")
+#: CUlaunchAttribute: its ID, and the words of its value that are used here.
+_ATTRIBUTE = struct.Struct("i4x3I52x")
+_STREAM_START, _STREAM_END = struct.calcsize("7I0P"), struct.calcsize("7IP")
+_POINTER = struct.Struct("P")
+#: Values of CUlaunchAttributeID.
+_COOPERATIVE, _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 4, 6
 
 
 def current_stream(device: int) -> int:
@@ -41,34 +33,14 @@ def current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
-@functools.cache
-def _primary_context(device: int) -> Any:
-    torch.cuda.init()
-    handle = checked("opening the GPU", *driver().cuDeviceGet(device))
-    return checked("opening the GPU", *driver().cuDevicePrimaryCtxRetain(handle))
-
-
-class DeviceContext:
-    """Makes a GPU's context current; a new thread has none, and another GPU's may be."""
-
-    def __init__(self, device: int) -> None:
-        self._context = _primary_context(device)
-
-    def __enter__(self) -> None:
-        checked("selecting the GPU", *driver().cuCtxPushCurrent(self._context))
-
-    def __exit__(self, *exception: object) -> None:
-        driver().cuCtxPopCurrent()
-
-
 class Kernel:
     """A kernel loaded on one GPU, allowed all of its shared memory and the largest clusters."""
 
     def __init__(self, name: str, cubin: bytes, device: int) -> None:
-        self.name, self.device = name, device
+        self.name, self.context = name, device_context(device)
         cuda, action, info = driver(), f"loading {name}", describe_gpu(device)
         attribute = cuda.CUfunction_attribute
-        with DeviceContext(device):
+        with self.context:
             self._module = checked(action, *cuda.cuModuleLoadData(cubin))
             self.function = checked(action, *cuda.cuModuleGetFunction(self._module, name.encode()))
             limits = {attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: info.shared_memory}
@@ -76,6 +48,7 @@ class Kernel:
                 limits[attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED] = 1
             for key, value in limits.items():
                 checked(action, *cuda.cuFuncSetAttribute(self.function, key, value))
+        self.handle = ctypes.c_void_p(int(self.function))
 
     def prepare(
         self,
@@ -88,89 +61,76 @@ class Kernel:
         overlap: bool = False,
         cooperative: bool = False,
     ) -> Launch:
-        """A launch to fire any number of times; each reads ``params`` as it then is.
+        """A launch to fire any number of times, with a copy of ``params``.
 
         ``overlap`` lets it start once the previous kernel allows it (sm_90 and later).
         """
-        return Launch(self, params, (grid, threads, shared_bytes, cluster, overlap, cooperative))
+        attributes = _attributes(cluster, overlap, cooperative)
+        config = _config(grid, threads, shared_bytes, attributes)
+        return Launch(self, bytes(params), config, attributes)
 
     def max_active_clusters(self, threads: int, shared_bytes: int, cluster: int) -> int:
         """How many such clusters the GPU holds at once; 0 if it cannot hold one."""
-        cuda = driver()
-        config = _config(0, cluster, threads, shared_bytes, cluster, False, False)
-        with DeviceContext(self.device):
-            status, count = cuda.cuOccupancyMaxActiveClusters(self.function, config)
-        if status == cuda.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE:
+        attributes, count = _attributes(cluster, False, False), ctypes.c_int()
+        config = _config(cluster, threads, shared_bytes, attributes)
+        with self.context:
+            query = raw_function("cuOccupancyMaxActiveClusters")
+            status = query(ctypes.byref(count), self.handle, config)
+        if status == driver().CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE:
             return 0
-        return checked(f"sizing {self.name}", status, count)
+        return checked(f"sizing {self.name}", status, count.value)
 
 
 class Launch:
     """Call it with a stream handle."""
 
-    __slots__ = ("_arguments", "_kernel", "_shape", "params")
+    # A factorization keeps hundreds, so each holds bytes, which the garbage collector ignores.
+    __slots__ = ("_arguments", "_attributes", "_config", "_kernel", "_params")
 
-    def __init__(self, kernel: Kernel, params: ctypes.Structure, shape: tuple[Any, ...]) -> None:
-        self.params, self._kernel, self._shape = params, kernel, shape
-        self._arguments = ctypes.c_void_p(ctypes.addressof(params))
+    def __init__(
+        self, kernel: Kernel, params: bytes, config: bytes, attributes: _Attributes
+    ) -> None:
+        self._kernel, self._config = kernel, config
+        self._arguments = bytes(ctypes.c_char_p(params))
+        # The arguments and the configuration point into these.
+        self._params, self._attributes = params, attributes
 
     def __call__(self, stream: int) -> None:
-        cuda, kernel = driver(), self._kernel
-        call = (
-            _config(stream, *self._shape),
-            kernel.function,
-            ctypes.addressof(self._arguments),
-            0,
-        )
-        if int(cuda.cuCtxGetCurrent()[1]) == int(_primary_context(kernel.device)):
-            (status,) = cuda.cuLaunchKernelEx(*call)
+        kernel, config, launch = self._kernel, self._config, raw_function("cuLaunchKernelEx")
+        if stream:
+            config = _on_stream(config, stream)
+        if kernel.context.is_current():
+            status = launch(config, kernel.handle, self._arguments, None)
         else:
-            with DeviceContext(kernel.device):
-                (status,) = cuda.cuLaunchKernelEx(*call)
+            with kernel.context:
+                status = launch(config, kernel.handle, self._arguments, None)
         if status:
             checked(f"launching {kernel.name}", status)
 
 
-@functools.lru_cache(maxsize=8192)
-def _config(
-    stream: int,
-    grid: Grid,
-    threads: int,
-    shared_bytes: int,
-    cluster: int,
-    overlap: bool,
-    cooperative: bool,
-) -> Any:
-    cuda = driver()
-    config = cuda.CUlaunchConfig()
-    sides = (grid,) if isinstance(grid, int) else grid
-    config.gridDimX, config.gridDimY, config.gridDimZ = (*sides, 1, 1)[:3]
-    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes = shared_bytes
-    config.hStream = cuda.CUstream(stream)
-    if attributes := _attributes(cluster, overlap, cooperative):
-        config.attrs, config.numAttrs = attributes, len(attributes)
-    return config
+def _config(grid: Grid, threads: int, shared_bytes: int, attributes: _Attributes) -> bytes:
+    """A CUlaunchConfig for the default stream."""
+    x, y, z = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
+    address, count = ctypes.addressof(attributes), len(attributes) // _ATTRIBUTE.size
+    return _CONFIG.pack(x, y, z, threads, 1, 1, shared_bytes, 0, address, count)
+
+
+def _on_stream(config: bytes, stream: int) -> bytes:
+    return config[:_STREAM_START] + _POINTER.pack(stream) + config[_STREAM_END:]
 
 
 @functools.cache
-def _attributes(cluster: int, overlap: bool, cooperative: bool) -> list[Any]:
-    cuda = driver()
-    attributes = []
-
-    def add(name: str) -> Any:
-        attributes.append(cuda.CUlaunchAttribute())
-        attributes[-1].id = getattr(cuda.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
-        return attributes[-1].value
-
-    if cluster > 1:
-        sides = add("CLUSTER_DIMENSION").clusterDim
-        sides.x, sides.y, sides.z = cluster, 1, 1
-    if overlap:
-        add("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
-    if cooperative:
-        add("COOPERATIVE").cooperative = 1
-    return attributes
+def _attributes(cluster: int, overlap: bool, cooperative: bool) -> _Attributes:
+    attributes = [
+        _ATTRIBUTE.pack(*fields)
+        for is_wanted, *fields in (
+            (cluster > 1, _CLUSTER_DIMENSION, cluster, 1, 1),
+            (overlap, _PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0),
+            (cooperative, _COOPERATIVE, 1, 0, 0),
+        )
+        if is_wanted
+    ]
+    return ctypes.create_string_buffer(b"".join(attributes))
 
 
 _loaded: dict[tuple[KernelSource, int], Kernel] = {}

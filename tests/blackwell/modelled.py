@@ -16,10 +16,11 @@ from ssblast_gemm.gemm.exact_check import ExactProblem
 from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.families.tcgen05 import PADDED_DATA_TYPES
 from ssblast_gemm.gemm.operands import NARROW_TYPES
+from ssblast_gemm.gemm.params import MAP_BYTES
 from ssblast_gemm.gemm.samples import random_problem
 from ssblast_gemm.gemm.selection import Limits
 from ssblast_gemm.gemm.targets import device_target
-from ssblast_gemm.gemm.tensor_map import encode_tensor_map
+from ssblast_gemm.gemm.tensor_map import encode_tensor_maps
 from ssblast_gemm.gemm.validation import check_product
 from ssblast_gemm.runtime import launch, source
 from tests.emulator import emulated_gpu, forget_devices
@@ -54,14 +55,17 @@ def model_headers(fault=None):
     return mock.patch.object(source, "_read_header", read)
 
 
-def _encode(desc):
+def _encode(maps, array):
     """Maps of the padded types become the model's PaddedMap, within the limits in cuda.h."""
-    bits = {code: bits for bits, code in PADDED_DATA_TYPES.items()}.get(desc.data_type)
-    if bits is None:
-        return encode_tensor_map(desc)
-    assert desc.address % 32 == 0 and desc.strides[0] % 32 == 0
-    assert desc.sizes[0] % 128 == 0 and desc.box[0] == 128 and desc.swizzle_bytes == 128
-    return struct.pack("Qq4i96x", desc.address, *desc.strides, *desc.sizes, desc.box[1], bits)
+    for index, desc in maps.items():
+        bits = {code: bits for bits, code in PADDED_DATA_TYPES.items()}.get(desc.data_type)
+        if bits is None:
+            encode_tensor_maps({index: desc}, array)
+            continue
+        assert desc.address % 32 == 0 and desc.strides[0] % 32 == 0
+        assert desc.sizes[0] % 128 == 0 and desc.box[0] == 128 and desc.swizzle_bytes == 128
+        fields = desc.address, *desc.strides, *desc.sizes, desc.box[1], bits
+        struct.pack_into("Qq4i", array, index * MAP_BYTES, *fields)
 
 
 @contextlib.contextmanager
@@ -79,7 +83,7 @@ def modelled_blackwell(host, fault=None, *, checked=True, **emulator_options):
             enter(mock.patch.object(BLACKWELL, "capability", 90))
             enter(mock.patch.object(launch, "_loaded", {}))
         enter(model_headers(fault))
-        enter(mock.patch.object(prepared, "encode_tensor_map", _encode))
+        enter(mock.patch.object(prepared, "encode_tensor_maps", _encode))
         enter(mock.patch.object(BLACKWELL, "needs_first_use_check", not checked))
         enter(mock.patch.object(first_use, "_accepted", set()))
         enter(mock.patch.object(first_use, "_failed_devices", set()))

@@ -1,5 +1,6 @@
 """The emulated counterpart of the runtime's Kernel."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -36,7 +37,7 @@ def _core():
 
 class EmulatedKernel:
     def __init__(self, gpu, name, library, device):
-        self.name, self.device, self._gpu = name, device, gpu
+        self.name, self.context, self._gpu = name, contextlib.nullcontext(), gpu
         _core()
         self._library = ctypes.CDLL(str(library))
 
@@ -72,12 +73,13 @@ class EmulatedKernel:
 
 class EmulatedLaunch:
     def __init__(self, gpu, name, params, request):
-        self.params, self._gpu, self._name, self._request = params, gpu, name, request
+        self._params = type(params).from_buffer_copy(params)
+        self._gpu, self._name, self._request = gpu, name, request
 
     def __call__(self, stream):
         """Runs the whole grid before it returns, whatever the stream."""
         request = _Launch.from_buffer_copy(self._request)
-        request.params = ctypes.addressof(self.params)
+        request.params = ctypes.addressof(self._params)
         request.all_resident |= self._gpu.all_resident
         request.reverse_threads = self._gpu.reverse_threads
         request.patience_ms = self._gpu.patience_ms

@@ -12,6 +12,7 @@ _ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4)
 def encode_tiled(target, data_type, rank, address, sizes, strides, box, _steps, _mix, swizzle, *_):
     if rank != 2:
         raise KernelError("only two-dimensional tensor maps are emulated")
+    address = address.value
     sizes, box = struct.unpack("2Q", sizes), struct.unpack("2I", box)
     (pitch,) = struct.unpack("Q", strides)
     element_bytes = _ELEMENT_BYTES[data_type]

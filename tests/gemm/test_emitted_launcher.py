@@ -30,7 +30,7 @@ HOST_RUNTIME = Path(__file__).with_name("host_cuda_runtime.cpp")
 def on_encode(target, data_type, rank, address, sizes, strides, box, *others):
     lengths = (sizes, 8 * rank), (strides, 8 * (rank - 1)), (box, 4 * rank)
     arrays = (ctypes.string_at(*array) for array in lengths)
-    return encode_tiled(target, data_type, rank, address, *arrays, *others)
+    return encode_tiled(target, data_type, rank, c_void_p(address), *arrays, *others)
 
 
 def build_for_host(source):

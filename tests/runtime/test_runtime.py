@@ -1,4 +1,5 @@
 import ctypes
+import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 
 from ssblast_gemm import runtime
 from ssblast_gemm.runtime import CompileError, KernelSource, arrays, cache, compiler, launch
+from ssblast_gemm.runtime.driver import driver
 
 FILL = KernelSource(
     "fill",
@@ -77,10 +79,33 @@ def test_headers_come_after_what_they_include():
 
 
 @pytest.mark.compile
-def test_launch_attributes_reach_the_installed_bindings():
-    config = launch._config(0, (32, 2), 128, 1024, 16, True, True)
-    assert (config.gridDimX, config.gridDimY, config.numAttrs) == (32, 2, 3)
-    assert config.attrs[0].value.clusterDim.x == 16
+def test_launch_configurations_are_laid_out_as_the_bindings_expect():
+    cuda = driver()
+    attributes = launch._attributes(16, True, True)
+    packed = launch._on_stream(launch._config((32, 2), 128, 1024, attributes), 1 << 40)
+    memory = ctypes.create_string_buffer(packed)
+    config = cuda.CUlaunchConfig(ctypes.addressof(memory))
+    assert (config.gridDimX, config.gridDimY, config.gridDimZ) == (32, 2, 1)
+    assert (config.blockDimX, config.blockDimY, config.blockDimZ) == (128, 1, 1)
+    assert (config.sharedMemBytes, int(config.hStream), config.numAttrs) == (1024, 1 << 40, 3)
+    # The bindings list only attributes that they were given, so the array is walked by hand.
+    (first,) = struct.unpack_from("P", packed, 40)
+    cluster, overlap, cooperative = (cuda.CUlaunchAttribute(first + 72 * i) for i in range(3))
+    names = cuda.CUlaunchAttributeID
+    assert cluster.id == names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    assert overlap.id == names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    assert cooperative.id == names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+    sides = cluster.value.clusterDim
+    assert (sides.x, sides.y, sides.z) == (16, 1, 1)
+    assert overlap.value.programmaticStreamSerializationAllowed == 1
+    assert cooperative.value.cooperative == 1
+
+
+@pytest.mark.gpu
+def test_a_refused_launch_names_the_kernel_and_the_error():
+    too_many_threads = runtime.load_kernel(FILL, 0).prepare(Params(0, 0), 1, 2048)
+    with pytest.raises(runtime.CudaError, match=f"launching {FILL.name} failed with CUDA_ERROR_"):
+        too_many_threads(runtime.current_stream(0))
 
 
 @pytest.mark.gpu

@@ -107,10 +107,13 @@ inline void encode_tensor_map(void* map, const TiledView& view) {
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
   const cuuint32_t element_strides[5] = {1, 1, 1, 1, 1};
+  // Fetching 256 bytes pays only where rows start on as many.
+  const auto fetch = view.strides[0] % 256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+                                           : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
   const CUresult status =
       encode(static_cast<CUtensorMap*>(map), view.data_type, view.rank, bytes(view.address),
              view.sizes, view.strides, view.box, element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             view.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             view.swizzle, fetch, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("encoding a tensor map: driver error " + std::to_string(status));
   }

@@ -71,9 +71,10 @@ def _replayed(build: Callable[[GpuOperations, int], list[Launch]]) -> Callable[[
 
     @functools.wraps(build)
     def queue(self: GpuOperations, j: int) -> None:
-        launches = self._launches.get((build, j))
+        key = build.__name__, j
+        launches = self._launches.get(key)
         if launches is None:
-            launches = self._launches[build, j] = build(self, j)
+            launches = self._launches[key] = build(self, j)
         for launch in launches:
             launch(self._stream)
 

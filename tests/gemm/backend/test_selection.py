@@ -10,7 +10,7 @@ from ssblast_gemm.gemm.descriptors import GemmDesc, is_tma_output
 from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.operands import OPERAND_BYTES, Operand, Output, Scale
 from ssblast_gemm.gemm.plan import plan_gemm, plan_launch
-from ssblast_gemm.gemm.selection import Limits, select
+from ssblast_gemm.gemm.selection import Limits, ranked, select, select_for_class
 from ssblast_gemm.gemm.targets import arch_target, target_of
 
 ARCHS = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_120"]
@@ -65,7 +65,7 @@ def test_a_gpu_without_kernels_says_why():
 )
 def test_every_choice_can_be_launched(arch, dtype, shape, tma_output, limits):
     target, desc = arch_target(arch), GemmDesc(dtype, *shape, tma_output=tma_output)
-    spec = select(desc, target, limits)
+    spec = (select_for_class if limits.core else select)(desc, target, limits)
     plan = plan_launch(spec, desc, target, limits)
     kernel = plan.kernel
     assert kernel.serves(plan.desc)
@@ -96,6 +96,18 @@ def test_the_solver_needs_few_binaries(arch, types, shape):
     sources = core_sources(target, dtype, block_scaled)
     assert len(sources) <= 3
     assert plan_launch(select(desc, target, limits), desc, target, limits).source in sources
+
+
+@pytest.mark.parametrize(("size", "block"), [(4224, 512), (16768, 2048), (32896, 2048)])
+def test_choosing_by_class_costs_a_factorization_little(size, block):
+    limits, best, chosen = Limits(core=True), 0, 0
+    for j in range(128, size, 128):
+        shape = (size - j, 128, j % block) if j % block else (size - j, size - j, block)
+        desc = GemmDesc("f16", *shape, accumulates=True)
+        options, spec = ranked(desc, HOPPER, limits), select_for_class(desc, HOPPER, limits)
+        best += options[0].estimated
+        chosen += max(option.estimated for option in options if option[:3] == spec[:3])
+    assert chosen < 1.02 * best
 
 
 def test_a_large_product_gets_large_tiles_on_every_sm():

@@ -1,0 +1,73 @@
+"""The CUDA driver: its bindings, its errors, and the context that calls need."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+#: Asking for a function as this CUDA version had it fixes its signature.
+_ABI_VERSION = 12000
+
+
+class CudaError(RuntimeError):
+    """A call into the CUDA driver failed."""
+
+
+@functools.cache
+def driver() -> Any:
+    """The driver's bindings, imported on first use: a CPU-only install may lack them."""
+    from cuda.bindings import driver as bindings
+
+    return bindings
+
+
+def checked(action: str, status: int, *results: Any) -> Any:
+    """Unwraps a binding's ``(status, result)``, or a raw function's status."""
+    if status:
+        raise CudaError(f"{action} failed with {driver().CUresult(status).name}")
+    return results[0] if results else None
+
+
+@functools.cache
+def raw_function(name: str) -> Callable[..., int]:
+    """For the calls that every launch makes, where the bindings would take most of the time.
+
+    Nothing is converted: an int is passed as a C int, and bytes as a pointer to them.
+    """
+    address = checked(f"finding {name}", *driver().cuGetProcAddress(name.encode(), _ABI_VERSION, 0))
+    return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
+
+
+class DeviceContext:
+    """Makes a GPU's context current; a new thread has none, and another GPU's may be."""
+
+    def __init__(self, device: int) -> None:
+        torch.cuda.init()
+        gpu = checked("opening the GPU", *driver().cuDeviceGet(device))
+        context = checked("opening the GPU", *driver().cuDevicePrimaryCtxRetain(gpu))
+        self._handle = ctypes.c_void_p(int(context))
+        self._popped = ctypes.byref(ctypes.c_void_p())
+        self._get, self._push, self._pop = (
+            raw_function(f"cuCtx{verb}Current") for verb in ("Get", "Push", "Pop")
+        )
+
+    def is_current(self) -> bool:
+        current = ctypes.c_void_p()
+        self._get(ctypes.byref(current))
+        return current.value == self._handle.value
+
+    def __enter__(self) -> None:
+        if status := self._push(self._handle):
+            checked("selecting the GPU", status)
+
+    def __exit__(self, *exception: object) -> None:
+        self._pop(self._popped)
+
+
+@functools.cache
+def device_context(device: int) -> DeviceContext:
+    return DeviceContext(device)
