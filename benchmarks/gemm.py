@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 from ssblast_gemm.gemm import gemm
-from ssblast_gemm.gemm.comparison import compare_with_cublas
+from ssblast_gemm.gemm.comparison import TURNS, compare_with_cublas
 from ssblast_gemm.gemm.samples import random_problem
 from ssblast_gemm.gemm.targets import FAMILY_SETTING
 
@@ -53,9 +53,9 @@ def product(sample, out):
     gemm(**sample.arguments, out=out)
 
 
-def compare(name, shape):
+def compare(name, shape, turns):
     """Our TFLOP/s, and the ratio to cuBLAS or None."""
-    result = compare_with_cublas(name, *shape, product)
+    result = compare_with_cublas(name, *shape, product, turns=turns)
     m, n, k = shape
     ratio = result.cublas_seconds and result.cublas_seconds / result.seconds
     return 2 * m * n * k / result.seconds / 1e12, ratio
@@ -65,7 +65,7 @@ def print_row(*cells):
     print("|", " | ".join(cells), "|", flush=True)
 
 
-def print_table(title, names, shapes):
+def print_table(title, names, shapes, turns):
     """Prints a row for each shape, and returns each format's ratios."""
     print(f"\n### {title}\n")
     print_row("M × N × K", *names)
@@ -74,7 +74,7 @@ def print_table(title, names, shapes):
     for shape in shapes:
         cells = []
         for name in names:
-            rate, ratio = compare(name, shape)
+            rate, ratio = compare(name, shape, turns)
             cells.append(f"{'-' if ratio is None else f'{ratio:.2f}'} ({rate:.{int(rate < 100)}f})")
             if ratio is not None:
                 ratios[name].append(ratio)
@@ -82,28 +82,28 @@ def print_table(title, names, shapes):
     return ratios
 
 
-def large(names):
-    print_table("Large products: ratio (TFLOP/s)", names, LARGE)
+def large(names, turns):
+    print_table("Large products: ratio (TFLOP/s)", names, LARGE, turns)
 
 
-def sweep(names):
-    ratios = print_table("Other shapes: ratio (TFLOP/s)", names, SWEEP)
+def sweep(names, turns):
+    ratios = print_table("Other shapes: ratio (TFLOP/s)", names, SWEEP, turns)
     for label, summary in (("geometric mean", statistics.geometric_mean), ("least", min)):
         print_row(
             label, *(f"{summary(ratios[name]):.2f}" if ratios[name] else "-" for name in names)
         )
 
 
-def block_scaled(_):
-    print_table("Block-scaled formats, against bf16 cuBLAS", BLOCK_SCALED_FORMATS, LARGE[1:])
+def block_scaled(_, turns):
+    print_table("Block-scaled formats, against bf16 cuBLAS", BLOCK_SCALED_FORMATS, LARGE[1:], turns)
 
 
-def mma_sync(_):
+def mma_sync(_, turns):
     with mock.patch.dict(os.environ, {FAMILY_SETTING: "ampere"}):
-        print_table("The mma.sync kernel", ["f16"], LARGE[1:])
+        print_table("The mma.sync kernel", ["f16"], LARGE[1:], turns)
 
 
-def host_time(_):
+def host_time(*_):
     sample = random_problem("bf16", 128, 128, 128)
     out = gemm(sample.a, sample.b)
     print("\n### Host time of a warm call\n")
@@ -131,12 +131,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition(":")[0])
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    parser.add_argument("--turns", type=int, default=TURNS, help="of 5 ms, for each contender")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "this benchmark needs an NVIDIA GPU\n")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     for part in arguments.parts:
-        PARTS[part](arguments.formats)
+        PARTS[part](arguments.formats, arguments.turns)
 
 
 if __name__ == "__main__":

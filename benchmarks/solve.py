@@ -25,7 +25,7 @@ from benchmarks.solve_cases import CASES, PEERS, PRECISIONS
 from benchmarks.solve_contenders import Stopwatch
 from benchmarks.solve_startup import measure_startup
 
-_STARTUP = dataclasses.replace(CASES["families"], families=("gaussian",), sizes=(16384,))
+_STARTUP = dataclasses.replace(CASES["families"], families=("gaussian", "dominant"), sizes=(16384,))
 
 
 def parse_arguments(argv):

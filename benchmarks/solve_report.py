@@ -141,7 +141,7 @@ def _startup_rows(cells):
                 "n": f"{record['n']:,}",
                 "situation": record["situation"],
                 "first call": _ms(record["first"]),
-                "second call": _ms(record["warm"]),
+                "warm call": _ms(record["warm"]),
                 "ratio": f"{record['first'] / record['warm']:.2f}",
             }
 

@@ -1,7 +1,9 @@
-"""The price of a first call: with an empty kernel cache, and then at a size not seen before."""
+"""The price of a first call: with an empty kernel cache, and then at sizes not seen before."""
 
+import gc
 import multiprocessing
 import os
+import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -12,21 +14,41 @@ import ssblast_gemm as sg
 from benchmarks.families import make
 from benchmarks.solve_contenders import timed
 
+#: The new sizes beyond n, as multiples of it. They are made odd, so as to have ragged edges.
+_GROWTH = (1 + 1 / 64, 1 + 3 / 64, 1.1, 1.5, 2)
+
 
 def measure_startup(family, n, device):
-    """Runs in a new process, since this one holds its kernels in memory."""
-    spawn = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(1, spawn) as child:
-        return child.submit(_first_calls, family, n, device, cache).result()
+    """Each part runs in a new process, since a process holds its kernels in memory."""
+    sizes = [n, *(int(n * growth) | 1 for growth in _GROWTH)]
+    smaller = 3 * n // 4
+    with tempfile.TemporaryDirectory() as cache:
+        first_calls = partial(_in_new_process, _first_calls, cache, family, device)
+        # Another size may take another precision, so this fills the cache for them all.
+        compiling = first_calls([*sizes, smaller])[0]
+        # The smaller system starts CUDA and torch's libraries.
+        new_sizes = first_calls([smaller, *sizes])[1:]
+    return [
+        compiling | {"situation": "empty kernel cache"},
+        *(record | {"situation": "new size"} for record in new_sizes),
+    ]
 
 
-def _first_calls(family, n, device, cache):
+def _in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        return child.submit(function, *arguments).result()
+
+
+def _first_calls(cache, family, device, sizes):
     os.environ["SSBLAST_GEMM_CACHE"] = cache
-    records = []
-    # The second size is larger, so its memory is new too, and odd, so it has ragged edges.
-    for situation, order in (("empty kernel cache", n), ("new size", (n + n // 16) | 1)):
-        a = make(family, order, device)
-        solve = partial(sg.solve, a, torch.randn(order, dtype=a.dtype, device=device))
-        first, warm = (timed(solve)[0] for _ in range(2))
-        records.append({"situation": situation, "n": order, "first": first, "warm": warm})
-    return records
+    return [_first_call(family, device, n) for n in sizes]
+
+
+def _first_call(family, device, n):
+    a = make(family, n, device)
+    solve = partial(sg.solve, a, torch.randn(n, dtype=a.dtype, device=device))
+    # A full collection is due now and then, whatever code runs, and takes 0.1 s with torch loaded.
+    gc.collect()
+    torch.cuda.empty_cache()
+    first, *later = (timed(solve)[0] for _ in range(4))
+    return {"n": n, "first": first, "warm": statistics.median(later)}

@@ -16,6 +16,8 @@ from ssblast_gemm.gemm.timing import as_graph, cold_copies, time_in_turns
 #: Short products are replayed this many at a time, to spread the cost of launching a graph.
 _CALLS_PER_GRAPH = 24
 _LONG_PRODUCT = 1 << 35
+#: Enough for most of them to come after the GPU has settled at its power limit.
+TURNS = 25
 
 
 class Comparison(NamedTuple):
@@ -61,7 +63,7 @@ def compare_with_cublas(
     k: int,
     product: Callable[[Sample, Tensor], object],
     *,
-    turns: int = 7,
+    turns: int = TURNS,
 ) -> Comparison:
     """The GPU time of ``product(sample, out)`` and of cuBLAS, on the current device.
 

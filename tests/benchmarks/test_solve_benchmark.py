@@ -57,8 +57,12 @@ def test_every_peer_solves(tmp_path, case):
 
 
 def test_first_calls_are_timed_in_a_new_process(tmp_path):
-    (cell,) = run(tmp_path / "run", "--cases startup --sizes 64 --device cpu")
-    assert [record["n"] for record in cell["startup"]] == [64, 69]
+    (cell,) = run(tmp_path / "run", "--cases startup --families bem --sizes 64 --device cpu")
+    assert [record["n"] for record in cell["startup"]] == [64, 64, 65, 67, 71, 97, 129]
+    assert [record["situation"] for record in cell["startup"][:2]] == [
+        "empty kernel cache",
+        "new size",
+    ]
 
 
 def test_the_table_marks_misses_fallbacks_and_escalations():
