@@ -71,7 +71,7 @@ def sources_for(
 
 
 def core_sources(target: Target, dtype: str, block_scaled: bool = False) -> list[KernelSource]:
-    """What ``prepare_core_gemm`` may run on an aligned float32 C with beta 0 or 1."""
+    """What a ``WindowedGemm`` may run on an aligned float32 C with beta 0 or 1."""
     return sources_for(target, dtype, "f32", block_scaled, core=True)
 
 

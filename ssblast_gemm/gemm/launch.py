@@ -1,4 +1,4 @@
-"""The back end's entry points, for the public gemm() and for the solver."""
+"""The back end's entry point for the public gemm(). The solver uses windows.py."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from ssblast_gemm.gemm.descriptors import GemmDesc
 from ssblast_gemm.gemm.first_use import checked_target
 from ssblast_gemm.gemm.operands import Operand, Output
 from ssblast_gemm.gemm.prepared import PreparedGemm, prepare_gemm
-from ssblast_gemm.gemm.selection import Limits, select_for_class
-from ssblast_gemm.gemm.targets import Target, forced_family
+from ssblast_gemm.gemm.selection import Limits
+from ssblast_gemm.gemm.targets import forced_family
 
 #: Each takes about 2 KB.
 _MAX_PREPARED = 16384
@@ -63,34 +63,6 @@ def launch_gemm(
             _prepared[key] = prepared
     prepared.launch(stream)
     return prepared.name
-
-
-def prepare_core_gemm(
-    device: int,
-    target: Target,
-    desc: GemmDesc,
-    a: Operand,
-    b: Operand,
-    c: Output,
-    alpha: float,
-    beta: float,
-    *,
-    sm_limit: int = 0,
-    overlap: bool = False,
-) -> PreparedGemm:
-    """The cost model's choice among ``catalog.core_sources``, for the caller to keep.
-
-    It allocates nothing. ``target`` must come from ``checked_target``.
-
-    Args:
-        sm_limit: From sm_90, leave all SMs but this many free.
-        overlap: From sm_90, start as soon as the previous kernel on the stream allows it, without
-            waiting for its results. Later work waits for both.
-    """
-    desc.check(a, b)
-    limits = Limits(core=True, sm_limit=sm_limit)
-    spec = select_for_class(desc, target, limits)
-    return prepare_gemm(device, target, spec, desc, limits, a, b, c, alpha, beta, overlap)
 
 
 def settled_launch(device: int, *product: object) -> PreparedGemm | None:

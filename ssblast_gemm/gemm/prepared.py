@@ -12,12 +12,12 @@ from ssblast_gemm.gemm.catalog import SUM_SPLITS_THREADS, sum_splits_source, sum
 from ssblast_gemm.gemm.descriptors import GemmDesc, LaunchSpec
 from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.operands import Operand, Output, Scale
-from ssblast_gemm.gemm.params import params_of
+from ssblast_gemm.gemm.params import Params, params_of
 from ssblast_gemm.gemm.plan import GemmPlan, plan_launch
 from ssblast_gemm.gemm.selection import Limits
 from ssblast_gemm.gemm.targets import Target
 from ssblast_gemm.gemm.tensor_map import encode_tensor_maps
-from ssblast_gemm.runtime import Launch, load_kernel
+from ssblast_gemm.runtime import Kernel, Launch, load_kernel
 
 
 class PreparedGemm(NamedTuple):
@@ -37,33 +37,30 @@ def prepare_gemm(
     c: Output,
     alpha: float,
     beta: float,
-    overlap: bool = False,
 ) -> PreparedGemm:
     if spec.splits > 1 and not FAMILIES[spec.kernel.family].uses_clusters:
         plan = plan_launch(spec, desc._replace(out=sum_type(desc.dtype)), target, limits)
         launch = _split_launch(device, plan, *plan.orient(a, b, c), alpha, beta)
     else:
         plan = plan_launch(spec, desc, target, limits)
-        launch = _launch(device, plan, *plan.orient(a, b, c), alpha, beta, overlap)
+        launch = _launch(device, plan, *plan.orient(a, b, c), alpha, beta)
     return PreparedGemm(plan.source.name, launch)
 
 
-def _launch(
-    device: int,
-    plan: GemmPlan,
-    a: Operand,
-    b: Operand,
-    c: Output,
-    alpha: float,
-    beta: float,
-    overlap: bool,
-) -> Launch:
+def load_with_params(
+    device: int, plan: GemmPlan, a: Operand, b: Operand, c: Output, alpha: float, beta: float
+) -> tuple[Kernel, Params]:
+    """The plan's kernel, and its argument for oriented matrices."""
     kernel = load_kernel(plan.source, device)
-    params = params_of(plan.desc[1:4], a, b, c, alpha, beta, plan.schedule, overlap)
+    params = params_of(plan.desc[1:4], a, b, c, alpha, beta, plan.schedule)
     if maps := plan.tensor_maps(a, b, c):
         with kernel.context:
             encode_tensor_maps(maps, memoryview(params).cast("B"))
-    # These kernels always start early. Unless `overlap` is set, they wait before touching memory.
+    return kernel, params
+
+
+def prepare_launch(kernel: Kernel, params: Params, plan: GemmPlan) -> Launch:
+    # These kernels always start early. Without `Params.overlap`, they wait before touching memory.
     early = FAMILIES[plan.kernel.family].uses_clusters
     return kernel.prepare(
         params,
@@ -73,6 +70,12 @@ def _launch(
         cluster=plan.cluster,
         overlap=early,
     )
+
+
+def _launch(
+    device: int, plan: GemmPlan, a: Operand, b: Operand, c: Output, alpha: float, beta: float
+) -> Launch:
+    return prepare_launch(*load_with_params(device, plan, a, b, c, alpha, beta), plan)
 
 
 def _split_launch(
@@ -90,7 +93,7 @@ def _split_launch(
         parts = Output(workspace, desc.n, 1, desc.out)
         params = params_of(desc[1:4], a, b, c, alpha, beta, plan.schedule, partial_sums=workspace)
         return (
-            _launch(device, plan, factors[0], factors[1], parts, 1, 0, False),
+            _launch(device, plan, factors[0], factors[1], parts, 1, 0),
             finisher.prepare(params, -(-elements // SUM_SPLITS_THREADS), SUM_SPLITS_THREADS),
         )
 

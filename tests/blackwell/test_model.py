@@ -5,6 +5,7 @@ import pytest
 from ssblast_gemm.gemm.catalog import sum_type
 from ssblast_gemm.gemm.formats import DTYPES, TYPE_NAMES
 from tests.blackwell.modelled import HOSTS, kernel_of, modelled_blackwell, ragged, wrong_elements
+from tests.gemm.backend.products import WINDOWED_SHAPE, WINDOWS, Product
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -34,6 +35,13 @@ def test_the_solvers_updates(device, dtype, block_scaled, tile_n, ctas):
     """They add to a strided float32 C, and go round the rings of stages and of accumulators."""
     desc = ragged(dtype, 100, 2 * tile_n + 4, 3, block_scaled=block_scaled, accumulates=True)
     assert wrong_elements(desc, kernel_of(desc, tile_n, ctas, 1), device, sms=ctas) == 0
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("f16", None), ("f16x2", None), ("e4m3", "block")])
+def test_only_the_window_is_read_and_written(device, dtype, scale):
+    product = Product(device, dtype, *WINDOWED_SHAPE, alpha=-1, beta=1, scales=(scale, scale))
+    for window in WINDOWS:
+        assert product.check(window=window, sm_limit=2).startswith("tcgen05")
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from benchmarks.families import make
+from ssblast_gemm.gemm.windows import WindowedGemm
 from ssblast_gemm.solver import factors as factors_module
 from ssblast_gemm.solver import lu
 from ssblast_gemm.solver.factors import Breakdown, LibraryCholesky, LibraryLu
@@ -153,10 +154,8 @@ def test_launches_are_kept_only_for_the_same_work_at_the_same_addresses(monkeypa
     work = torch.empty((256, 256), device=kernel_device)
     scratch = torch.empty(2**21, dtype=torch.int32, device=kernel_device)
     work.new_empty = lambda size, dtype=None: scratch[:size] if dtype else work.new_zeros(size)
-    built, prepare = [], gpu_operations.prepare_core_gemm
-    monkeypatch.setattr(
-        gpu_operations, "prepare_core_gemm", lambda *a, **k: built.append(a) or prepare(*a, **k)
-    )
+    built, prepare = [], WindowedGemm.prepare
+    monkeypatch.setattr(WindowedGemm, "prepare", lambda *a: built.append(a) or prepare(*a))
     gpu_operations._kept_launches.cache_clear()
     for precision, method, scale, is_new in [
         ("fp16x2", Method.PIVOTED, 1, True),

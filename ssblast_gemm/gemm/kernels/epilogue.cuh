@@ -88,6 +88,10 @@ class Epilogue {
     }
   }
 
+  __device__ bool contains(int row, int column) const {
+    return row < problem_.m && column < problem_.n;
+  }
+
   // Applies alpha and the scales to sums, of which the first belongs at (row, column).
   template <class Layout, int kCount, class Accumulator>
   __device__ __forceinline__ void scale(Value (&values)[kCount], const Accumulator* sums, int row,
@@ -127,7 +131,7 @@ class Epilogue {
   // The same, from the results of `scale`, which it overwrites.
   template <class Layout, int kCount>
   __device__ __forceinline__ void store_scaled(Value* values, int row, int column) const {
-    if (row >= problem_.m || column >= problem_.n) return;
+    if (!contains(row, column)) return;
     const Output& c = problem_.c;
     Single* first = c_ + row * c.row_stride + column * c.column_stride;
     const int rows = problem_.m - row, columns = problem_.n - column;

@@ -33,6 +33,8 @@ struct Output {
 
 struct Problem {
   int m, n, k;
+  // The product is that of the window from these to m, n and k. Tensor maps may reach further.
+  int first_m, first_n, first_k;
   Operand a, b;
   Output c;
   float alpha, beta;

@@ -16,7 +16,7 @@ class MainLoop {
   __device__ __forceinline__ void load() {
     for (Tile tile; scheduler_.next(tile);) {
 #pragma unroll 1
-      for (int step = 0; step < scheduler_.end_step; ++step, ring_.advance()) {
+      for (int step = scheduler_.first_step; step < scheduler_.end_step; ++step, ring_.advance()) {
         ptx::wait_for_phase(&shared_.empty[ring_.stage], ring_.phase ^ 1);
         load_stage(tile, step);
       }
@@ -31,7 +31,7 @@ class MainLoop {
   __device__ __forceinline__ void relay() {
     for (Tile tile; scheduler_.next(tile);) {
 #pragma unroll 1
-      for (int step = 0; step < scheduler_.end_step; ++step, ring_.advance()) {
+      for (int step = scheduler_.first_step; step < scheduler_.end_step; ++step, ring_.advance()) {
         ptx::wait_for_phase(&shared_.full[ring_.stage], ring_.phase);
         ptx::arrive_in_cta(&shared_.full[ring_.stage], 0);
       }
@@ -44,8 +44,8 @@ class MainLoop {
     RingPosition<G::kAccumulators> accumulator;
     for (Tile tile; scheduler_.next(tile);) {
 #pragma unroll 1
-      for (int step = 0; step < scheduler_.end_step; ++step, ring_.advance()) {
-        const bool starts_sum = G::kPromotes || step == 0;
+      for (int step = scheduler_.first_step; step < scheduler_.end_step; ++step, ring_.advance()) {
+        const bool starts_sum = G::kPromotes || step == scheduler_.first_step;
         const bool ends_sum = G::kPromotes || step == scheduler_.end_step - 1;
         if (starts_sum) {
           ptx::wait_for_phase(&shared_.drained[accumulator.stage], accumulator.phase ^ 1);
@@ -145,9 +145,9 @@ class MainLoop {
       const int k = byte * 8 / G::kBits, scale = k / G::kValuesPerScale;
       // Past K the values are zero, but the scales may be anything, NaN included.
       if (k >= remaining) break;
-      mma<kCtas, G::kKind>(sums, a + byte / 16, b + byte / 16,
-                           with_scale_id(kInstruction, scale % 4), step > 0 || byte > 0,
-                           column(scale / 4, 0), column(scale / 4, 1));
+      mma<kCtas, G::kKind>(
+          sums, a + byte / 16, b + byte / 16, with_scale_id(kInstruction, scale % 4),
+          step > scheduler_.first_step || byte > 0, column(scale / 4, 0), column(scale / 4, 1));
     }
   }
 

@@ -23,10 +23,10 @@ class Writer {
       const int row = tile.row + first_row(), column = tile.column + first_column();
       Accumulator sums[kSums] = {};
       if constexpr (Config::kBlockScaled) {
-        add_scaled_blocks(sums, row + lane_, column, scheduler.end_step);
+        add_scaled_blocks(sums, row + lane_, column, scheduler.first_step, scheduler.end_step);
       } else if constexpr (G::kPromotes) {
 #pragma unroll 1
-        for (int step = 0; step < scheduler.end_step; ++step) {
+        for (int step = scheduler.first_step; step < scheduler.end_step; ++step) {
           drain([&](int i, float sum) { sums[i] += sum; });
         }
       } else {
@@ -84,7 +84,7 @@ class Writer {
   }
 
   __device__ __forceinline__ void add_scaled_blocks(float (&sums)[kSums], int row, int column,
-                                                    int blocks) {
+                                                    int first_block, int end_block) {
     const Problem& problem = params_.problem;
     float* column_scales = shared_.column_scales[warp_];
     // Each block's scales are fetched while the one before is added.
@@ -96,13 +96,13 @@ class Writer {
         next_b[i] = scale_of(problem.b.scale, column + 32 * i + lane_, problem.n, block);
       }
     };
-    fetch(0);
+    fetch(first_block);
 #pragma unroll 1
-    for (int block = 0; block < blocks; ++block) {
+    for (int block = first_block; block < end_block; ++block) {
       const float row_scale = next_a;
 #pragma unroll
       for (int i = 0; i < kSums / 32; ++i) column_scales[32 * i + lane_] = next_b[i];
-      if (block + 1 < blocks) fetch(block + 1);
+      if (block + 1 < end_block) fetch(block + 1);
       // The warp meets at both ends of drain, which orders the uses of column_scales.
       drain([&](int i, float sum) { sums[i] = fmaf(sum, row_scale * column_scales[i], sums[i]); });
     }
@@ -127,17 +127,18 @@ class Writer {
         typename Output::Value values[kPiece];
         epilogue.template scale<Layout>(values, sums + offset, row + lane_, column + offset);
         Output::template stage<Layout, kPiece>(values, box, lane_, in_box);
-        if (in_box + kPiece == kBoxWidth) send(box, row, column + offset - in_box, epilogue.beta());
+        if (in_box + kPiece == kBoxWidth) send(epilogue, box, row, column + offset - in_box);
       }
     }
   }
 
   // The host picks boxes only when beta is 0, or 1 with a 32-bit C.
-  __device__ void send(const unsigned char* box, int row, int column, bool adds) const {
+  __device__ void send(const Output& epilogue, const unsigned char* box, int row,
+                       int column) const {
     ptx::fence_async_proxy();
     __syncwarp();
-    if (!ptx::elect_one()) return;
-    if (adds) {
+    if (!ptx::elect_one() || !epilogue.contains(row, column)) return;
+    if (epilogue.beta() != 0) {
       ptx::tma_add(params_.c_map, column, row, box);
     } else {
       ptx::tma_store(params_.c_map, column, row, box);

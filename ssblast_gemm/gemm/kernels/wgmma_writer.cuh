@@ -113,16 +113,20 @@ class WgmmaWriter {
         ptx::fence_async_proxy();
         __syncwarp();
         if (ptx::elect_one()) {
-          // The host picks this path only when beta is 0 or 1.
-          if (bytes_of(Config::kOut) == 4 && epilogue_.beta() != 0) {
-            ptx::tma_add(c_map_, at.column + offset, at.row, box);
-          } else {
-            ptx::tma_store(c_map_, at.column + offset, at.row, box);
-          }
+          if (epilogue_.contains(at.row, at.column + offset)) send(box, at.row, at.column + offset);
           ptx::commit_tma_stores();
         }
         __syncwarp();
       }
+    }
+  }
+
+  // The host picks boxes only when beta is 0 or 1.
+  __device__ void send(const unsigned char* box, int row, int column) const {
+    if (bytes_of(Config::kOut) == 4 && epilogue_.beta() != 0) {
+      ptx::tma_add(c_map_, column, row, box);
+    } else {
+      ptx::tma_store(c_map_, column, row, box);
     }
   }
 

@@ -20,10 +20,10 @@ from ssblast_gemm.gemm.catalog import core_sources
 from ssblast_gemm.gemm.descriptors import GemmDesc
 from ssblast_gemm.gemm.first_use import checked_target
 from ssblast_gemm.gemm.formats import ceil_div, round_up
-from ssblast_gemm.gemm.launch import prepare_core_gemm
 from ssblast_gemm.gemm.operands import Output
 from ssblast_gemm.gemm.prepared import PreparedGemm
 from ssblast_gemm.gemm.targets import Target
+from ssblast_gemm.gemm.windows import WindowedGemm
 from ssblast_gemm.runtime import KernelSource, Launch, current_stream, load_kernel, load_kernels
 from ssblast_gemm.solver import costs
 from ssblast_gemm.solver.factors import Breakdown
@@ -187,15 +187,17 @@ class GpuOperations:
         parts, overlap = self._parts, beside_panel and self._overlaps
         busy = self._team(len(rows))[0] if overlap and self._method is Method.PIVOTED else 2
         sm_limit = max(2, self._info.sm_count - busy) if overlap else 0
-        shape = len(rows), len(columns) * parts, len(inner) * parts
-        matrices = (
-            self._lower.operand(rows.start, inner.start * parts),
-            self._upper.operand(columns.start * parts, inner.start * parts),
-            Output(self._at(rows.start, columns.start), self._pitch),
-        )
+        floats = range(columns.start * parts, columns.stop * parts)
+        first_k = inner.start * parts % self._lower.depth
+        in_ring = range(first_k, first_k + len(inner) * parts)
+        return self._updates.prepare(rows, floats, in_ring, sm_limit, overlap)
+
+    @functools.cached_property
+    def _updates(self) -> WindowedGemm:
+        shape = self._size, self._size * self._parts, self._lower.depth
+        matrices = self._lower.operand(), self._upper.operand(), Output(self._address, self._pitch)
         desc = GemmDesc.of(self._storage.dtype, *shape, *matrices, beta=1.0)
-        arguments = self._device, self._target, desc, *matrices, self._alpha, 1.0
-        return prepare_core_gemm(*arguments, sm_limit=sm_limit, overlap=overlap)
+        return WindowedGemm(self._device, self._target, desc, *matrices, self._alpha, 1.0)
 
     @_replayed
     def factor_panel(self, j: int) -> list[Launch]:

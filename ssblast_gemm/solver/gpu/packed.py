@@ -31,7 +31,7 @@ class PackedRing:
     def __init__(
         self, address: int, storage: Storage, rows: int, depth: int, outer_scale: float
     ) -> None:
-        self._storage, self._rows, self._depth = storage, rows, depth
+        self._storage, self._rows, self.depth = storage, rows, depth
         self._outer_scale = outer_scale
         self._pitch = _code_bytes(storage, depth)
         self._scale_count = _scale_count(storage, depth)
@@ -39,21 +39,20 @@ class PackedRing:
         self._codes, self._scales = address, address + rows * self._pitch
 
     def _codes_at(self, row: int, k: int) -> int:
-        return self._codes + row * self._pitch + k % self._depth * self._storage.bits // 8
+        return self._codes + row * self._pitch + k % self.depth * self._storage.bits // 8
 
     def _scales_at(self, row: int, k: int) -> int:
-        block = k % self._depth // (self._storage.scale_block or 1)
+        block = k % self.depth // (self._storage.scale_block or 1)
         if self._storage.has_blocked_scales:
             return self._scales + row // 128 * self._scale_pitch + block // 4 * 512
         return self._scales + 4 * (block * self._rows + row)
 
-    def operand(self, row: int, k: int) -> Operand:
-        codes, pitch, storage = self._codes_at(row, k), self._pitch, self._storage
+    def operand(self) -> Operand:
+        codes, scales, pitch, storage = self._codes, self._scales, self._pitch, self._storage
         if storage.has_blocked_scales:
-            scales = self._scales_at(row, k)
             return Operand(codes, pitch, microscales=scales, microscale_pitch=self._scale_pitch)
         if storage.scale_block:
-            return Operand(codes, pitch, Scale(self._scales_at(row, k), 1, self._rows))
+            return Operand(codes, pitch, Scale(scales, 1, self._rows))
         return Operand(codes, pitch, low=codes + pitch // 2 if storage.planes == 2 else 0)
 
     def target(self, first_row: int, k: int) -> Structure:

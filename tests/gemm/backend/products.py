@@ -3,15 +3,23 @@
 import torch
 
 from ssblast_gemm.gemm.descriptors import GemmDesc
-from ssblast_gemm.gemm.launch import launch_gemm, prepare_core_gemm
+from ssblast_gemm.gemm.launch import launch_gemm
 from ssblast_gemm.gemm.operands import Operand, Output, Scale
 from ssblast_gemm.gemm.prepared import prepare_gemm
 from ssblast_gemm.gemm.selection import Limits
 from ssblast_gemm.gemm.targets import device_target
 from ssblast_gemm.gemm.trial import TORCH_TYPES, operand_types
+from ssblast_gemm.gemm.windows import WindowedGemm
 from ssblast_gemm.runtime import current_stream
 
 GUARD = 77
+#: A shape, and windows of it: inside, thin in each direction, and up to its ragged edges.
+WINDOWED_SHAPE = 430, 404, 700
+WINDOWS = (
+    (range(32, 256), range(64, 352), range(256, 640)),
+    (range(128, 192), range(128, 404), range(512)),
+    (range(192, 430), range(64), range(512, 700)),
+)
 _MARGIN = 8
 
 
@@ -87,18 +95,23 @@ class Product:
         self.c = self._buffer[1:-1, _MARGIN : _MARGIN + columns]
         if layout == "transposed":
             self.c = self.c.T
+        self.whole = range(m), range(n), range(k)
         self._before = torch.randint(-9, 10, (m, n)).double()
         self.output = Output(self.c.data_ptr(), *self.c.stride(), out)
         self.desc = GemmDesc.of(dtype, m, n, k, self.a.operand, self.b.operand, self.output, beta)
 
-    def exact(self):
-        a, b = self.a, self.b
-        product = a.high @ b.high.T + a.low @ b.high.T + a.high @ b.low.T
+    def exact(self, window=None):
+        rows, columns, inner = (slice(r.start, r.stop) for r in window or self.whole)
+        a_high, a_low = self.a.high[rows, inner], self.a.low[rows, inner]
+        b_high, b_low = self.b.high[columns, inner], self.b.low[columns, inner]
+        product = a_high @ b_high.T + a_low @ b_high.T + a_high @ b_low.T
         if self.desc.dtype == "f16x2" and device_target(0).family == "simt":
-            product += a.low @ b.low.T  # It adds the planes before it multiplies.
-        return self.alpha * product + self.beta * self._before
+            product += a_low @ b_low.T  # It adds the planes before it multiplies.
+        result = self._before.clone()
+        result[rows, columns] = self.alpha * product + self.beta * result[rows, columns]
+        return result
 
-    def run(self, spec=None, *, core=False, **options):
+    def run(self, spec=None, *, window=None, **options):
         """Runs the given launch, or else the library's choice, and returns the kernel's name."""
         self._buffer.fill_(GUARD)
         unread = torch.nan if self.c.is_floating_point() else GUARD
@@ -106,8 +119,9 @@ class Product:
         arguments = self.a.operand, self.b.operand, self.output, self.alpha, self.beta
         if options.get("overlap") and self.c.is_cuda:
             torch.cuda.synchronize()  # It would not wait for C to be filled.
-        if core:
-            prepared = prepare_core_gemm(0, device_target(0), self.desc, *arguments, **options)
+        if window:
+            windowed = WindowedGemm(0, device_target(0), self.desc, *arguments)
+            prepared = windowed.prepare(*window, **options)
         elif spec:
             limits = Limits(workspace=True, **options)
             prepared = prepare_gemm(0, device_target(0), spec, self.desc, limits, *arguments)
@@ -119,7 +133,7 @@ class Product:
     def check(self, spec=None, **options):
         name = self.run(spec, **options)
         result = self.c.cpu().clone()
-        wrong = (result != self.exact().to(result.dtype)).nonzero()
+        wrong = (result != self.exact(options.get("window")).to(result.dtype)).nonzero()
         assert len(wrong) == 0, (
             f"{name}, {spec}: {len(wrong)} wrong, from {wrong[0].tolist()} to {wrong[-1].tolist()}"
         )

@@ -6,7 +6,7 @@ from ssblast_gemm.gemm.catalog import family_for, kernels_for
 from ssblast_gemm.gemm.descriptors import LaunchSpec
 from ssblast_gemm.gemm.targets import FAMILY_SETTING, device_target
 from tests.emulator import emulated_gpu
-from tests.gemm.backend.products import Product
+from tests.gemm.backend.products import WINDOWED_SHAPE, WINDOWS, Product
 
 pytestmark = pytest.mark.timeout(120, method="thread")
 
@@ -65,6 +65,36 @@ def test_swapped_operands(arch):
     assert "e5m2xe4m3" in names.pop()
 
 
+@pytest.mark.parametrize(
+    ("arch", "dtype", "options"),
+    [
+        ("sm_90a", "f16x2", {}),
+        ("sm_90a", "e4m3", BLOCKS),
+        ("sm_89", "e4m3", BLOCKS),
+        ("sm_80", "f16", {}),
+        ("sm_75", "bf16", {}),
+    ],
+)
+@pytest.mark.parametrize("sm_count", [2, 32])
+def test_only_the_window_is_read_and_written(arch, dtype, options, sm_count):
+    """Few SMs take large tiles, which reach past the window; many split K."""
+    with emulated_gpu(arch, sm_count=sm_count):
+        product = Product("cpu", dtype, *WINDOWED_SHAPE, alpha=-1, beta=1, **options)
+        for window in WINDOWS:
+            product.check(window=window)
+
+
+@pytest.mark.parametrize("axis", range(3))
+@pytest.mark.parametrize("edges", [(16, 256), (0, 208)])
+def test_a_window_that_tma_would_overrun_is_refused(axis, edges):
+    with emulated_gpu() as gpu:
+        product = Product("cpu", "f16", *WINDOWED_SHAPE, beta=1)
+        window = [range(*edges) if i == axis else side for i, side in enumerate(product.whole)]
+        with pytest.raises(ValueError, match="is not aligned"):
+            product.run(window=window)
+    assert not gpu.launched
+
+
 def test_k_of_zero_scales_c():
     with emulated_gpu():
         assert Product("cpu", "bf16", 9, 70, 0, beta=3).check().startswith("simt")
@@ -73,8 +103,8 @@ def test_k_of_zero_scales_c():
 def test_the_setting_forces_a_family(monkeypatch):
     with emulated_gpu() as gpu:
         product = Product("cpu", "f16x2", 64, 64, 64, beta=1)
-        names = [product.check(core=True)]
+        names = [product.check(window=product.whole)]
         monkeypatch.setenv(FAMILY_SETTING, "ampere")
-        names.append(product.check(core=True))
+        names.append(product.check(window=product.whole))
     assert names == gpu.launched
     assert [name.split("_f16x2")[0] for name in names] == ["wgmma", "mma_sm80"]

@@ -9,7 +9,7 @@ from ssblast_gemm.gemm.launch import launch_gemm
 from ssblast_gemm.gemm.operands import OPERAND_BYTES, Operand, Output
 from ssblast_gemm.gemm.targets import device_target
 from ssblast_gemm.runtime import current_stream
-from tests.gemm.backend.products import Matrix, Product
+from tests.gemm.backend.products import WINDOWED_SHAPE, WINDOWS, Matrix, Product
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(120, method="thread")]
 
@@ -78,8 +78,16 @@ def test_block_scales_on_one_side(family, scales):
 @pytest.mark.parametrize("options", [{}, {"sm_limit": 5}, {"overlap": True}])
 def test_the_solver_gets_core_kernels(shape, options):
     product = Product("cuda", "f16x2", *shape, alpha=-1, beta=1)
-    name = product.check(core=True, **options)
+    name = product.check(window=product.whole, **options)
     assert name in {source.name for source in core_sources(device_target(0), "f16x2")}
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("f16", None), ("f16x2", None), ("e4m3", "block")])
+def test_only_the_window_is_read_and_written(family, dtype, scale):
+    product = Product("cuda", dtype, *WINDOWED_SHAPE, alpha=-1, beta=1, scales=(scale, scale))
+    for window in WINDOWS:
+        for sm_limit in (0, 2):
+            product.check(window=window, sm_limit=sm_limit)
 
 
 def test_each_product_sees_the_one_before():
