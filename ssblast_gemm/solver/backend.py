@@ -36,6 +36,8 @@ class Backend:
             self.vectors = GpuVectors(self._device, matrix.is_complex())
         #: The names of the GEMM kernels that have run, as keys.
         self.kernels: dict[str, None] = {}
+        #: See ``Plan.standby``.
+        self.standby: tuple[str, ...] = ()
         self._filled: torch.Tensor | None = None
 
     def reserve_work(self) -> torch.Tensor:
@@ -79,7 +81,7 @@ class Backend:
             lu.factor(twin, method).check()
             return twin
         operations = GpuOperations(
-            self._device, work, precision, method, matrix.profile, self.kernels
+            self._device, work, precision, method, matrix.profile, self.kernels, self.standby
         )
         return operations.factors(lu.factor(operations, method))
 

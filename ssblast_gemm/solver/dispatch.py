@@ -59,6 +59,7 @@ class Dispatcher:
             self._scaled = equilibrate(matrix, passes, work)
         plan = make_plan(info, problem, self._scaled.profile, precision)
         self._rungs, self._reason = list(plan.rungs), plan.reason
+        self._backend.standby = plan.standby
         self._systems: dict[bool, System] = {}
         self._factors: Factors | None = None
         #: Set once the probe has passed with the present factors.

@@ -12,6 +12,7 @@ from ssblast_gemm.solver.costs import Problem
 
 #: The precisions of the library's own blocked factorization.
 BLOCKED = ("nvfp4", "mxfp8", "fp8", "fp16", "fp16x2")
+_SMALLEST_WITH_STANDBY = 8192
 
 
 class Method(enum.Enum):
@@ -56,6 +57,9 @@ class Rung(NamedTuple):
 class Plan(NamedTuple):
     rungs: tuple[Rung, ...]
     reason: str
+    #: The precisions whose kernels to get ready too, as a similar matrix of another size may
+    #: take one of them. Empty where that would delay a quick solve for little.
+    standby: tuple[str, ...] = ()
 
 
 _BEST_CASE = Profile(coupling=0.0, diagonal_leads=True)
@@ -133,7 +137,9 @@ def make_plan(device: DeviceInfo, problem: Problem, profile: Profile, precision:
     if first not in ("fp16x2", "fp32", "fp64"):
         names += _paying(device, problem, _GENERAL_CASE)
     rungs = (*map(rung, dict.fromkeys([*names, "fp64"])), Rung("fp64", (Method.QR,)))
-    return Plan(rungs, _reason(device, problem, profile, precision, first))
+    is_large = precision == "auto" and problem.n >= _SMALLEST_WITH_STANDBY
+    standby = tuple(name for name in paying if name != first) if is_large else ()
+    return Plan(rungs, _reason(device, problem, profile, precision, first), standby)
 
 
 def _reason(device: DeviceInfo, problem: Problem, profile: Profile, asked: str, first: str) -> str:

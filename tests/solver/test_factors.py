@@ -5,6 +5,7 @@ import torch
 
 from benchmarks.families import make
 from ssblast_gemm.gemm.windows import WindowedGemm
+from ssblast_gemm.runtime import launch
 from ssblast_gemm.solver import factors as factors_module
 from ssblast_gemm.solver import lu
 from ssblast_gemm.solver.factors import Breakdown, LibraryCholesky, LibraryLu
@@ -171,3 +172,14 @@ def test_launches_are_kept_only_for_the_same_work_at_the_same_addresses(monkeypa
         factors = operations.factors(lu.factor(operations, method))
         assert bool(built) == is_new
         assert_near_format(factor_error(a, factors, precision), precision)
+
+
+def test_a_precision_that_stands_by_has_nothing_left_to_load(monkeypatch, kernel_device):
+    a = matrix_for(Method.UNPIVOTED, 256, device=kernel_device)
+    monkeypatch.setattr(launch, "_loaded", {})
+    gpu_operations._kept_launches.cache_clear()
+    arguments = Method.UNPIVOTED, Profile(1.0, True), {}
+    gpu_operations.GpuOperations(0, a.float(), "fp16", *arguments, standby=("fp8",))
+    loaded = set(launch._loaded)
+    factored(a, "fp8", Method.UNPIVOTED, kernels=True)
+    assert set(launch._loaded) == loaded

@@ -75,3 +75,16 @@ def test_the_search_is_skipped_only_where_the_diagonal_leads():
 def test_host_input_goes_to_the_gpu_once_that_repays_the_copy():
     assert not gpu_is_faster(H100, CPU, Problem(256), "auto")
     assert gpu_is_faster(H100, CPU, Problem(4096), "auto")
+
+
+@pytest.mark.parametrize(
+    ("problem", "profile", "precision", "standby"),
+    [
+        (LARGE, DOMINANT, "auto", {"fp16", "fp16x2"}),
+        (LARGE, GENERAL, "auto", set()),
+        (LARGE, DOMINANT, "fp8", set()),
+        (Problem(4096), DOMINANT, "auto", set()),
+    ],
+)
+def test_which_other_kernels_stand_by(problem, profile, precision, standby):
+    assert set(make_plan(H100, problem, profile, precision).standby) == standby

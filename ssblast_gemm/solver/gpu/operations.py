@@ -18,6 +18,7 @@ import torch
 from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.gemm.catalog import core_sources
 from ssblast_gemm.gemm.descriptors import GemmDesc
+from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.first_use import checked_target
 from ssblast_gemm.gemm.formats import ceil_div, round_up
 from ssblast_gemm.gemm.operands import Output
@@ -92,6 +93,7 @@ class GpuOperations:
         method: Method,
         profile: Profile,
         kernels: dict[str, None],
+        standby: tuple[str, ...] = (),
     ) -> None:
         self.work, self._device, self._method, self._kernels = work, device, method, kernels
         self._info, self._stream = describe_gpu(device), current_stream(device)
@@ -115,8 +117,7 @@ class GpuOperations:
         problem = self._size, self._is_complex, precision, method, scales
         self._launches = _kept_launches(device, target, addresses, problem)
         if not self._launches:
-            gemms = core_sources(target, self._storage.dtype, name == "fp8")
-            load_kernels([*gemms, *self._own_sources()], device)
+            self._load_kernels(standby)
         if method is Method.PIVOTED and self._in_cluster:
             tallest = sources.panel(self._is_complex, self._team(self._size)[1], True)
             self._in_cluster = _fits_cluster(device, tallest)
@@ -140,9 +141,20 @@ class GpuOperations:
             PackedRing(at[i], self._storage, heights[i], depth, scales[i]) for i in range(2)
         )
 
+    def _load_kernels(self, standby: tuple[str, ...]) -> None:
+        """All at once, so that those not yet compiled are built side by side."""
+        if FAMILIES[self._target.family].needs_first_use_check:
+            standby = ()  # each precision's check takes seconds
+        wanted = self._own_sources()
+        for precision in (self._precision, *standby):
+            name, target = _storage_for(self._device, precision, self._is_complex)
+            wanted += core_sources(target, sources.STORAGE[name].dtype, name == "fp8")
+            wanted.append(sources.border(self._is_complex, name, self._lines))
+        load_kernels(wanted, self._device)
+
     def _own_sources(self) -> list[KernelSource]:
         c = self._is_complex
-        found = [self._border, sources.invert(c), sources.substitute(c, 2, False)]
+        found = [sources.invert(c), sources.substitute(c, 2, False)]
         if self._method is not Method.PIVOTED:
             return [*found, sources.diagonal(c)]
         # A large solve builds them all, so that the next size does not wait for the compiler.
