@@ -56,7 +56,7 @@ class WindowedGemm:
         """
         if not self._is_aligned(rows, columns, inner):
             raise ValueError(f"the window {rows, columns, inner} of {self._desc} is not aligned")
-        whole, target, limits = self._desc, self._target, Limits(True, False, sm_limit)
+        whole, target, limits = self._desc, self._target, Limits(core=True, sm_limit=sm_limit)
         desc = GemmDesc(whole.dtype, len(rows), len(columns), len(inner), *whole[4:])
         plan = plan_launch(select_for_class(desc, target, limits), desc, target, limits)
         loaded = self._loaded.get(plan.kernel)

@@ -143,7 +143,7 @@ class MainLoop {
 #pragma unroll
     for (int byte = 0; byte < kRowBytes; byte += kMmaBytes) {
       const int k = byte * 8 / G::kBits, scale = k / G::kValuesPerScale;
-      // Past K the values are zero, but the scales may be anything, NaN included.
+      // Past K the scales may be anything, NaN included, and past a window's K the values too.
       if (k >= remaining) break;
       mma<kCtas, G::kKind>(
           sums, a + byte / 16, b + byte / 16, with_scale_id(kInstruction, scale % 4),
