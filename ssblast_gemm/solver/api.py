@@ -14,11 +14,11 @@ import torch
 from ssblast_gemm.runtime.arrays import array_kind, as_kind, on_stream_of
 from ssblast_gemm.solver import validate
 from ssblast_gemm.solver.autograd import DifferentiableSolve, is_differentiated
-from ssblast_gemm.solver.costs import Problem
 from ssblast_gemm.solver.dispatch import Dispatcher
-from ssblast_gemm.solver.passes import parts
-from ssblast_gemm.solver.placement import choose_device, describe, place
+from ssblast_gemm.solver.planning.costs import Problem
+from ssblast_gemm.solver.planning.placement import choose_device, describe, place
 from ssblast_gemm.solver.report import SolveReport, Stopwatch
+from ssblast_gemm.solver.scaling.passes import parts
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

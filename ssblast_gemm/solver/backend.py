@@ -7,19 +7,25 @@ import math
 import torch
 
 from ssblast_gemm.detect import DeviceInfo
-from ssblast_gemm.solver import lu
-from ssblast_gemm.solver.costs import ROUNDOFF
-from ssblast_gemm.solver.equilibrate import Equilibrated
-from ssblast_gemm.solver.factors import Factors, LibraryCholesky, LibraryLu, LibraryQr, Transposed
+from ssblast_gemm.solver.factorization import lu
+from ssblast_gemm.solver.factorization.factors import (
+    Factors,
+    LibraryCholesky,
+    LibraryLu,
+    LibraryQr,
+    Transposed,
+)
+from ssblast_gemm.solver.factorization.twin import TwinOperations
 from ssblast_gemm.solver.gpu.operations import GpuOperations
 from ssblast_gemm.solver.gpu.passes import GpuPasses
 from ssblast_gemm.solver.gpu.vectors import GpuVectors
-from ssblast_gemm.solver.host_vectors import HostVectors
-from ssblast_gemm.solver.passes import Passes
-from ssblast_gemm.solver.placement import memory_for
-from ssblast_gemm.solver.plan import Method
-from ssblast_gemm.solver.twin import TwinOperations
-from ssblast_gemm.solver.vectors import Vectors
+from ssblast_gemm.solver.planning.costs import ROUNDOFF
+from ssblast_gemm.solver.planning.placement import memory_for
+from ssblast_gemm.solver.planning.plan import Method
+from ssblast_gemm.solver.refinement.host_vectors import HostVectors
+from ssblast_gemm.solver.refinement.vectors import Vectors
+from ssblast_gemm.solver.scaling.equilibrate import Equilibrated
+from ssblast_gemm.solver.scaling.passes import Passes
 
 #: An upper bound on the packed operands and the scratch of a blocked factorization, for each row.
 _SCRATCH_ROW_BYTES = 20_000

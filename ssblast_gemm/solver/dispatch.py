@@ -13,13 +13,13 @@ from scipy.linalg import LinAlgWarning
 
 from ssblast_gemm.detect import DeviceInfo
 from ssblast_gemm.solver.backend import Backend
-from ssblast_gemm.solver.condition import ConditionEstimate, probe
-from ssblast_gemm.solver.costs import Problem, first_run
-from ssblast_gemm.solver.equilibrate import equilibrate, equilibrate_positive
-from ssblast_gemm.solver.factors import Breakdown, Factors
-from ssblast_gemm.solver.placement import memory_for
-from ssblast_gemm.solver.plan import BLOCKED, make_plan, may_narrow
-from ssblast_gemm.solver.refine import BASIS_BYTES, Refined, Request, refine
+from ssblast_gemm.solver.factorization.factors import Breakdown, Factors
+from ssblast_gemm.solver.planning.costs import Problem, first_run
+from ssblast_gemm.solver.planning.placement import memory_for
+from ssblast_gemm.solver.planning.plan import BLOCKED, make_plan, may_narrow
+from ssblast_gemm.solver.refinement.condition import ConditionEstimate, probe
+from ssblast_gemm.solver.refinement.refine import BASIS_BYTES, Refined, Request, refine
+from ssblast_gemm.solver.refinement.system import System
 from ssblast_gemm.solver.report import (
     Attempt,
     ConvergenceError,
@@ -28,7 +28,7 @@ from ssblast_gemm.solver.report import (
     warn,
     warn_once,
 )
-from ssblast_gemm.solver.system import System
+from ssblast_gemm.solver.scaling.equilibrate import equilibrate, equilibrate_positive
 
 
 class Dispatcher:

@@ -7,7 +7,7 @@ from benchmarks.families import make
 from ssblast_gemm import solve
 from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.solver import api
-from ssblast_gemm.solver.plan import Method
+from ssblast_gemm.solver.planning.plan import Method
 from tests.blackwell.modelled import HOSTS, modelled_blackwell
 from tests.solver.factoring import factor_error, factored
 

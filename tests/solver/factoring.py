@@ -4,11 +4,11 @@ import math
 
 import torch
 
-from ssblast_gemm.solver import lu
-from ssblast_gemm.solver.equilibrate import equilibrate
+from ssblast_gemm.solver.factorization import lu
+from ssblast_gemm.solver.factorization.twin import TwinOperations
 from ssblast_gemm.solver.gpu.operations import GpuOperations
-from ssblast_gemm.solver.passes import Passes
-from ssblast_gemm.solver.twin import TwinOperations
+from ssblast_gemm.solver.scaling.equilibrate import equilibrate
+from ssblast_gemm.solver.scaling.passes import Passes
 
 
 def padded(a):

@@ -6,11 +6,11 @@ import torch
 from benchmarks.families import make
 from ssblast_gemm.gemm.windows import WindowedGemm
 from ssblast_gemm.runtime import launch
-from ssblast_gemm.solver import factors as factors_module
-from ssblast_gemm.solver import lu
-from ssblast_gemm.solver.factors import Breakdown, LibraryCholesky, LibraryLu
+from ssblast_gemm.solver.factorization import factors as factors_module
+from ssblast_gemm.solver.factorization import lu
+from ssblast_gemm.solver.factorization.factors import Breakdown, LibraryCholesky, LibraryLu
 from ssblast_gemm.solver.gpu import operations as gpu_operations
-from ssblast_gemm.solver.plan import BLOCKED, Method, Profile
+from ssblast_gemm.solver.planning.plan import BLOCKED, Method, Profile
 from tests.emulator import emulated_gpu
 from tests.solver.factoring import factor_error, factored, triangles
 

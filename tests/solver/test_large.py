@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks.families import make
-from ssblast_gemm.solver.plan import Method
+from ssblast_gemm.solver.planning.plan import Method
 from tests.solver.factoring import factor_error, factored, triangles
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]

@@ -7,14 +7,14 @@ import torch
 from benchmarks.families import make
 from ssblast_gemm.detect import nvrtc_version
 from ssblast_gemm.runtime import compile_all
-from ssblast_gemm.solver.equilibrate import equilibrate
-from ssblast_gemm.solver.extended import extended_residual
 from ssblast_gemm.solver.gpu import sources
 from ssblast_gemm.solver.gpu.passes import GpuPasses
 from ssblast_gemm.solver.gpu.vectors import GpuVectors
-from ssblast_gemm.solver.passes import Passes, Scaled
-from ssblast_gemm.solver.system import System
-from ssblast_gemm.solver.vectors import Vectors
+from ssblast_gemm.solver.refinement.extended import extended_residual
+from ssblast_gemm.solver.refinement.system import System
+from ssblast_gemm.solver.refinement.vectors import Vectors
+from ssblast_gemm.solver.scaling.equilibrate import equilibrate
+from ssblast_gemm.solver.scaling.passes import Passes, Scaled
 
 pytestmark = pytest.mark.timeout(600)
 

@@ -4,8 +4,8 @@ import pytest
 
 from ssblast_gemm.detect import DeviceInfo
 from ssblast_gemm.detect.probe import kernel_problem
-from ssblast_gemm.solver.costs import Problem
-from ssblast_gemm.solver.plan import Method, Profile, gpu_is_faster, make_plan, may_narrow
+from ssblast_gemm.solver.planning.costs import Problem
+from ssblast_gemm.solver.planning.plan import Method, Profile, gpu_is_faster, make_plan, may_narrow
 
 
 def gpu(name, capability, sm_count, nvrtc=(13, 0)):

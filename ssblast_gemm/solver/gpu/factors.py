@@ -6,9 +6,9 @@ import torch
 
 from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.gemm.formats import ceil_div
+from ssblast_gemm.solver.factorization.lu import PANEL_FLOATS, Inspection, panel_columns
 from ssblast_gemm.solver.gpu import sources
-from ssblast_gemm.solver.lu import PANEL_FLOATS, Inspection, panel_columns
-from ssblast_gemm.solver.passes import parts
+from ssblast_gemm.solver.scaling.passes import parts
 
 
 def line_tile_bytes(is_complex: bool, lines: int) -> int:

@@ -26,14 +26,19 @@ from ssblast_gemm.gemm.prepared import PreparedGemm
 from ssblast_gemm.gemm.targets import Target
 from ssblast_gemm.gemm.windows import WindowedGemm
 from ssblast_gemm.runtime import KernelSource, Launch, current_stream, load_kernel, load_kernels
-from ssblast_gemm.solver import costs
-from ssblast_gemm.solver.factors import Breakdown
+from ssblast_gemm.solver.factorization.factors import Breakdown
+from ssblast_gemm.solver.factorization.lu import (
+    MULTIPLIER_LIMIT,
+    PANEL_FLOATS,
+    Inspection,
+    panel_columns,
+)
+from ssblast_gemm.solver.factorization.rounding import outer_scales
 from ssblast_gemm.solver.gpu import sources
 from ssblast_gemm.solver.gpu.factors import GpuFactors, line_tile_bytes
 from ssblast_gemm.solver.gpu.packed import PackedRing, Words, ring_bytes
-from ssblast_gemm.solver.lu import MULTIPLIER_LIMIT, PANEL_FLOATS, Inspection, panel_columns
-from ssblast_gemm.solver.plan import Method, Profile
-from ssblast_gemm.solver.rounding import outer_scales
+from ssblast_gemm.solver.planning import costs
+from ssblast_gemm.solver.planning.plan import Method, Profile
 
 # As in the kernels.
 _LARGEST_TEAM, _PANEL_BYTES, _MAILBOX_WORDS = 16, 48 << 10, 4 + 2 * 256 * 4

@@ -11,7 +11,7 @@ from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.gemm.formats import ceil_div
 from ssblast_gemm.runtime import load_kernels
 from ssblast_gemm.solver.gpu import sources
-from ssblast_gemm.solver.passes import Passes, Scaled, Survey, parts
+from ssblast_gemm.solver.scaling.passes import Passes, Scaled, Survey, parts
 
 _WARPS = sources.THREADS // 32
 # As in the kernels.

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from ssblast_gemm.solver.gpu import sources
-from ssblast_gemm.solver.krylov import KrylovSpace, Progress
-from ssblast_gemm.solver.vectors import Exponents, Sizes, Vectors
+from ssblast_gemm.solver.refinement.krylov import KrylovSpace, Progress
+from ssblast_gemm.solver.refinement.vectors import Exponents, Sizes, Vectors
 
 # As in krylov.cuh.
 _LONGEST_BASIS = 64

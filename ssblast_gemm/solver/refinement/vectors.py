@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ssblast_gemm.solver.krylov import KrylovSpace
-from ssblast_gemm.solver.passes import parts
-from ssblast_gemm.solver.powers import largest_exponents, times_power_of_two
+from ssblast_gemm.solver.refinement.krylov import KrylovSpace
+from ssblast_gemm.solver.scaling.passes import parts
+from ssblast_gemm.solver.scaling.powers import largest_exponents, times_power_of_two
 
 
 class Exponents(NamedTuple):

@@ -11,8 +11,8 @@ from typing import Protocol
 
 import torch
 
-from ssblast_gemm.solver.factors import Breakdown
-from ssblast_gemm.solver.plan import Method
+from ssblast_gemm.solver.factorization.factors import Breakdown
+from ssblast_gemm.solver.planning.plan import Method
 
 #: The floats in one row of a panel.
 PANEL_FLOATS = 128

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from ssblast_gemm.solver.powers import NO_EXPONENT
-from ssblast_gemm.solver.vectors import Exponents, Sizes, Vectors
+from ssblast_gemm.solver.refinement.vectors import Exponents, Sizes, Vectors
+from ssblast_gemm.solver.scaling.powers import NO_EXPONENT
 
 #: With more entries than this, torch's threads and vector instructions make up for its calls.
 _MOST_ENTRIES = 8192

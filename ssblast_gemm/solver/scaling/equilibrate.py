@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from numpy.linalg import LinAlgError
 
-from ssblast_gemm.solver.passes import Passes, Scaled, Survey, row_chunks
-from ssblast_gemm.solver.placement import memory_for
-from ssblast_gemm.solver.plan import Profile
-from ssblast_gemm.solver.powers import (
+from ssblast_gemm.solver.planning.placement import memory_for
+from ssblast_gemm.solver.planning.plan import Profile
+from ssblast_gemm.solver.scaling.passes import Passes, Scaled, Survey, row_chunks
+from ssblast_gemm.solver.scaling.powers import (
     MODERATE,
     NO_EXPONENT,
     largest_exponents,

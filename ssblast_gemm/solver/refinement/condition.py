@@ -6,8 +6,8 @@ import functools
 
 import torch
 
-from ssblast_gemm.solver.factors import Factors
-from ssblast_gemm.solver.system import System
+from ssblast_gemm.solver.factorization.factors import Factors
+from ssblast_gemm.solver.refinement.system import System
 
 #: At or below this, no digit of x can be trusted.
 SINGULAR_RCOND = 2.0**-52

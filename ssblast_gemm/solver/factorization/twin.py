@@ -8,11 +8,11 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from ssblast_gemm.solver.factors import Factors
-from ssblast_gemm.solver.lu import MULTIPLIER_LIMIT, PANEL_FLOATS, panel_columns
-from ssblast_gemm.solver.passes import parts
-from ssblast_gemm.solver.plan import Method, Profile
-from ssblast_gemm.solver.rounding import outer_scales, rounded_terms
+from ssblast_gemm.solver.factorization.factors import Factors
+from ssblast_gemm.solver.factorization.lu import MULTIPLIER_LIMIT, PANEL_FLOATS, panel_columns
+from ssblast_gemm.solver.factorization.rounding import outer_scales, rounded_terms
+from ssblast_gemm.solver.planning.plan import Method, Profile
+from ssblast_gemm.solver.scaling.passes import parts
 
 
 def _span(indices: range, times: int = 1) -> slice:

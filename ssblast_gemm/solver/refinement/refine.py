@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ssblast_gemm.solver.factors import Factors
-from ssblast_gemm.solver.krylov import Progress
-from ssblast_gemm.solver.plan import Patience
-from ssblast_gemm.solver.system import Errors, System
+from ssblast_gemm.solver.factorization.factors import Factors
+from ssblast_gemm.solver.planning.plan import Patience
+from ssblast_gemm.solver.refinement.krylov import Progress
+from ssblast_gemm.solver.refinement.system import Errors, System
 
 UNIT_ROUNDOFF = 2.0**-53
 _COMPONENTWISE_GOAL = 4 * UNIT_ROUNDOFF

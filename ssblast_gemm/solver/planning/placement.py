@@ -10,8 +10,8 @@ import torch
 
 from ssblast_gemm.detect import DeviceInfo, describe_cpu, describe_gpu, gpu_count, gpu_problem
 from ssblast_gemm.runtime.arrays import upload
-from ssblast_gemm.solver.costs import Problem
-from ssblast_gemm.solver.plan import gpu_is_faster
+from ssblast_gemm.solver.planning.costs import Problem
+from ssblast_gemm.solver.planning.plan import gpu_is_faster
 from ssblast_gemm.solver.report import warn_once
 from ssblast_gemm.solver.validate import wide_dtype
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ssblast_gemm.solver.equilibrate import Equilibrated
-from ssblast_gemm.solver.extended import extended_residual
-from ssblast_gemm.solver.passes import Passes
-from ssblast_gemm.solver.vectors import Exponents, Vectors
+from ssblast_gemm.solver.refinement.extended import extended_residual
+from ssblast_gemm.solver.refinement.vectors import Exponents, Vectors
+from ssblast_gemm.solver.scaling.equilibrate import Equilibrated
+from ssblast_gemm.solver.scaling.passes import Passes
 
 
 class Errors(NamedTuple):

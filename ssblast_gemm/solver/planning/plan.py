@@ -7,8 +7,8 @@ import functools
 from typing import NamedTuple
 
 from ssblast_gemm.detect import DeviceInfo
-from ssblast_gemm.solver import costs
-from ssblast_gemm.solver.costs import Problem
+from ssblast_gemm.solver.planning import costs
+from ssblast_gemm.solver.planning.costs import Problem
 
 #: The precisions of the library's own blocked factorization.
 BLOCKED = ("nvfp4", "mxfp8", "fp8", "fp16", "fp16x2")

@@ -8,7 +8,7 @@ import torch
 
 from ssblast_gemm.gemm import dequantize, quantize
 from ssblast_gemm.gemm.encoding import decode, encode
-from ssblast_gemm.solver.plan import Profile
+from ssblast_gemm.solver.planning.plan import Profile
 
 
 def outer_scales(precision: str, profile: Profile, is_cholesky: bool) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ssblast_gemm.solver.powers import MODERATE, powers_of_two
+from ssblast_gemm.solver.scaling.powers import MODERATE, powers_of_two
 
 #: A row is short if about this many of its entries matter.
 _FEW_TERMS = 32

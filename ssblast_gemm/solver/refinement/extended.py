@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import torch
 
-from ssblast_gemm.solver.passes import Scaled, parts, row_chunks
+from ssblast_gemm.solver.scaling.passes import Scaled, parts, row_chunks
 
 
 def _leading(rows: torch.Tensor, bits: int) -> torch.Tensor:

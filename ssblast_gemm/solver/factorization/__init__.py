@@ -1,0 +1,1 @@
+"""Factors the scaled matrix: the blocked algorithm, its twin, and the libraries' factors."""

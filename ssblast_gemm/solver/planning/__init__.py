@@ -1,0 +1,1 @@
+"""Chooses the device and the precisions of a solve."""

@@ -1,0 +1,1 @@
+"""Measures A, and scales its rows and columns by powers of two."""
