@@ -11,10 +11,10 @@ from functools import partial
 import torch
 
 import ssblast_gemm as sg
-from ssblast_gemm.gemm import conversion
-from ssblast_gemm.gemm.conversion import DecodeJob, Rows
-from ssblast_gemm.gemm.formats import TYPE_NAMES
-from ssblast_gemm.gemm.samples import random_problem
+from ssblast_gemm.gemm.conversion import launches as conversion
+from ssblast_gemm.gemm.conversion.launches import DecodeJob, Rows
+from ssblast_gemm.gemm.diagnostics.samples import random_problem
+from ssblast_gemm.gemm.formats.table import TYPE_NAMES
 from ssblast_gemm.runtime import current_stream
 
 

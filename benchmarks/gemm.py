@@ -13,9 +13,9 @@ from unittest import mock
 import torch
 
 from ssblast_gemm.gemm import gemm
-from ssblast_gemm.gemm.comparison import TURNS, compare_with_cublas
-from ssblast_gemm.gemm.samples import random_problem
-from ssblast_gemm.gemm.targets import FAMILY_SETTING
+from ssblast_gemm.gemm.diagnostics.comparison import TURNS, compare_with_cublas
+from ssblast_gemm.gemm.diagnostics.samples import random_problem
+from ssblast_gemm.gemm.selection.targets import FAMILY_SETTING
 
 FORMATS = ("bf16", "f16", "tf32", "e4m3", "s8")
 BLOCK_SCALED_FORMATS = ("nvfp4", "mxfp8", "mxfp4")

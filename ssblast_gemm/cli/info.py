@@ -9,7 +9,7 @@ import torch
 
 from ssblast_gemm import __version__, detect
 from ssblast_gemm.cli.console import Commands, add_command
-from ssblast_gemm.gemm import configs
+from ssblast_gemm.gemm.tuning import configs
 from ssblast_gemm.runtime import cache_folder
 
 

@@ -20,13 +20,14 @@ from ssblast_gemm.cli.console import (
     progress,
     say,
 )
-from ssblast_gemm.gemm import DTYPES, configs, emit_kernel, gemm, prebuild, run_kernel
-from ssblast_gemm.gemm.comparison import compare_with_cublas
-from ssblast_gemm.gemm.emit import DEFAULT_ARCH, emitted_paths, source_path_of
-from ssblast_gemm.gemm.run import read_tag
-from ssblast_gemm.gemm.samples import Sample, random_problem
-from ssblast_gemm.gemm.selftest import selftest, selftest_cases
-from ssblast_gemm.gemm.tuning import tune_format
+from ssblast_gemm.gemm import DTYPES, emit_kernel, gemm, prebuild, run_kernel
+from ssblast_gemm.gemm.diagnostics.comparison import compare_with_cublas
+from ssblast_gemm.gemm.diagnostics.samples import Sample, random_problem
+from ssblast_gemm.gemm.diagnostics.selftest import selftest, selftest_cases
+from ssblast_gemm.gemm.emit.run import read_tag
+from ssblast_gemm.gemm.emit.writer import DEFAULT_ARCH, emitted_paths, source_path_of
+from ssblast_gemm.gemm.tuning import configs
+from ssblast_gemm.gemm.tuning.tuner import tune_format
 from ssblast_gemm.runtime import cache_folder
 
 Shape = tuple[int, int, int]

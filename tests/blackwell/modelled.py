@@ -10,18 +10,19 @@ import pytest
 import torch
 
 from ssblast_gemm.detect import describe_gpu
-from ssblast_gemm.gemm import dispatch, first_use, prepared
-from ssblast_gemm.gemm.descriptors import GemmDesc, LaunchSpec
-from ssblast_gemm.gemm.exact_check import ExactProblem
+from ssblast_gemm.gemm.backend import first_use, prepared
+from ssblast_gemm.gemm.backend.exact_check import ExactProblem
+from ssblast_gemm.gemm.descriptors.operands import NARROW_TYPES
+from ssblast_gemm.gemm.descriptors.params import MAP_BYTES
+from ssblast_gemm.gemm.descriptors.records import GemmDesc, LaunchSpec
+from ssblast_gemm.gemm.descriptors.tensor_map import encode_tensor_maps
+from ssblast_gemm.gemm.diagnostics.samples import random_problem
 from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.families.tcgen05 import PADDED_DATA_TYPES
-from ssblast_gemm.gemm.operands import NARROW_TYPES
-from ssblast_gemm.gemm.params import MAP_BYTES
-from ssblast_gemm.gemm.samples import random_problem
-from ssblast_gemm.gemm.selection import Limits
-from ssblast_gemm.gemm.targets import device_target
-from ssblast_gemm.gemm.tensor_map import encode_tensor_maps
-from ssblast_gemm.gemm.validation import check_product
+from ssblast_gemm.gemm.frontend import steps as dispatch
+from ssblast_gemm.gemm.frontend.validation import check_product
+from ssblast_gemm.gemm.selection.cost_model import Limits
+from ssblast_gemm.gemm.selection.targets import device_target
 from ssblast_gemm.runtime import launch, source
 from tests.emulator import emulated_gpu, forget_devices
 

@@ -3,8 +3,8 @@
 import sys
 from unittest import mock
 
-from ssblast_gemm.gemm import exact_check
-from ssblast_gemm.gemm.first_use import Types
+from ssblast_gemm.gemm.backend import exact_check
+from ssblast_gemm.gemm.backend.first_use import Types
 from tests.blackwell.faults import FAULTS
 from tests.blackwell.modelled import modelled_blackwell
 

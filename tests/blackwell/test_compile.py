@@ -15,11 +15,11 @@ import pytest
 
 from ssblast_gemm.detect import nvrtc_architectures
 from ssblast_gemm.gemm import DTYPES, emit_kernel
-from ssblast_gemm.gemm.catalog import sources_for
-from ssblast_gemm.gemm.formats import TYPE_NAMES
-from ssblast_gemm.gemm.operands import FP8_TYPES, values_per_microscale
-from ssblast_gemm.gemm.run import find_nvcc
-from ssblast_gemm.gemm.targets import arch_target
+from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES, values_per_microscale
+from ssblast_gemm.gemm.emit.run import find_nvcc
+from ssblast_gemm.gemm.formats.table import TYPE_NAMES
+from ssblast_gemm.gemm.selection.catalog import sources_for
+from ssblast_gemm.gemm.selection.targets import arch_target
 from ssblast_gemm.runtime import build_cubin
 from ssblast_gemm.runtime.source import PACKAGE_ROOT
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ssblast_gemm.gemm import DTYPES, to_blocked
-from ssblast_gemm.gemm.run import find_nvcc
+from ssblast_gemm.gemm.emit.run import find_nvcc
 from ssblast_gemm.runtime.source import PACKAGE_ROOT
 from tests.blackwell.modelled import MODEL
 

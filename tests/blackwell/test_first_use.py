@@ -7,11 +7,11 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from ssblast_gemm.gemm import first_use
-from ssblast_gemm.gemm.first_use import checked_target
-from ssblast_gemm.gemm.launch import launch_gemm
-from ssblast_gemm.gemm.operands import Operand, Output
-from ssblast_gemm.gemm.targets import device_target
+from ssblast_gemm.gemm.backend import first_use
+from ssblast_gemm.gemm.backend.first_use import checked_target
+from ssblast_gemm.gemm.descriptors.operands import Operand, Output
+from ssblast_gemm.gemm.frontend.launch import launch_gemm
+from ssblast_gemm.gemm.selection.targets import device_target
 from ssblast_gemm.runtime import CompileError
 from tests.blackwell.modelled import HOSTS, modelled_blackwell, random_product
 from tests.emulator import emulated_gpu

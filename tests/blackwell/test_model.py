@@ -2,8 +2,8 @@
 
 import pytest
 
-from ssblast_gemm.gemm.catalog import sum_type
-from ssblast_gemm.gemm.formats import DTYPES, TYPE_NAMES
+from ssblast_gemm.gemm.formats.table import DTYPES, TYPE_NAMES
+from ssblast_gemm.gemm.selection.catalog import sum_type
 from tests.blackwell.modelled import HOSTS, kernel_of, modelled_blackwell, ragged, wrong_elements
 from tests.gemm.backend.products import WINDOWED_SHAPE, WINDOWS, Product
 

@@ -3,12 +3,12 @@
 import pytest
 
 from ssblast_gemm.gemm import DTYPES
-from ssblast_gemm.gemm.descriptors import GemmDesc
-from ssblast_gemm.gemm.operands import Operand
-from ssblast_gemm.gemm.selection import ranked, select
-from ssblast_gemm.gemm.targets import arch_target, device_target
-from ssblast_gemm.gemm.trial import Trial
-from ssblast_gemm.gemm.widening import feed_for
+from ssblast_gemm.gemm.descriptors.operands import Operand
+from ssblast_gemm.gemm.descriptors.records import GemmDesc
+from ssblast_gemm.gemm.selection.cost_model import ranked, select
+from ssblast_gemm.gemm.selection.targets import arch_target, device_target
+from ssblast_gemm.gemm.selection.widening import feed_for
+from ssblast_gemm.gemm.tuning.trial import Trial
 from tests.blackwell.modelled import HOSTS, modelled_blackwell, random_product
 
 pytestmark = pytest.mark.timeout(120)

@@ -7,8 +7,8 @@ import pytest
 import ssblast_gemm as sg
 from ssblast_gemm import detect
 from ssblast_gemm.cli import kernels
-from ssblast_gemm.gemm import configs
-from ssblast_gemm.gemm.selftest import Check
+from ssblast_gemm.gemm.diagnostics.selftest import Check
+from ssblast_gemm.gemm.tuning import configs
 
 COMMANDS = ["demo", "solve", "info", "selftest", "prebuild", "tune", "bench", "emit", "run"]
 needs_nvcc = pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")

@@ -16,8 +16,8 @@ import pytest
 import torch
 
 from ssblast_gemm.detect import DeviceInfo, probe
-from ssblast_gemm.gemm import tensor_map
-from ssblast_gemm.gemm.launch import forget_launches
+from ssblast_gemm.gemm.descriptors import tensor_map
+from ssblast_gemm.gemm.frontend.launch import forget_launches
 from ssblast_gemm.runtime import launch
 from tests.emulator.build import build_kernel
 from tests.emulator.kernel import EmulatedKernel, KernelError

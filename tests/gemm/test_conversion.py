@@ -13,14 +13,14 @@ from ssblast_gemm.gemm import (
     recent,
     unpack,
 )
-from ssblast_gemm.gemm.conversion import DecodeJob, Rows
-from ssblast_gemm.gemm.formats import TYPE_NAMES
-from ssblast_gemm.gemm.launch import forget_launches
-from ssblast_gemm.gemm.precompile import sources_to_prebuild
-from ssblast_gemm.gemm.samples import random_problem
-from ssblast_gemm.gemm.targets import arch_target
-from ssblast_gemm.gemm.validation import check_product
-from ssblast_gemm.gemm.widening import feed_for
+from ssblast_gemm.gemm.conversion.launches import DecodeJob, Rows
+from ssblast_gemm.gemm.diagnostics.precompile import sources_to_prebuild
+from ssblast_gemm.gemm.diagnostics.samples import random_problem
+from ssblast_gemm.gemm.formats.table import TYPE_NAMES
+from ssblast_gemm.gemm.frontend.launch import forget_launches
+from ssblast_gemm.gemm.frontend.validation import check_product
+from ssblast_gemm.gemm.selection.targets import arch_target
+from ssblast_gemm.gemm.selection.widening import feed_for
 from ssblast_gemm.runtime import build_cubin
 from tests.emulator import emulated_gpu
 

@@ -5,10 +5,11 @@ import subprocess
 import pytest
 import torch
 
-from ssblast_gemm.gemm import DTYPES, emit_kernel, gemm, run, run_kernel
-from ssblast_gemm.gemm.emit_text import Tag
-from ssblast_gemm.gemm.run import find_nvcc, read_tag
-from ssblast_gemm.gemm.samples import random_problem
+from ssblast_gemm.gemm import DTYPES, emit_kernel, gemm, run_kernel
+from ssblast_gemm.gemm.diagnostics.samples import random_problem
+from ssblast_gemm.gemm.emit import run
+from ssblast_gemm.gemm.emit.run import find_nvcc, read_tag
+from ssblast_gemm.gemm.emit.source_text import Tag
 from ssblast_gemm.runtime import CompileError
 from ssblast_gemm.runtime.source import PACKAGE_ROOT
 

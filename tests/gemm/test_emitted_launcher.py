@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from ssblast_gemm.gemm import DTYPES, emit_kernel
-from ssblast_gemm.gemm.conversion import DecodeParams, decode_source
-from ssblast_gemm.gemm.emit_launcher import plan_emitted
-from ssblast_gemm.gemm.params import Params
-from ssblast_gemm.gemm.run import find_nvcc, read_tag
-from ssblast_gemm.gemm.samples import random_problem
-from ssblast_gemm.gemm.targets import arch_target
-from ssblast_gemm.gemm.widening import feed_for
+from ssblast_gemm.gemm.conversion.launches import DecodeParams, decode_source
+from ssblast_gemm.gemm.descriptors.params import Params
+from ssblast_gemm.gemm.diagnostics.samples import random_problem
+from ssblast_gemm.gemm.emit.launcher import plan_emitted
+from ssblast_gemm.gemm.emit.run import find_nvcc, read_tag
+from ssblast_gemm.gemm.selection.targets import arch_target
+from ssblast_gemm.gemm.selection.widening import feed_for
 from ssblast_gemm.runtime import load_kernel
 from tests.emulator import emulated_gpu
 from tests.emulator.tma import encode_tiled

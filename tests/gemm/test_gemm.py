@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from ssblast_gemm.gemm import DTYPES, gemm, to_blocked
+from ssblast_gemm.gemm.diagnostics.samples import random_problem
 from ssblast_gemm.gemm.families import FAMILIES
-from ssblast_gemm.gemm.samples import random_problem
 
 pytestmark = pytest.mark.timeout(120)
 

@@ -9,7 +9,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from ssblast_gemm.gemm import DTYPES, gemm, quantize, to_blocked
-from ssblast_gemm.gemm.samples import random_problem
+from ssblast_gemm.gemm.diagnostics.samples import random_problem
 
 pytestmark = pytest.mark.timeout(120)
 

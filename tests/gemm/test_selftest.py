@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from ssblast_gemm.gemm import DTYPES, reference
-from ssblast_gemm.gemm.selftest import selftest, selftest_cases
+from ssblast_gemm.gemm import DTYPES
+from ssblast_gemm.gemm.diagnostics.selftest import selftest, selftest_cases
+from ssblast_gemm.gemm.formats import reference
 
 
 @pytest.mark.timeout(300)

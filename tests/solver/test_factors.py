@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.families import make
-from ssblast_gemm.gemm.windows import WindowedGemm
+from ssblast_gemm.gemm.backend.windows import WindowedGemm
 from ssblast_gemm.runtime import launch
 from ssblast_gemm.solver.factorization import factors as factors_module
 from ssblast_gemm.solver.factorization import lu

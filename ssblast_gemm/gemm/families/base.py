@@ -5,10 +5,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from ssblast_gemm.gemm.descriptors import GemmDesc, KernelDesc
-from ssblast_gemm.gemm.instantiate import Constants, element_constants, instantiate
-from ssblast_gemm.gemm.operands import FP8_TYPES, OPERAND_BYTES, OUTPUT_BYTES, Operand, Output
-from ssblast_gemm.gemm.tensor_map import DATA_TYPES, TensorMapDesc
+from ssblast_gemm.gemm.descriptors.instantiate import Constants, element_constants, instantiate
+from ssblast_gemm.gemm.descriptors.operands import (
+    FP8_TYPES,
+    OPERAND_BYTES,
+    OUTPUT_BYTES,
+    Operand,
+    Output,
+)
+from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc
+from ssblast_gemm.gemm.descriptors.tensor_map import DATA_TYPES, TensorMapDesc
 from ssblast_gemm.runtime import KernelSource
 
 

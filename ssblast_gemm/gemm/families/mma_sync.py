@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ssblast_gemm.gemm.descriptors import KernelDesc
+from ssblast_gemm.gemm.descriptors.instantiate import Constants
+from ssblast_gemm.gemm.descriptors.records import KernelDesc
 from ssblast_gemm.gemm.families.base import Family, Rates, is_promoted, planes, products
-from ssblast_gemm.gemm.instantiate import Constants
 
 _MAX_SPLITS = 32
 

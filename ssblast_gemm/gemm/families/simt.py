@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ssblast_gemm.gemm.descriptors import KernelDesc
+from ssblast_gemm.gemm.descriptors.instantiate import Constants
+from ssblast_gemm.gemm.descriptors.operands import OPERAND_BYTES
+from ssblast_gemm.gemm.descriptors.records import KernelDesc
 from ssblast_gemm.gemm.families.base import Family, Rates
-from ssblast_gemm.gemm.instantiate import Constants
-from ssblast_gemm.gemm.operands import OPERAND_BYTES
 
 _TILE_K = 16
 _MAX_SPLITS = 32

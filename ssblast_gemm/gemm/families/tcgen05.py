@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from ssblast_gemm.gemm.descriptors import GemmDesc, KernelDesc
-from ssblast_gemm.gemm.families.base import Family, Rates, output_map, planes, products
-from ssblast_gemm.gemm.formats import SCALE_TILE_COLUMNS, SCALE_TILE_ROWS, ceil_div, round_up
-from ssblast_gemm.gemm.instantiate import Constants
-from ssblast_gemm.gemm.operands import (
+from ssblast_gemm.gemm.descriptors.instantiate import Constants
+from ssblast_gemm.gemm.descriptors.operands import (
     INTEGER_TYPES,
     NARROW_TYPES,
     Operand,
@@ -14,8 +11,11 @@ from ssblast_gemm.gemm.operands import (
     operand_bits,
     values_per_microscale,
 )
-from ssblast_gemm.gemm.params import A_MAP, B_MAP, C_MAP
-from ssblast_gemm.gemm.tensor_map import DATA_TYPES, TensorMapDesc
+from ssblast_gemm.gemm.descriptors.params import A_MAP, B_MAP, C_MAP
+from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc
+from ssblast_gemm.gemm.descriptors.tensor_map import DATA_TYPES, TensorMapDesc
+from ssblast_gemm.gemm.families.base import Family, Rates, output_map, planes, products
+from ssblast_gemm.gemm.formats.table import SCALE_TILE_COLUMNS, SCALE_TILE_ROWS, ceil_div, round_up
 
 #: CUtensorMapDataType's 16U4_ALIGN16B and 16U6_ALIGN16B, by the bits of a value.
 PADDED_DATA_TYPES = {4: 14, 6: 15}

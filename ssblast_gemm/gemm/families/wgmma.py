@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ssblast_gemm.gemm.descriptors import GemmDesc, KernelDesc
+from ssblast_gemm.gemm.descriptors.instantiate import Constants
+from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES, OPERAND_BYTES, Operand, Output
+from ssblast_gemm.gemm.descriptors.params import A_MAP, B_MAP, C_MAP
+from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc
+from ssblast_gemm.gemm.descriptors.tensor_map import DATA_TYPES, TensorMapDesc
 from ssblast_gemm.gemm.families.base import Family, Rates, is_promoted, output_map, planes, products
-from ssblast_gemm.gemm.instantiate import Constants
-from ssblast_gemm.gemm.operands import FP8_TYPES, OPERAND_BYTES, Operand, Output
-from ssblast_gemm.gemm.params import A_MAP, B_MAP, C_MAP
-from ssblast_gemm.gemm.tensor_map import DATA_TYPES, TensorMapDesc
 
 _BOX_ROWS, _BOX_ROW_BYTES = 16, 128
 _MAX_STAGES = 12

@@ -7,7 +7,7 @@ import math
 import torch
 
 from ssblast_gemm.gemm import dequantize, quantize
-from ssblast_gemm.gemm.encoding import decode, encode
+from ssblast_gemm.gemm.formats.encoding import decode, encode
 from ssblast_gemm.solver.planning.plan import Profile
 
 

@@ -16,15 +16,15 @@ from typing import Any
 import torch
 
 from ssblast_gemm.detect import describe_gpu
-from ssblast_gemm.gemm.catalog import core_sources
-from ssblast_gemm.gemm.descriptors import GemmDesc
+from ssblast_gemm.gemm.backend.first_use import checked_target
+from ssblast_gemm.gemm.backend.prepared import PreparedGemm
+from ssblast_gemm.gemm.backend.windows import WindowedGemm
+from ssblast_gemm.gemm.descriptors.operands import Output
+from ssblast_gemm.gemm.descriptors.records import GemmDesc
 from ssblast_gemm.gemm.families import FAMILIES
-from ssblast_gemm.gemm.first_use import checked_target
-from ssblast_gemm.gemm.formats import ceil_div, round_up
-from ssblast_gemm.gemm.operands import Output
-from ssblast_gemm.gemm.prepared import PreparedGemm
-from ssblast_gemm.gemm.targets import Target
-from ssblast_gemm.gemm.windows import WindowedGemm
+from ssblast_gemm.gemm.formats.table import ceil_div, round_up
+from ssblast_gemm.gemm.selection.catalog import core_sources
+from ssblast_gemm.gemm.selection.targets import Target
 from ssblast_gemm.runtime import KernelSource, Launch, current_stream, load_kernel, load_kernels
 from ssblast_gemm.solver.factorization.factors import Breakdown
 from ssblast_gemm.solver.factorization.lu import (

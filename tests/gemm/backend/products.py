@@ -2,14 +2,14 @@
 
 import torch
 
-from ssblast_gemm.gemm.descriptors import GemmDesc
-from ssblast_gemm.gemm.launch import launch_gemm
-from ssblast_gemm.gemm.operands import Operand, Output, Scale
-from ssblast_gemm.gemm.prepared import prepare_gemm
-from ssblast_gemm.gemm.selection import Limits
-from ssblast_gemm.gemm.targets import device_target
-from ssblast_gemm.gemm.trial import TORCH_TYPES, operand_types
-from ssblast_gemm.gemm.windows import WindowedGemm
+from ssblast_gemm.gemm.backend.prepared import prepare_gemm
+from ssblast_gemm.gemm.backend.windows import WindowedGemm
+from ssblast_gemm.gemm.descriptors.operands import Operand, Output, Scale
+from ssblast_gemm.gemm.descriptors.records import GemmDesc
+from ssblast_gemm.gemm.frontend.launch import launch_gemm
+from ssblast_gemm.gemm.selection.cost_model import Limits
+from ssblast_gemm.gemm.selection.targets import device_target
+from ssblast_gemm.gemm.tuning.trial import TORCH_TYPES, operand_types
 from ssblast_gemm.runtime import current_stream
 
 GUARD = 77

@@ -5,17 +5,17 @@ import re
 
 import pytest
 
-from ssblast_gemm.gemm.catalog import (
+from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES, OPERAND_BYTES
+from ssblast_gemm.gemm.descriptors.records import GemmDesc
+from ssblast_gemm.gemm.families.base import is_promoted
+from ssblast_gemm.gemm.selection.catalog import (
     family_for,
     kernel_source,
     kernels_for,
     sum_splits_source,
     sum_type,
 )
-from ssblast_gemm.gemm.descriptors import GemmDesc
-from ssblast_gemm.gemm.families.base import is_promoted
-from ssblast_gemm.gemm.operands import FP8_TYPES, OPERAND_BYTES
-from ssblast_gemm.gemm.targets import arch_target
+from ssblast_gemm.gemm.selection.targets import arch_target
 from ssblast_gemm.runtime import build_cubin
 
 pytestmark = pytest.mark.compile

@@ -2,9 +2,9 @@
 
 import pytest
 
-from ssblast_gemm.gemm.catalog import family_for, kernels_for
-from ssblast_gemm.gemm.descriptors import LaunchSpec
-from ssblast_gemm.gemm.targets import FAMILY_SETTING, device_target
+from ssblast_gemm.gemm.descriptors.records import LaunchSpec
+from ssblast_gemm.gemm.selection.catalog import family_for, kernels_for
+from ssblast_gemm.gemm.selection.targets import FAMILY_SETTING, device_target
 from tests.emulator import emulated_gpu
 from tests.gemm.backend.products import WINDOWED_SHAPE, WINDOWS, Product
 

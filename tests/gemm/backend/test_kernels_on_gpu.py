@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from ssblast_gemm.gemm.catalog import core_sources, family_for, kernels_for
-from ssblast_gemm.gemm.descriptors import LaunchSpec
-from ssblast_gemm.gemm.launch import launch_gemm
-from ssblast_gemm.gemm.operands import OPERAND_BYTES, Operand, Output
-from ssblast_gemm.gemm.targets import device_target
+from ssblast_gemm.gemm.descriptors.operands import OPERAND_BYTES, Operand, Output
+from ssblast_gemm.gemm.descriptors.records import LaunchSpec
+from ssblast_gemm.gemm.frontend.launch import launch_gemm
+from ssblast_gemm.gemm.selection.catalog import core_sources, family_for, kernels_for
+from ssblast_gemm.gemm.selection.targets import device_target
 from ssblast_gemm.runtime import current_stream
 from tests.gemm.backend.products import WINDOWED_SHAPE, WINDOWS, Matrix, Product
 

@@ -5,13 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ssblast_gemm.detect import DeviceInfo
-from ssblast_gemm.gemm.catalog import core_sources
-from ssblast_gemm.gemm.descriptors import GemmDesc, is_tma_output
+from ssblast_gemm.gemm.backend.geometry import plan_gemm, plan_launch
+from ssblast_gemm.gemm.descriptors.operands import OPERAND_BYTES, Operand, Output, Scale
+from ssblast_gemm.gemm.descriptors.records import GemmDesc, is_tma_output
 from ssblast_gemm.gemm.families import FAMILIES
-from ssblast_gemm.gemm.operands import OPERAND_BYTES, Operand, Output, Scale
-from ssblast_gemm.gemm.plan import plan_gemm, plan_launch
-from ssblast_gemm.gemm.selection import Limits, ranked, select, select_for_class
-from ssblast_gemm.gemm.targets import arch_target, target_of
+from ssblast_gemm.gemm.selection.catalog import core_sources
+from ssblast_gemm.gemm.selection.cost_model import Limits, ranked, select, select_for_class
+from ssblast_gemm.gemm.selection.targets import arch_target, target_of
 
 ARCHS = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_120"]
 HOPPER = arch_target("sm_90a")

@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from ssblast_gemm.gemm import configs, gemm, tuning
-from ssblast_gemm.gemm.descriptors import GemmDesc
-from ssblast_gemm.gemm.selection import Limits, ranked, select
-from ssblast_gemm.gemm.targets import arch_target, device_target
-from ssblast_gemm.gemm.trial import Trial
+from ssblast_gemm.gemm import gemm
+from ssblast_gemm.gemm.descriptors.records import GemmDesc
+from ssblast_gemm.gemm.selection.cost_model import Limits, ranked, select
+from ssblast_gemm.gemm.selection.targets import arch_target, device_target
+from ssblast_gemm.gemm.tuning import configs
+from ssblast_gemm.gemm.tuning import tuner as tuning
+from ssblast_gemm.gemm.tuning.trial import Trial
 
 TARGET = arch_target("sm_90a")
 LIMITS = Limits(workspace=True)

@@ -1,0 +1,1 @@
+"""Turns a chosen kernel and raw addresses into launches."""

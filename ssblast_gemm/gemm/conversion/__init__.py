@@ -1,0 +1,1 @@
+"""Converts arrays between formats, layouts and array libraries."""

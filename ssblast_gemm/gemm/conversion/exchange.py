@@ -1,0 +1,72 @@
+"""CuPy and NumPy arguments as tensors, including the NumPy types that ml_dtypes adds."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ssblast_gemm.gemm.formats.table import torch_dtype_of
+from ssblast_gemm.runtime import arrays
+from ssblast_gemm.runtime.arrays import ArrayKind, array_kind
+
+# NumPy has these only through ml_dtypes, and torch exchanges them only as integers.
+_EXTENDED = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu)
+
+
+def as_tensor(array: Any, argument: str) -> Tensor:
+    """A plain dense tensor on the array's memory, or on a copy if torch cannot describe it."""
+    if isinstance(array, Tensor):
+        if array.layout is not torch.strided:
+            raise TypeError(f"{argument} must be dense; call .to_dense()")
+        return array.resolve_neg()
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError(f"{argument} is a masked array; call .filled()")
+    if isinstance(array, np.generic):
+        array = np.asarray(array)
+    if array_kind(array) == "numpy" and not isinstance(array, np.ndarray):
+        raise TypeError(
+            f"{argument} must be a torch, CuPy or NumPy array, not {type(array).__name__}"
+        )
+    dtype = torch_dtype_of(array.dtype, argument)
+    if dtype in _EXTENDED:
+        return arrays.as_tensor(array.view(f"i{array.itemsize}")).view(dtype)
+    return arrays.as_tensor(array)
+
+
+def as_optional_tensor(array: Any, argument: str) -> Tensor | None:
+    return None if array is None else as_tensor(array, argument)
+
+
+def as_kind(tensor: Tensor, kind: ArrayKind) -> Any:
+    """The tensor as that kind of array, if that kind has its dtype; else the tensor itself."""
+    if kind == "torch" or tensor.dtype is torch.float4_e2m1fn_x2:
+        return tensor
+    if tensor.dtype not in _EXTENDED:
+        return arrays.as_kind(tensor, kind)
+    name = str(tensor.dtype).removeprefix("torch.")
+    if kind == "cupy" or "ml_dtypes" not in sys.modules:
+        return tensor
+    bits = tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8)
+    return arrays.as_kind(bits, kind).view(getattr(sys.modules["ml_dtypes"], name))
+
+
+def check_writable(out: Any) -> None:
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        raise ValueError("out is read-only")
+
+
+def write_back(out: Any, tensor: Tensor) -> None:
+    """Updates `out` from `as_tensor(out)`, in case that was a copy."""
+    if isinstance(out, Tensor):
+        if out is not tensor:
+            out.detach().copy_(tensor)
+        return
+    kind = array_kind(out)
+    if tensor.data_ptr() != (out.data.ptr if kind == "cupy" else out.ctypes.data):
+        if tensor.dtype in _EXTENDED:
+            out, tensor = out.view(np.int16), tensor.view(torch.int16)
+        out[...] = arrays.as_kind(tensor, kind)

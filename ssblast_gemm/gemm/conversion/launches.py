@@ -1,0 +1,174 @@
+"""Sources and launches of the kernels that encode, decode and align rows.
+
+The matrices must not be empty.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from ctypes import c_longlong, c_uint64
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ssblast_gemm.gemm.formats.table import BLOCK_SCALED, DTYPES, PACKED_ELEMENTS, Format, ceil_div
+from ssblast_gemm.gemm.selection.targets import Target
+from ssblast_gemm.gemm.selection.widening import wide_type
+from ssblast_gemm.runtime import KernelSource, Launch, current_stream, entry_point, load_kernel
+
+# These mirror the kernels' constants.
+THREADS = 256
+_ENCODE_VALUES = 16
+_DECODE_ROWS, _DECODE_BYTES = 4, 16
+_ALIGN_ROWS, _ALIGN_BYTES = 32, 128
+
+_INPUTS = {"f32": "FromFloat32", "bf16": "FromBfloat16", "f16": "FromFloat16"}
+_OUTPUTS = {
+    "f32": "ToFloat32",
+    "bf16": "ToBfloat16",
+    "f16": "To<small_floats::Float16>",
+    "e4m3": "To<small_floats::E4M3>",
+}
+_CONVERTED = (*(DTYPES[name] for name in PACKED_ELEMENTS), *BLOCK_SCALED.values())
+
+
+class Rows(NamedTuple):
+    """As in kernels/fragment.cuh."""
+
+    address: int = 0
+    pitch: int = 0
+    bytes: int = 0
+
+    @classmethod
+    def of(cls, matrix: Tensor) -> Rows:
+        """The rows of a matrix whose columns are contiguous."""
+        size = matrix.element_size()
+        return cls(matrix.data_ptr(), matrix.stride(0) * size, matrix.shape[1] * size)
+
+    @classmethod
+    def blocked(cls, address: int, scales_per_row: int) -> Rows:
+        """Scales in the 128x4 blocked layout."""
+        return cls(address, -1, scales_per_row)
+
+
+class DecodeJob(NamedTuple):
+    """As in kernels/decode.cuh."""
+
+    codes: Rows = Rows()
+    values: Rows = Rows()
+    scales: Rows = Rows()
+    rows: int = 0
+
+
+class _Rows(ctypes.Structure):
+    _fields_ = (("address", c_uint64), ("pitch", c_longlong), ("bytes", c_longlong))
+
+
+class _DecodeJob(ctypes.Structure):
+    _fields_ = (("codes", _Rows), ("values", _Rows), ("scales", _Rows), ("rows", c_longlong))
+
+
+class DecodeParams(ctypes.Structure):
+    _fields_ = (("first", _DecodeJob), ("second", _DecodeJob))
+
+
+class EncodeParams(ctypes.Structure):
+    _fields_ = (
+        ("values", _Rows),
+        ("codes", _Rows),
+        ("scales", _Rows),
+        ("rows", c_longlong),
+        ("fragments_per_row", c_longlong),
+    )
+
+
+class AlignParams(ctypes.Structure):
+    _fields_ = (
+        ("source", c_uint64),
+        ("row_stride", c_longlong),
+        ("column_stride", c_longlong),
+        ("rows", c_longlong),
+        ("columns", c_longlong),
+        ("destination", _Rows),
+    )
+
+
+def _source(name: str, stem: str, arguments: str, params: type[ctypes.Structure]) -> KernelSource:
+    function = f"conversion::{stem}_rows<{arguments}>"
+    return entry_point(name, f"gemm/kernels/{stem}.cuh", function, params, str(THREADS))
+
+
+def _element_and_scale(entry: Format) -> str:
+    scale = entry.scale_element
+    scale_type = f"small_floats::{scale.upper()}" if scale else "conversion::Unscaled"
+    return f"small_floats::{entry.a_element.upper()}, {scale_type}"
+
+
+@functools.cache
+def encode_source(entry: Format, input_type: str) -> KernelSource:
+    arguments = f"conversion::{_INPUTS[input_type]}, {_element_and_scale(entry)}"
+    return _source(f"encode_{input_type}_to_{entry.name}", "encode", arguments, EncodeParams)
+
+
+@functools.cache
+def decode_source(entry: Format, output_type: str) -> KernelSource:
+    arguments = f"{_element_and_scale(entry)}, conversion::{_OUTPUTS[output_type]}"
+    return _source(f"decode_{entry.name}_to_{output_type}", "decode", arguments, DecodeParams)
+
+
+@functools.cache
+def align_source(element_bytes: int) -> KernelSource:
+    return _source(f"align_{8 * element_bytes}_bit", "align", str(element_bytes), AlignParams)
+
+
+def all_sources(target: Target) -> list[KernelSource]:
+    return [
+        *(encode_source(entry, input_type) for entry in _CONVERTED for input_type in _INPUTS),
+        *(decode_source(entry, "f32") for entry in _CONVERTED),
+        *(decode_source(entry, wide_type(entry, target)) for entry in _CONVERTED),
+        *(align_source(element_bytes) for element_bytes in (1, 2, 4)),
+    ]
+
+
+def encode(
+    device: int, entry: Format, input_type: str, values: Tensor, codes: Rows, scales: Rows
+) -> Launch:
+    rows, k = values.shape
+    fragments = ceil_div(scales.bytes * entry.block or k, _ENCODE_VALUES)
+    params = EncodeParams(Rows.of(values), codes, scales, rows, fragments)
+    return _prepare(
+        encode_source(entry, input_type), device, params, ceil_div(rows * fragments, THREADS)
+    )
+
+
+def decode_blocks(job: DecodeJob) -> int:
+    threads = ceil_div(job.rows, _DECODE_ROWS) * ceil_div(job.values.bytes, _DECODE_BYTES)
+    return ceil_div(threads, THREADS)
+
+
+def decode(
+    device: int, entry: Format, output_type: str, first: DecodeJob, second: DecodeJob
+) -> Launch:
+    blocks = decode_blocks(first) + decode_blocks(second)
+    return _prepare(decode_source(entry, output_type), device, DecodeParams(first, second), blocks)
+
+
+def align(device: int, matrix: Tensor, destination: Rows) -> Launch:
+    rows, columns = matrix.shape
+    params = AlignParams(matrix.data_ptr(), *matrix.stride(), rows, columns, destination)
+    blocks = ceil_div(rows, _ALIGN_ROWS) * ceil_div(destination.bytes, _ALIGN_BYTES)
+    return _prepare(align_source(matrix.element_size()), device, params, blocks)
+
+
+def with_contiguous_columns(device: int, matrix: Tensor) -> Tensor:
+    """The matrix itself, or a copy if its columns are strided."""
+    if matrix.stride(1) == 1 or matrix.numel() == 0:
+        return matrix
+    copy = matrix.new_empty(matrix.shape)
+    align(device, matrix, Rows.of(copy))(current_stream(device))
+    return copy
+
+
+def _prepare(source: KernelSource, device: int, params: ctypes.Structure, blocks: int) -> Launch:
+    return load_kernel(source, device).prepare(params, blocks, THREADS)

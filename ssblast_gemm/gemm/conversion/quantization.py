@@ -1,0 +1,201 @@
+"""The public conversions: quantize, dequantize, pack, unpack and to_blocked."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ssblast_gemm.gemm.conversion import launches as conversion
+from ssblast_gemm.gemm.conversion.exchange import as_kind, as_tensor
+from ssblast_gemm.gemm.conversion.launches import DecodeJob, Rows
+from ssblast_gemm.gemm.formats import encoding
+from ssblast_gemm.gemm.formats.table import (
+    BLOCK_SCALED,
+    DTYPES,
+    PACKED_ELEMENTS,
+    SCALE_TILE_COLUMNS,
+    SCALE_TILE_ROWS,
+    TYPE_NAMES,
+    Format,
+    ceil_div,
+    round_up,
+)
+from ssblast_gemm.gemm.frontend.validation import FLOAT_OUTPUTS, ShapeError
+from ssblast_gemm.runtime import current_stream
+from ssblast_gemm.runtime.arrays import array_kind, on_stream_of
+from ssblast_gemm.runtime.tracing import operator_when_traced
+
+_SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def quantize(x: Any, name: str) -> tuple[Any, Any]:
+    """Round (rows, K) values to "nvfp4", "mxfp8" or "mxfp4".
+
+    A block that holds NaN or Inf, or for nvfp4 a magnitude over 2784, gets a NaN scale.
+
+    Returns:
+        The operand, and its (rows, ceil(K / block)) scales. `gemm` takes `to_blocked(scales)`.
+    """
+    _block_scaled_format(name)
+    with on_stream_of(x):
+        packed, scales = _encode(_real_matrix(x), name)
+        kind = array_kind(x)
+        return as_kind(packed, kind), as_kind(scales, kind)
+
+
+def dequantize(packed: Any, scales: Any, name: str) -> Any:
+    """The float32 values of what `quantize` returned."""
+    entry = _block_scaled_format(name)
+    with on_stream_of(packed):
+        codes = _typed_matrix(packed, "packed", entry.a)
+        k = entry.k_of(codes.shape[1])
+        expected = codes.shape[0], ceil_div(k, entry.block)
+        factors = as_tensor(scales, "scales")
+        if factors.dtype is not entry.sf:
+            raise TypeError(f"for {name}, scales must be {entry.sf}, not {factors.dtype}")
+        if factors.shape != expected:
+            raise ShapeError(
+                f"scales must have shape {expected}, not blocked; they have {tuple(factors.shape)}"
+            )
+        if factors.device != codes.device:
+            raise ValueError(f"packed is on {codes.device} but scales is on {factors.device}")
+        return as_kind(_decode(codes, factors, name, k), array_kind(packed))
+
+
+def pack(x: Any, elem: str) -> Any:
+    """Round (rows, K) values to "e3m2", "e2m3" or "e2m1", and pack each row densely in uint8.
+
+    Rounding is to nearest, ties to even, and saturates. These types have no NaN: it becomes 0.
+    """
+    _packed_format(elem)
+    with on_stream_of(x):
+        return as_kind(_encode(_real_matrix(x), elem)[0], array_kind(x))
+
+
+def unpack(packed: Any, elem: str, k: int) -> Any:
+    """The first `k` values of each row that `pack` wrote, in float32."""
+    entry = _packed_format(elem)
+    with on_stream_of(packed):
+        codes = _matrix(packed, "packed")
+        if not (codes.dtype is torch.float4_e2m1fn_x2 and elem == "e2m1"):
+            codes = _typed_matrix(codes, "packed", torch.uint8)
+        k, most = operator.index(k), entry.k_of(codes.shape[1])
+        if not 0 <= k <= most:
+            raise ValueError(f"k must be from 0 to {most}, which a row of packed holds, not {k}")
+        return as_kind(_decode(codes, None, elem, k), array_kind(packed))
+
+
+def to_blocked(scales: Any) -> Any:
+    """(rows, K / block) scales in the flat 128x4 blocked layout that `gemm` and cuBLAS take.
+
+    Rows are padded to a multiple of 128 and columns to a multiple of 4, with zero bytes.
+    """
+    with on_stream_of(scales):
+        matrix = _matrix(scales, "scales")
+        if matrix.is_complex():
+            raise TypeError(f"scales must be real, not {matrix.dtype}")
+        return as_kind(_block(matrix), array_kind(scales))
+
+
+def _block_scaled_format(name: str) -> Format:
+    if name not in BLOCK_SCALED:
+        raise ValueError(f"name must be one of {', '.join(BLOCK_SCALED)}, not {name!r}")
+    return BLOCK_SCALED[name]
+
+
+def _packed_format(elem: str) -> Format:
+    if elem not in PACKED_ELEMENTS:
+        raise ValueError(f"elem must be one of {', '.join(PACKED_ELEMENTS)}, not {elem!r}")
+    return DTYPES[elem]
+
+
+def _matrix(array: Any, argument: str) -> Tensor:
+    matrix = as_tensor(array, argument)
+    if matrix.ndim != 2:
+        raise ShapeError(f"{argument} must be 2-D, but its shape is {tuple(matrix.shape)}")
+    return matrix.detach()
+
+
+def _typed_matrix(array: Any, argument: str, dtype: torch.dtype) -> Tensor:
+    matrix = _matrix(array, argument)
+    if matrix.dtype is not dtype:
+        raise TypeError(f"{argument} must be {dtype}, not {matrix.dtype}")
+    return matrix
+
+
+def _real_matrix(x: Any) -> Tensor:
+    matrix = _matrix(x, "x")
+    if matrix.is_complex() or matrix.dtype is torch.float4_e2m1fn_x2:
+        raise TypeError(f"x must hold one real value in each element, but is {matrix.dtype}")
+    return matrix if matrix.dtype in FLOAT_OUTPUTS else matrix.float()
+
+
+def _empty_codes(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
+    entry, (rows, k) = DTYPES[name], values.shape
+    scales_per_row = ceil_div(k, entry.block) if entry.block else 0
+    return (
+        values.new_empty((rows, entry.columns(k)), dtype=entry.a),
+        values.new_empty((rows, scales_per_row), dtype=entry.sf or torch.uint8),
+    )
+
+
+def _empty_values(codes: Tensor, scales: Tensor | None, name: str, k: int) -> Tensor:
+    return codes.new_empty((codes.shape[0], k), dtype=torch.float32)
+
+
+def _empty_blocked(scales: Tensor) -> Tensor:
+    rows, columns = scales.shape
+    return scales.new_empty(round_up(rows, SCALE_TILE_ROWS) * round_up(columns, SCALE_TILE_COLUMNS))
+
+
+@operator_when_traced("encode", _empty_codes)
+def _encode(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
+    """The operand and its scales, of which an unscaled format has no columns."""
+    entry = DTYPES[name]
+    codes, scales = _empty_codes(values, name)
+    if values.numel() == 0:
+        return codes, scales
+    if values.is_cuda:
+        device = values.get_device()
+        values = conversion.with_contiguous_columns(device, values)
+        targets = Rows.of(codes), Rows.of(scales)
+        launch = conversion.encode(device, entry, TYPE_NAMES[values.dtype], values, *targets)
+        launch(current_stream(device))
+    elif entry.block:
+        code_bytes, scale_bytes = encoding.quantize_blocks(values.float(), entry)
+        codes.view(torch.uint8).copy_(code_bytes)
+        scales.view(torch.uint8).copy_(scale_bytes)
+    else:
+        codes.copy_(encoding.pack_codes(encoding.encode(values.float(), name), entry.bits))
+    return codes, scales
+
+
+@operator_when_traced("decode", _empty_values)
+def _decode(codes: Tensor, scales: Tensor | None, name: str, k: int) -> Tensor:
+    entry = DTYPES[name]
+    if codes.shape[0] * k == 0:
+        return _empty_values(codes, scales, name, k)
+    codes = codes.view(torch.uint8)
+    scales = None if scales is None else scales.view(torch.uint8)
+    if not codes.is_cuda:
+        if scales is None:
+            return encoding.decode(encoding.unpack_codes(codes, entry.bits, k), name).contiguous()
+        return encoding.dequantize_blocks(codes, scales, entry, torch.float32).contiguous()
+    device, values = codes.get_device(), _empty_values(codes, scales, name, k)
+    codes = conversion.with_contiguous_columns(device, codes)
+    scale_rows = Rows()
+    if scales is not None:
+        scales = conversion.with_contiguous_columns(device, scales)
+        scale_rows = Rows.of(scales)
+    job = DecodeJob(Rows.of(codes), Rows.of(values), scale_rows, codes.shape[0])
+    conversion.decode(device, entry, "f32", job, DecodeJob())(current_stream(device))
+    return values
+
+
+@operator_when_traced("to_blocked", _empty_blocked)
+def _block(scales: Tensor) -> Tensor:
+    bits = scales.view(_SAME_SIZE_INTEGER[scales.itemsize])
+    return encoding.block_scales(bits).view(scales.dtype)

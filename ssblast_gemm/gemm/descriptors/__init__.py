@@ -1,0 +1,1 @@
+"""Describes products, kernels and their arguments as plain records."""

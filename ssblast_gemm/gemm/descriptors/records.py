@@ -1,0 +1,131 @@
+"""The three plain records of kernel selection: a problem, a kernel, and a way to launch it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ssblast_gemm.gemm.descriptors.operands import (
+    ALIGNMENT,
+    FP8_TYPES,
+    INTEGER_TYPES,
+    MAX_SIZE,
+    NARROW_TYPES,
+    OPERAND_BYTES,
+    OUTPUT_BYTES,
+    Operand,
+    Output,
+)
+
+
+class GemmDesc(NamedTuple):
+    """A product, reduced to what decides which kernel serves it and how fast."""
+
+    dtype: str
+    m: int
+    n: int
+    k: int
+    out: str = "f32"
+    #: Whether scales change every 128 of K.
+    block_scaled: bool = False
+    #: Whether TMA can write C: see ``is_tma_output``.
+    tma_output: bool = True
+    #: Whether beta is nonzero.
+    accumulates: bool = False
+
+    @classmethod
+    def of(
+        cls, dtype: str, m: int, n: int, k: int, a: Operand, b: Operand, c: Output, beta: float
+    ) -> GemmDesc:
+        block_scaled = bool(a.scale.block_stride or b.scale.block_stride)
+        return cls(dtype, m, n, k, c.dtype, block_scaled, is_tma_output(c, n, beta), beta != 0)
+
+    def check(self, a: Operand, b: Operand) -> None:
+        """Raises ValueError on what would make a kernel fault or misread its operands."""
+        narrow = NARROW_TYPES.get(self.dtype)
+        if not (narrow or self.dtype in OPERAND_BYTES) or self.out not in OUTPUT_BYTES:
+            raise ValueError(f"no kernel multiplies {self.dtype} into {self.out}")
+        if self.out == "s32" and self.dtype not in INTEGER_TYPES:
+            raise ValueError(f"an s32 output needs integer operands, not {self.dtype}")
+        if self.block_scaled and self.dtype not in FP8_TYPES:
+            raise ValueError(f"only 8-bit floats take scales along K, not {self.dtype}")
+        if min(self.m, self.n, self.k) < 0 or max(self.m, self.n, self.k) > MAX_SIZE:
+            raise ValueError(f"M, N and K must be from 0 to {MAX_SIZE}, not {self[1:4]}")
+        alignment = narrow.alignment if narrow else ALIGNMENT
+        if self.k and (a.address | a.pitch | a.low | b.address | b.pitch | b.low) % alignment:
+            raise ValueError(f"operand addresses and pitches must be multiples of {alignment}")
+        if narrow and (self.k == 0 or self.k % narrow.k_multiple):
+            raise ValueError(
+                f"K must be a positive multiple of {narrow.k_multiple} in {self.dtype}"
+            )
+        for x in (a, b) if narrow and narrow.values_per_microscale else ():
+            if not x.microscales or (x.microscales | x.microscale_pitch) % ALIGNMENT:
+                raise ValueError(f"{self.dtype} needs block scales aligned to {ALIGNMENT} bytes")
+
+    def swapped(self) -> GemmDesc:
+        """The same product as Cᵀ = B Aᵀ, which puts a short M on the instruction's narrow side."""
+        dtype = "e5m2xe4m3" if self.dtype == "e4m3xe5m2" else self.dtype
+        return GemmDesc(
+            dtype, self.n, self.m, self.k, self.out, self.block_scaled, False, self.accumulates
+        )
+
+
+def is_tma_output(c: Output, n: int, beta: float) -> bool:
+    """Whether C's rows are whole 16-byte units that are overwritten or, unrounded, added to."""
+    size = OUTPUT_BYTES[c.dtype]
+    return (
+        c.column_stride == 1
+        and c.row_stride >= n
+        and (c.address | c.row_stride * size | n * size) % ALIGNMENT == 0
+        and (beta == 0 or (beta == 1 and size == 4))
+    )
+
+
+class KernelDesc(NamedTuple):
+    """A tiling of one family's MMA instruction. With the element types, it fixes a binary."""
+
+    family: str
+    tile_m: int
+    tile_n: int
+    #: The K of one stage, in bytes of each plane.
+    row_bytes: int
+    stages: int
+    #: How the warps that multiply divide the tile.
+    warps_m: int
+    warps_n: int = 1
+    #: Each warp's buffers for TMA stores; with none, it stores from registers.
+    boxes: int = 0
+    #: Neighbouring tiles that share their loads. These are arguments of the launch.
+    cluster_m: int = 1
+    cluster_n: int = 1
+    max_splits: int = 1
+    #: The pieces, of 32 or 64 columns, of a finished tile that are stored during the next one.
+    deferred: int = 0
+
+    def serves(self, desc: GemmDesc) -> bool:
+        """Whether this kernel, taken from its family's list for the type, can write that C."""
+        if not self.boxes:
+            return True
+        return desc.tma_output and self.tile_n * OUTPUT_BYTES[desc.out] % 128 == 0
+
+
+class LaunchSpec(NamedTuple):
+    """A kernel with its run-time choices, and what they cost in seconds."""
+
+    kernel: KernelDesc
+    swapped: bool = False
+    splits: int = 1
+    #: The height, in clusters, of the bands in which C is walked.
+    swizzle: int = 8
+    estimated: float = 0.0
+    measured: float | None = None
+
+    def describe(self) -> str:
+        kernel = self.kernel
+        parts = [f"{kernel.family} {kernel.tile_m}×{kernel.tile_n}", f"{kernel.stages} stages"]
+        if kernel.cluster_m * kernel.cluster_n > 1:
+            parts.append(f"cluster {kernel.cluster_m}×{kernel.cluster_n}")
+        if self.splits > 1:
+            parts.append(f"K in {self.splits} parts")
+        if self.swapped:
+            parts.append("swapped")
+        return ", ".join([*parts, f"swizzle {self.swizzle}"])

@@ -1,0 +1,114 @@
+"""Random operands in any format, and the check of a result against float64."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ssblast_gemm.gemm.conversion.quantization import pack, quantize, to_blocked
+from ssblast_gemm.gemm.formats import reference
+from ssblast_gemm.gemm.formats.table import DTYPES, SCALE_STORAGE, Format, ceil_div
+from ssblast_gemm.gemm.frontend.validation import check_product
+
+_CHECKED_ELEMENTS = 2**25  # of the result at one time
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The operands of one product. With `integers`, every kernel must sum them exactly."""
+
+    a: Tensor
+    b: Tensor
+    sfa: Tensor | None
+    sfb: Tensor | None
+    atype: str
+    btype: str
+    integers: bool
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Keyword arguments for `gemm`."""
+        return {name: getattr(self, name) for name in ("a", "b", "sfa", "sfb", "atype", "btype")}
+
+    def error_ratio(self, result: Tensor, previous: Tensor | None = None, **options: Any) -> float:
+        """The worst element's error over its bound: at most 1 passes, and a NaN gives infinity.
+
+        `options` are those that `gemm` was given, and `previous` is what `out` held before.
+        """
+        product = check_product(**self.arguments, out=result, **options)
+        if result.numel() == 0:
+            return 0.0
+        a, b = reference.operand_values(product)
+        worst = 0.0
+        step = max(1, _CHECKED_ELEMENTS // product.n)
+        for start in range(0, product.m, step):
+            rows = slice(start, start + step)
+            added = None if previous is None else product.beta * previous[rows].double()
+            exact = product.alpha * (a[rows] @ b.T) + (0 if added is None else added)
+            if self.integers or result.dtype is torch.int32:
+                ratios = torch.where(result[rows] == _rounded(exact, result.dtype), 0.0, torch.inf)
+            else:
+                bound = reference.error_bound(product, a[rows], b, exact, added)
+                ratios = (result[rows].double() - exact).abs() / bound
+            worst = max(worst, ratios.nan_to_num(torch.inf, torch.inf).max().item())
+        return worst
+
+
+def random_problem(
+    name: str,
+    m: int,
+    n: int,
+    k: int,
+    device: str | torch.device = "cuda",
+    seed: int = 0,
+    *,
+    integers: bool = False,
+) -> Sample:
+    """Normally distributed operands, or small integers under power-of-two block scales."""
+    entry = DTYPES[name]
+    generator = torch.Generator(device).manual_seed(seed)
+    draw = _integer_operand if integers else _normal_operand
+    a, sfa = draw(entry, entry.a, (m, k), generator)
+    b, sfb = draw(entry, entry.b, (n, k), generator)
+    return Sample(a, b, sfa, sfb, entry.a_element, entry.b_element, integers)
+
+
+def _rounded(exact: Tensor, dtype: torch.dtype) -> Tensor:
+    return exact.long().int() if dtype is torch.int32 else exact.to(dtype)
+
+
+def _stored(values: Tensor, entry: Format, dtype: torch.dtype) -> Tensor:
+    return pack(values, entry.a_element).view(dtype) if entry.bits < 8 else values.to(dtype)
+
+
+def _integers(low: int, high: int, shape: tuple[int, int], generator: torch.Generator) -> Tensor:
+    return torch.randint(
+        low, high + 1, shape, generator=generator, device=generator.device, dtype=torch.float32
+    )
+
+
+def _normal_operand(
+    entry: Format, dtype: torch.dtype, shape: tuple[int, int], generator: torch.Generator
+) -> tuple[Tensor, Tensor | None]:
+    if entry.out is torch.int32:
+        limits = torch.iinfo(dtype)
+        return _integers(limits.min, limits.max, shape, generator).to(dtype), None
+    values = torch.randn(shape, generator=generator, device=generator.device, dtype=torch.float32)
+    if not entry.block:
+        return _stored(values, entry, dtype), None
+    packed, scales = quantize(values, entry.name)
+    return packed, to_blocked(scales)
+
+
+def _integer_operand(
+    entry: Format, dtype: torch.dtype, shape: tuple[int, int], generator: torch.Generator
+) -> tuple[Tensor, Tensor | None]:
+    stored = _stored(_integers(0 if entry.name == "u8" else -3, 3, shape, generator), entry, dtype)
+    if entry.scale_element is None:
+        return stored, None
+    rows, k = shape
+    scales = _integers(0, 2, (rows, ceil_div(k, entry.block)), generator).exp2()
+    return stored, to_blocked(scales.to(SCALE_STORAGE[entry.scale_element]))

@@ -1,0 +1,150 @@
+"""The statements of an emitted entry point: what dispatch.py and prepared.py do, in C++."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from ssblast_gemm.gemm.backend.geometry import GemmPlan, plan_gemm
+from ssblast_gemm.gemm.descriptors.operands import Operand, Output
+from ssblast_gemm.gemm.descriptors.params import MAP_FIELDS
+from ssblast_gemm.gemm.descriptors.records import GemmDesc
+from ssblast_gemm.gemm.descriptors.tensor_map import TensorMapDesc
+from ssblast_gemm.gemm.formats.table import TYPE_NAMES, Format, ceil_div
+from ssblast_gemm.gemm.selection.targets import Target
+from ssblast_gemm.gemm.selection.widening import Feed
+from ssblast_gemm.runtime import KernelSource
+
+# Planning works on addresses, so each C++ pointer gets an aligned stand-in.
+_ADDRESSES = {name: i << 48 for i, name in enumerate(("a_rows", "b_rows", "sfa", "sfb", "c"), 1)}
+_POINTERS = {address: name for name, address in _ADDRESSES.items()}
+
+_MAP_TYPES = {
+    0: "UINT8",
+    1: "UINT16",
+    2: "UINT32",
+    3: "INT32",
+    4: "UINT64",
+    6: "FLOAT16",
+    7: "FLOAT32",
+    9: "BFLOAT16",
+    11: "TFLOAT32",
+    13: "16U4_ALIGN8B",
+    14: "16U4_ALIGN16B",
+    15: "16U6_ALIGN16B",
+}
+
+
+def plan_emitted(entry: Format, m: int, n: int, k: int, feed: Feed, target: Target) -> GemmPlan:
+    return plan_gemm(GemmDesc.of(feed.dtype, m, n, k, *_matrices(entry, n, feed), 0), target)
+
+
+def entry_point_body(
+    entry: Format,
+    m: int,
+    n: int,
+    k: int,
+    feed: Feed,
+    plan: GemmPlan,
+    kernels: dict[str, KernelSource],
+) -> str:
+    aligned = ("sfa", "sfb", "c") if entry.block else ("c",)
+    lines = [
+        *(f'launcher::require_aligned({name}, "{name}");' for name in aligned),
+        "const launcher::DeviceScope device(c);",
+        "",
+        f"constexpr long long kM = {m}, kN = {n};",
+        f"constexpr long long kRowBytes = {feed.row_bytes}, kPitch = {_pitch(feed)};",
+        "launcher::Workspace a_workspace(stream), b_workspace(stream);",
+        *(_widening(entry, k, feed, kernels["widen"]) if feed.widened else _aligning(feed)),
+        "",
+        *_multiplying(plan, *plan.orient(*_matrices(entry, n, feed))),
+    ]
+    return "\n".join(f"  {line}".rstrip() for line in lines)
+
+
+def _pitch(feed: Feed) -> int:
+    return feed.pitch if feed.widened or feed.row_bytes % feed.alignment else feed.row_bytes
+
+
+def _matrices(entry: Format, n: int, feed: Feed) -> tuple[Operand, Operand, Output]:
+    native_scales = entry.block and not feed.widened
+    a, b = (
+        Operand(
+            _ADDRESSES[rows], _pitch(feed), microscales=_ADDRESSES[scales] if native_scales else 0
+        )
+        for rows, scales in (("a_rows", "sfa"), ("b_rows", "sfb"))
+    )
+    return a, b, Output(_ADDRESSES["c"], n, 1, TYPE_NAMES[entry.out])
+
+
+def _aligning(feed: Feed) -> Iterator[str]:
+    for name, rows in (("a", "kM"), ("b", "kN")):
+        arguments = f"{name}, {rows}, kRowBytes, kPitch, {feed.alignment}"
+        yield f"const auto* {name}_rows = {name}_workspace.aligned_rows({arguments});"
+
+
+def _widening(entry: Format, k: int, feed: Feed, kernel: KernelSource) -> Iterator[str]:
+    yield "auto* a_rows = a_workspace.allocate(kM * kPitch);"
+    yield "auto* b_rows = b_workspace.allocate(kN * kPitch);"
+    if k == 0:
+        return
+    yield ""
+    yield f"// Decode both operands to {feed.dtype}, which holds their values exactly."
+    yield f"constexpr long long kPackedBytes = {entry.columns(k)};"
+    if entry.block:
+        yield f"constexpr long long kBlocked = -1, kScalesPerRow = {ceil_div(k, entry.block)};"
+    yield "const conversion::DecodeParams jobs = {"
+    for field, name, rows in (("first", "a", "kM"), ("second", "b", "kN")):
+        yield f"    .{field} = {{"
+        yield f"        .codes = {{launcher::bytes({name}), kPackedBytes, kPackedBytes}},"
+        yield f"        .values = {{{name}_rows, kPitch, kRowBytes}},"
+        if entry.block:
+            yield f"        .scales = {{launcher::bytes(sf{name}), kBlocked, kScalesPerRow}},"
+        yield f"        .rows = {rows},"
+        yield "    },"
+    yield "};"
+    yield "const unsigned blocks ="
+    yield "    conversion::decode_blocks(jobs.first) + conversion::decode_blocks(jobs.second);"
+    yield f"launcher::launch({kernel.name}, {{blocks, conversion::kThreads}}, jobs, stream);"
+
+
+def _multiplying(plan: GemmPlan, a: Operand, b: Operand, c: Output) -> Iterator[str]:
+    if plan.swapped:
+        yield "// Computed as C^T = B * A^T, which suits so few rows better."
+    yield "gemm::Params params = {};"
+    yield "params.problem = {"
+    yield f"    .m = {plan.desc.m}, .n = {plan.desc.n}, .k = {plan.desc.k},"
+    for field, operand in (("a", a), ("b", b)):
+        members = f".data = {_POINTERS[operand.address]}, .pitch = kPitch"
+        if operand.microscales:
+            members += f", .microscales = launcher::bytes({_POINTERS[operand.microscales]})"
+        yield f"    .{field} = {{{members}}},"
+    strides = f".row_stride = {c.row_stride}, .column_stride = {c.column_stride}"
+    yield f"    .c = {{.data = c, {strides}}},"
+    yield "    .alpha = 1, .beta = 0, .integer_alpha = 1, .integer_beta = 0,"
+    yield "};"
+    schedule = ", ".join(f".{name} = {value}" for name, value in plan.schedule._asdict().items())
+    yield f"params.schedule = {{{schedule}}};"
+    for index, view in plan.tensor_maps(a, b, c).items():
+        yield from _encoding(MAP_FIELDS[index], view)
+    yield "const launcher::Geometry geometry = {"
+    yield (
+        f"    .blocks = {plan.grid}, .threads = {plan.threads}, .cluster = {plan.cluster}, "
+        f".shared_bytes = {plan.shared_bytes}}};"
+    )
+    yield f"launcher::launch({plan.source.name}, geometry, params, stream);"
+
+
+def _encoding(field: str, view: TensorMapDesc) -> Iterator[str]:
+    def braced(numbers: Iterable[int]) -> str:
+        return "{" + ", ".join(map(str, numbers)) + "}"
+
+    swizzle = f"{view.swizzle_bytes}B" if view.swizzle_bytes else "NONE"
+    yield f"launcher::encode_tensor_map(&params.{field}, {{"
+    yield f"    .data_type = CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[view.data_type]},"
+    yield f"    .address = {_POINTERS[view.address]},"
+    yield (
+        f"    .rank = {len(view.sizes)}, .sizes = {braced(view.sizes)}, "
+        f".strides = {braced(view.strides)}, .box = {braced(view.box)},"
+    )
+    yield f"    .swizzle = CU_TENSOR_MAP_SWIZZLE_{swizzle}}});"

@@ -1,0 +1,1 @@
+"""Defines the number formats, their encodings, and the reference product."""

@@ -1,0 +1,151 @@
+"""Rounding, packing and block scaling in plain torch: the twin of kernels/small_floats.cuh.
+
+These functions trust their arguments. The GPU kernels must give the same bits.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+
+from ssblast_gemm.gemm.formats.table import (
+    SCALE_TILE_COLUMNS,
+    SCALE_TILE_ROWS,
+    SMALL_FLOATS,
+    STORAGE,
+    Format,
+    ceil_div,
+    round_up,
+)
+
+_EXPONENT_MASK = 0x7F800000
+_UE8M0_NAN = 0xFF
+_UE8M0_FLOOR = 127 - 99  # keeps every dequantized value a normal bfloat16
+_E4M3_NAN = 0x7F
+_E4M3_OVERFLOW = 464.0  # halfway from 448 to the next step up
+
+
+def _padded(matrix: torch.Tensor, column_multiple: int, row_multiple: int = 1) -> torch.Tensor:
+    """The matrix with zeros up to these multiples. torch 2.8's `pad` refuses an empty one."""
+    rows, columns = matrix.shape
+    shape = round_up(rows, row_multiple), round_up(columns, column_multiple)
+    if shape == matrix.shape:
+        return matrix
+    padded = matrix.new_zeros(shape)
+    padded[:rows, :columns] = matrix
+    return padded
+
+
+def encode(values: torch.Tensor, element: str) -> torch.Tensor:
+    """One uint8 code for each float32: nearest, ties to even, saturating. NaN becomes zero."""
+    small = SMALL_FLOATS[element]
+    values = values.nan_to_num(0.0)
+    magnitude = values.abs().clamp_(max=small.largest)
+    binade = (magnitude.view(torch.int32) & _EXPONENT_MASK).clamp_(min=(128 - small.bias) << 23)
+    steps = magnitude.div_(binade.view(torch.float32)).mul_(2**small.mantissa_bits).round_()
+    binades_above_subnormal = (binade >> 23).sub_(128 - small.bias).to(torch.uint8)
+    codes = steps.to(torch.uint8) + (binades_above_subnormal << small.mantissa_bits)
+    return codes | (values.signbit().to(torch.uint8) << (small.bits - 1))
+
+
+@functools.cache
+def _value_table(element: str) -> tuple[float, ...]:
+    small = SMALL_FLOATS[element]
+    steps = 2**small.mantissa_bits
+    magnitudes = [
+        math.ldexp(mantissa / steps + (exponent > 0), max(exponent, 1) - small.bias)
+        for exponent in range(2**small.exponent_bits)
+        for mantissa in range(steps)
+    ]
+    return (*magnitudes, *(-magnitude for magnitude in magnitudes))
+
+
+def decode(codes: torch.Tensor, element: str) -> torch.Tensor:
+    """The float32 value of each uint8 code."""
+    if SMALL_FLOATS[element].bits == 8:
+        return codes.view(STORAGE[element]).float()
+    table = torch.tensor(_value_table(element), dtype=torch.float32, device=codes.device)
+    return table[codes.int()]
+
+
+def pack_codes(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """Rows of codes as dense bytes, the first code in the low bits, zeros after the last."""
+    if bits == 8:
+        return codes
+    k = codes.shape[1]
+    padded = _padded(codes, 4)
+    first, second, third, fourth = (padded[:, i::4] for i in range(4))
+    if bits == 4:
+        parts = [first | second << 4, third | fourth << 4]
+    else:
+        parts = [first | second << 6, second >> 2 | third << 4, third >> 4 | fourth << 2]
+    return torch.stack(parts, dim=2).flatten(1)[:, : ceil_div(k * bits, 8)].contiguous()
+
+
+def unpack_codes(packed: torch.Tensor, bits: int, k: int) -> torch.Tensor:
+    """The first `k` codes of each row of bytes."""
+    if bits == 8:
+        return packed[:, :k]
+    if bits == 4:
+        parts = [packed, packed >> 4]
+    else:
+        padded = _padded(packed, 3)
+        low, middle, high = (padded[:, i::3] for i in range(3))
+        parts = [low, low >> 6 | middle << 2, middle >> 4 | high << 4, high >> 2]
+    return torch.stack(parts, dim=2).flatten(1)[:, :k] & (2**bits - 1)
+
+
+def decode_scales(codes: torch.Tensor, entry: Format) -> torch.Tensor:
+    """The float32 value of each uint8 scale code. ue4m3 has no sign, so its top bit is ignored."""
+    if entry.scale_element == "ue4m3":
+        return decode(codes & 0x7F, "e4m3")
+    return codes.view(torch.float8_e8m0fnu).float()
+
+
+def _encode_scales(largest: torch.Tensor, entry: Format) -> torch.Tensor:
+    # By a tensor, because torch on a GPU turns division by a number into a multiplication.
+    ratio = largest / largest.new_full((), SMALL_FLOATS[entry.a_element].largest)
+    if entry.scale_element == "ue4m3":
+        return torch.where(ratio <= _E4M3_OVERFLOW, encode(ratio, "e4m3"), _E4M3_NAN)
+    exponent_rounded_up = (ratio.view(torch.int32) + 0x7FFFFF) >> 23
+    codes = exponent_rounded_up.clamp_(min=_UE8M0_FLOOR).to(torch.uint8)
+    return torch.where(ratio.isfinite(), codes, _UE8M0_NAN)
+
+
+def quantize_blocks(values: torch.Tensor, entry: Format) -> tuple[torch.Tensor, torch.Tensor]:
+    """The packed bytes and the scale bytes of (rows, K) float32 values."""
+    rows, k = values.shape
+    count = ceil_div(k, entry.block)
+    blocks = _padded(values, entry.block).reshape(rows, count, entry.block)
+    scale_codes = _encode_scales(blocks.abs().amax(dim=2), entry)
+    scales = decode_scales(scale_codes, entry).unsqueeze(2)
+    codes = encode(torch.where(scales > 0, blocks / scales, 0.0), entry.a_element)
+    return pack_codes(codes.flatten(1)[:, :k], entry.bits).contiguous(), scale_codes
+
+
+def dequantize_blocks(
+    packed: torch.Tensor, scale_codes: torch.Tensor, entry: Format, dtype: torch.dtype
+) -> torch.Tensor:
+    """The values of packed bytes under (rows, blocks) scale bytes, multiplied out in `dtype`."""
+    k = entry.k_of(packed.shape[1])
+    values = decode(unpack_codes(packed, entry.bits, k), entry.a_element).to(dtype)
+    scales = decode_scales(scale_codes, entry).to(dtype)
+    return values * scales.repeat_interleave(entry.block, dim=1)[:, :k]
+
+
+def block_scales(scales: torch.Tensor) -> torch.Tensor:
+    """(rows, columns) scales in the flat 128x4 blocked layout, padded with zeros."""
+    rows, columns = scales.shape
+    padded = _padded(scales, SCALE_TILE_COLUMNS, SCALE_TILE_ROWS)
+    down, across = ceil_div(rows, SCALE_TILE_ROWS), ceil_div(columns, SCALE_TILE_COLUMNS)
+    # Within a tile, rows r, r + 32, r + 64 and r + 96 lie side by side.
+    return padded.reshape(down, 4, 32, across, 4).permute(0, 3, 2, 1, 4).flatten().contiguous()
+
+
+def unblock_scales(blocked: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+    """The inverse of `block_scales`."""
+    height, width = round_up(rows, SCALE_TILE_ROWS), round_up(columns, SCALE_TILE_COLUMNS)
+    tiles = blocked.flatten()[: height * width].reshape(height // 128, width // 4, 32, 4, 4)
+    return tiles.permute(0, 3, 2, 1, 4).reshape(height, width)[:rows, :columns]

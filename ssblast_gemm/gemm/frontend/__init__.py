@@ -1,0 +1,1 @@
+"""Takes a call of `gemm` from its arguments to its launches."""

@@ -1,0 +1,209 @@
+"""Checks the arguments of a product and says what was expected. Only metadata is read."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES, SCALE_BLOCK
+from ssblast_gemm.gemm.formats.table import DTYPES, Format, ceil_div, dtype_name
+
+FLOAT_OUTPUTS = (torch.float32, torch.bfloat16, torch.float16)
+MAX_EXTENT = 2**31 - 1
+
+
+class ShapeError(TypeError, ValueError):
+    """A wrong shape. NumPy code expects a ValueError for that, and OpenGEMM code a TypeError."""
+
+
+class Product(NamedTuple):
+    """The checked arguments of `alpha * (scale_a * a) @ (scale_b * b).T + beta * out`.
+
+    `scale_a` and `scale_b` hold one value, or are (rows,), (rows, 1) or (rows, blocks of K).
+    """
+
+    entry: Format
+    m: int
+    n: int
+    k: int
+    a: Tensor
+    b: Tensor
+    sfa: Tensor | None
+    sfb: Tensor | None
+    scale_a: Tensor | None
+    scale_b: Tensor | None
+    alpha: float
+    beta: float
+    out_dtype: torch.dtype
+
+
+def check_product(
+    a: Tensor,
+    b: Tensor,
+    sfa: Tensor | None = None,
+    sfb: Tensor | None = None,
+    out: Tensor | None = None,
+    atype: str | None = None,
+    btype: str | None = None,
+    alpha: float = 1,
+    beta: float = 0,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Product:
+    if (sfa is None) != (sfb is None):
+        raise TypeError("a block-scaled format takes both sfa and sfb, and a dense one neither")
+    entry = check_format(a, b, sfa, atype, btype)
+    m, n, k = check_shapes(a, b, entry)
+    device = a.device
+    if b.device != device:
+        raise ValueError(f"a is on {device} but b is on {b.device}")
+    if sfa is not None and sfb is not None:
+        _check_block_scales(sfa, "sfa", entry, m, k, device)
+        _check_block_scales(sfb, "sfb", entry, n, k, device)
+
+    if out is not None:
+        _check_out(out, m, n, out_dtype, device)
+        out_dtype = out.dtype
+    if out_dtype is None:
+        out_dtype = entry.out
+    elif out_dtype is not entry.out and out_dtype not in FLOAT_OUTPUTS:
+        allowed = ", ".join(map(str, dict.fromkeys((entry.out, *FLOAT_OUTPUTS))))
+        raise ValueError(f"the output of {entry.name} must be one of {allowed}, not {out_dtype}")
+
+    integer = out_dtype is torch.int32
+    alpha, beta = check_factor(alpha, "alpha", integer), check_factor(beta, "beta", integer)
+    if beta != 0 and out is None:
+        raise ValueError("beta multiplies out, so pass out= too")
+    if scale_a is not None:
+        scale_a = _checked_scale(scale_a, "scale_a", entry, m, k, device, integer)
+    if scale_b is not None:
+        scale_b = _checked_scale(scale_b, "scale_b", entry, n, k, device, integer)
+    return Product(entry, m, n, k, a, b, sfa, sfb, scale_a, scale_b, alpha, beta, out_dtype)
+
+
+def check_format(
+    a: Tensor, b: Tensor, sfa: Tensor | None, atype: str | None, btype: str | None
+) -> Format:
+    entry = DTYPES[dtype_name(a, b, sfa, atype, btype)]
+    check_dtypes(a, b, entry)
+    if entry.block and sfa is None:
+        raise TypeError(f"{entry.name} is block-scaled: pass its scales as sfa and sfb")
+    return entry
+
+
+def check_dtypes(a: Tensor, b: Tensor, entry: Format) -> None:
+    for argument, found, expected in (("a", a.dtype, entry.a), ("b", b.dtype, entry.b)):
+        if found != expected:
+            raise TypeError(f"for {entry.name}, {argument} must be {expected}, not {found}")
+
+
+def check_shapes(a: Tensor, b: Tensor, entry: Format) -> tuple[int, int, int]:
+    """M, N and K."""
+    a_shape, b_shape = a.shape, b.shape
+    if len(a_shape) != 2 or len(b_shape) != 2 or a_shape[1] != b_shape[1]:
+        transposed = len(a_shape) == len(b_shape) == 2 and a_shape[1] == b_shape[0]
+        raise ShapeError(
+            f"expected a of shape (M, K) and b of shape (N, K), not {tuple(a_shape)} and "
+            f"{tuple(b_shape)}" + ("; for a @ b, pass b.T" if transposed else "")
+        )
+    m, n, k = a_shape[0], b_shape[0], entry.k_of(a_shape[1])
+    if m > MAX_EXTENT or n > MAX_EXTENT or k > MAX_EXTENT:
+        raise ValueError(f"M, N and K must each be under 2**31, not {m}, {n} and {k}")
+    return m, n, k
+
+
+def check_factor(value: Any, argument: str, integer: bool) -> float:
+    """`alpha` or `beta` as a Python number."""
+    if type(value) is not int and type(value) is not float:
+        if not isinstance(value, numbers.Real):
+            raise TypeError(
+                f"{argument} must be a real number, not {type(value).__name__}; "
+                "a factor held in a tensor goes in scale_a"
+            )
+        value = float(value)
+    if not integer:
+        return value
+    if not (-(2**31) <= value < 2**31 and value == int(value)):
+        raise ValueError(
+            f"with an int32 output, {argument} must be a 32-bit integer, not {value}; "
+            "or pass out_dtype=torch.float32"
+        )
+    return int(value)
+
+
+def _check_block_scales(
+    scales: Tensor, argument: str, entry: Format, rows: int, k: int, device: torch.device
+) -> None:
+    if scales.dtype is not entry.sf:
+        raise TypeError(f"for {entry.name}, {argument} must be {entry.sf}, not {scales.dtype}")
+    if scales.device != device:
+        raise ValueError(f"a is on {device} but {argument} is on {scales.device}")
+    expected = entry.blocked_scale_count(rows, k)
+    if scales.numel() < expected:
+        raise ValueError(
+            f"{argument} must hold {expected} scales in the 128x4 blocked layout, not "
+            f"{scales.numel()}; to_blocked() makes that layout"
+        )
+    if expected and scales.shape == (rows, ceil_div(k, entry.block)):
+        warnings.warn(
+            f"{argument} has the shape of scales that are not blocked yet, but is read as blocked: "
+            f"pass to_blocked({argument}), or flatten it if it is blocked already",
+            stacklevel=5,
+        )
+
+
+def _check_out(
+    out: Tensor, m: int, n: int, out_dtype: torch.dtype | None, device: torch.device
+) -> None:
+    if out.shape != (m, n):
+        raise ShapeError(f"out must have shape {(m, n)}, not {tuple(out.shape)}")
+    if out.device != device:
+        raise ValueError(f"a is on {device} but out is on {out.device}")
+    if out_dtype is not None and out_dtype is not out.dtype:
+        raise ValueError(f"out is {out.dtype} but out_dtype is {out_dtype}")
+    if not out.is_contiguous() and _elements_overlap(m, n, *out.stride()):
+        raise ValueError(f"elements of out share memory: its strides are {out.stride()}")
+
+
+def _elements_overlap(m: int, n: int, row_stride: int, column_stride: int) -> bool:
+    if row_stride == 0 or column_stride == 0:
+        return (row_stride == 0 and m > 1) or (column_stride == 0 and n > 1)
+    # The nearest pair with one address is lcm(strides) along a column and along a row.
+    common = math.lcm(row_stride, column_stride)
+    return common // row_stride < m and common // column_stride < n
+
+
+def _checked_scale(
+    scale: Tensor,
+    argument: str,
+    entry: Format,
+    rows: int,
+    k: int,
+    device: torch.device,
+    integer: bool,
+) -> Tensor:
+    if integer:
+        raise ValueError(f"{argument} needs a floating-point output: pass out_dtype=torch.float32")
+    if scale.dtype is not torch.float32:
+        raise TypeError(f"{argument} must be torch.float32, not {scale.dtype}")
+    if scale.device != device:
+        raise ValueError(f"a is on {device} but {argument} is on {scale.device}")
+    shape = scale.shape
+    if scale.numel() == 1 or shape == (rows,) or shape == (rows, 1):
+        return scale
+    blocked = (rows, ceil_div(k, SCALE_BLOCK))
+    if entry.name in FP8_TYPES and shape == blocked:
+        return scale
+    if shape == (1, rows):
+        return scale.T
+    per_block = f", or one per row and 128 of K {blocked}" if entry.name in FP8_TYPES else ""
+    raise ShapeError(
+        f"{argument} must hold one value, or one per row {(rows,)}{per_block}; "
+        f"its shape is {tuple(shape)}"
+    )

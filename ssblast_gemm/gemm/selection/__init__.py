@@ -1,0 +1,1 @@
+"""Chooses a kernel for a product and a GPU, from plain data."""

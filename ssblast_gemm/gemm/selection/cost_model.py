@@ -1,0 +1,171 @@
+"""Chooses a kernel for a product by a cost model. Everything here is a function of plain data."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from ssblast_gemm.gemm.descriptors.operands import OUTPUT_BYTES, operand_bits
+from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, LaunchSpec
+from ssblast_gemm.gemm.families.base import Family, planes
+from ssblast_gemm.gemm.selection.catalog import family_for, kernels_for
+from ssblast_gemm.gemm.selection.targets import Target
+
+#: Products with more rows than this gain nothing from swapping their operands.
+_SWAP_ROWS = 256
+#: The rows of C in one band of tiles: a wave of CTAs then covers about a square.
+_BAND_ROWS = 2048
+#: A cluster of more than two CTAs must fit in one GPC, which leaves about this share of SMs usable.
+_CLUSTERED_SHARE = 0.91
+#: Packed rows that are not whole sectors of the L2 cache take this many times as long to load.
+_SECTOR_BYTES = 32
+_STRADDLING_LOADS = 2
+
+
+class Limits(NamedTuple):
+    """What a caller rules out."""
+
+    #: Only the family's few core binaries.
+    core: bool = False
+    #: Whether split-K may keep its parts in global memory.
+    workspace: bool = False
+    #: The most SMs for a persistent kernel to use, or 0 for all.
+    sm_limit: int = 0
+
+    def sm_count(self, target: Target) -> int:
+        return min(self.sm_limit or target.sm_count, target.sm_count)
+
+
+class _Costed(NamedTuple):
+    """All that does not depend on the shape: a factorization selects for hundreds of them."""
+
+    kernel: KernelDesc
+    tile_k: int
+    #: The slower of multiplying a stage and loading it.
+    step_cycles: float
+    #: The rows and columns of C that one cluster covers, and its CTAs.
+    span_m: int
+    span_n: int
+    sharers: int
+
+
+@functools.lru_cache(maxsize=4096)
+def select(desc: GemmDesc, target: Target, limits: Limits = Limits()) -> LaunchSpec:  # noqa: B008
+    """The launch with the least estimated time."""
+    return _spec(*min(_options(desc, target, limits)))
+
+
+def select_for_class(desc: GemmDesc, target: Target, limits: Limits) -> LaunchSpec:
+    """``select`` for a similar shape, so that a factorization's many products share few choices.
+
+    M and N are rounded up, by at most an eighth, and K down to a power of two. Whatever split of K
+    is chosen then has enough steps, and no more CTAs than were allowed for.
+    """
+    dtype, m, n, k, out, block_scaled, tma, accumulates = desc
+    m_step, n_step = 1 << (m >> 4).bit_length(), 1 << (n >> 4).bit_length()
+    shape = m + -m % m_step, n + -n % n_step, 1 << k.bit_length() >> 1
+    return select(GemmDesc(dtype, *shape, out, block_scaled, tma, accumulates), target, limits)
+
+
+def ranked(desc: GemmDesc, target: Target, limits: Limits = Limits()) -> list[LaunchSpec]:  # noqa: B008
+    """Every launch worth considering, the most promising first."""
+    return [_spec(*option) for option in sorted(_options(desc, target, limits))]
+
+
+_Option = tuple[float, KernelDesc, bool, int]
+
+
+def _spec(seconds: float, kernel: KernelDesc, swapped: bool, splits: int) -> LaunchSpec:
+    swizzle = max(1, _BAND_ROWS // (kernel.tile_m * kernel.cluster_m))
+    return LaunchSpec(kernel, swapped, splits, swizzle, seconds)
+
+
+@functools.cache
+def _costed_kernels(
+    target: Target,
+    family: Family,
+    dtype: str,
+    out: str,
+    block_scaled: bool,
+    tma: bool,
+    core: bool,
+    straddles: bool,
+) -> tuple[_Costed, ...]:
+    desc = GemmDesc(dtype, 0, 0, 0, out, block_scaled, tma)
+    usable = [k for k in kernels_for(target, family, dtype, block_scaled, core) if k.serves(desc)]
+    if not usable:
+        # The core kernels cannot write this C.
+        return _costed_kernels(target, family, dtype, out, block_scaled, tma, False, straddles)
+    # A tile that can be stored by TMA always is.
+    staged = {(kernel.tile_m, kernel.tile_n) for kernel in usable if kernel.boxes}
+    costed = []
+    for kernel in usable:
+        if kernel.boxes or (kernel.tile_m, kernel.tile_n) not in staged:
+            rows = kernel.tile_m / kernel.cluster_n + kernel.tile_n / kernel.cluster_m
+            load = rows * kernel.row_bytes * planes(dtype) / family.rates.load_bytes
+            load *= _STRADDLING_LOADS if straddles else 1
+            multiply = family.step_cycles(kernel, dtype, block_scaled)
+            # Even hidden loads cost power, and so clock speed.
+            step = max(multiply, load) + 0.07 * min(multiply, load)
+            spans = kernel.tile_m * kernel.cluster_m, kernel.tile_n * kernel.cluster_n
+            sharers = kernel.cluster_m * kernel.cluster_n
+            costed.append(_Costed(kernel, family.tile_k(kernel, dtype), step, *spans, sharers))
+    return tuple(costed)
+
+
+def _options(desc: GemmDesc, target: Target, limits: Limits) -> list[_Option]:
+    family = family_for(target, desc.dtype, desc.k)
+    options = _oriented_options(desc, False, family, target, limits)
+    if desc.m <= _SWAP_ROWS and desc.m < desc.n and not limits.core:
+        options += _oriented_options(desc.swapped(), True, family, target, limits)
+    return options
+
+
+def _oriented_options(
+    desc: GemmDesc, swapped: bool, family: Family, target: Target, limits: Limits
+) -> list[_Option]:
+    dtype, m, n, k, out, block_scaled, tma, accumulates = desc
+    clock, memory_bytes, _, store_bytes, start_cycles, split_cycles, cluster_cycles = family.rates
+    sms = limits.sm_count(target)
+    element_bytes = OUTPUT_BYTES[out] * (1 + accumulates)
+    bits = operand_bits(dtype)
+    traffic = (m + n) * k * bits // 8 * planes(dtype) + m * n * element_bytes
+    memory_cycles = traffic / (memory_bytes * target.sm_count)
+    straddles = k * bits // 8 % _SECTOR_BYTES != 0
+    may_split = family.uses_clusters or limits.workspace
+
+    options = []
+    for kernel, tile_k, step_cycles, span_m, span_n, sharers in _costed_kernels(
+        target, family, dtype, out, block_scaled, tma, limits.core, straddles
+    ):
+        if sharers > sms:
+            continue
+        tile_m, tile_n = kernel.tile_m, kernel.tile_n
+        groups, steps = -(-m // span_m) * -(-n // span_n), -(-k // tile_k)
+        stored = (tile_m if tile_m < m else m) * (tile_n if tile_n < n else n)  # min() is slower
+        # Stores by TMA partly overlap the next tile; stores from registers do not.
+        store_cycles = stored * element_bytes / store_bytes
+        tile_cycles = steps * step_cycles + store_cycles * (0.6 if kernel.boxes else 2.2) + 550
+        cycles = -(-groups // (sms // sharers)) * tile_cycles
+        total = start_cycles + cluster_cycles * (sharers - 1) + _overlapped(cycles, memory_cycles)
+        options.append((total / clock, kernel, swapped, 1))
+
+        if 2 * groups <= sms and may_split and kernel.max_splits > 1 and steps >= 4:
+            for splits in _split_counts(min(kernel.max_splits, steps // 2), groups, sms, family):
+                cycles = -(-steps // splits) * step_cycles + store_cycles
+                cycles += tile_m * tile_n * 4 / store_bytes
+                total = start_cycles + split_cycles + _overlapped(cycles, memory_cycles)
+                options.append((total / clock, kernel, swapped, splits))
+    return options
+
+
+def _overlapped(first: float, second: float) -> float:
+    """The time for two kinds of work, of which the longer hides most of the shorter."""
+    return first + 0.24 * second if first > second else second + 0.24 * first
+
+
+def _split_counts(most: int, tiles: int, sms: int, family: Family) -> set[int]:
+    """The most splits that still run as one wave, and half as many."""
+    usable = int(sms * _CLUSTERED_SHARE) if family.uses_clusters else sms
+    fitting = max(2, min(most, usable // tiles))
+    return {fitting, max(2, fitting // 2)}

@@ -1,0 +1,50 @@
+"""Decides what a target's GEMM kernels are fed for each format. Needs no GPU."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ssblast_gemm.gemm.descriptors.operands import ALIGNMENT, NARROW_TYPES
+from ssblast_gemm.gemm.formats.table import Format, ceil_div, element_bits, round_up
+from ssblast_gemm.gemm.selection.targets import Target
+
+CACHE_LINE = 128
+
+
+class Feed(NamedTuple):
+    """The operands as the kernel loads them."""
+
+    #: The back end's name for their type.
+    dtype: str
+    #: Whether they are first decoded to that type, which holds every value exactly.
+    widened: bool
+    row_bytes: int
+    #: Of the first row's address, and of the pitch.
+    alignment: int
+
+    @property
+    def pitch(self) -> int:
+        """The pitch of a copy. Long rows start on a cache line, so that no load straddles two."""
+        step = CACHE_LINE if self.row_bytes > CACHE_LINE else self.alignment
+        return round_up(self.row_bytes, step)
+
+
+def feed_for(entry: Format, k: int, target: Target) -> Feed:
+    row_bytes = ceil_div(k * entry.bits, 8)
+    narrow = NARROW_TYPES.get(entry.name)
+    if narrow is None:
+        return Feed(entry.name, False, row_bytes, ALIGNMENT)
+    if k > 0 and k % narrow.k_multiple == 0 and entry.name in target.tensor_core_types:
+        return Feed(entry.name, False, row_bytes, narrow.alignment)
+    wide = wide_type(entry, target)
+    return Feed(wide, True, k * element_bits(wide) // 8, ALIGNMENT)
+
+
+def wide_type(entry: Format, target: Target) -> str:
+    """The fastest type that holds the values of an fp6, fp4 or block-scaled format."""
+    if not entry.block:
+        return "e4m3"
+    # nvfp4 spans 2^-10 to 2688, which f16 holds. Power-of-two scales need bf16's range.
+    if entry.scale_element == "ue4m3" and "bf16" not in target.tensor_core_types:
+        return "f16"
+    return "bf16"

@@ -1,0 +1,1 @@
+"""Measures kernels, and stores which was fastest."""

@@ -1,0 +1,173 @@
+"""Finds the fastest launch for a product by measuring, and reuses what was measured before."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+
+import torch
+
+from ssblast_gemm.gemm.backend.first_use import checked_target
+from ssblast_gemm.gemm.descriptors.operands import OUTPUT_BYTES, Output, operand_bits
+from ssblast_gemm.gemm.descriptors.records import GemmDesc, LaunchSpec, is_tma_output
+from ssblast_gemm.gemm.formats.table import DTYPES
+from ssblast_gemm.gemm.selection.catalog import family_for, kernel_source
+from ssblast_gemm.gemm.selection.cost_model import Limits, ranked, select
+from ssblast_gemm.gemm.selection.targets import Target
+from ssblast_gemm.gemm.selection.widening import feed_for
+from ssblast_gemm.gemm.tuning import configs
+from ssblast_gemm.gemm.tuning.timing import time_in_turns
+from ssblast_gemm.gemm.tuning.trial import TORCH_TYPES, Trial
+from ssblast_gemm.runtime import compile_all
+
+SETTING = "SSBLAST_GEMM_TUNE"
+_LIMITS = Limits(workspace=True)
+
+#: A product is worth tuning from this many multiply-adds, or bytes of operands.
+_LARGE_PRODUCT = 1 << 32
+_LARGE_OPERANDS = 32 << 20
+#: Larger products are tuned on a part of this size, which behaves the same.
+_LARGEST_PRODUCT = 1 << 39
+_LARGEST_MATRIX = 1 << 28
+
+#: On first use, the candidates are the best of the cost model, in few binaries.
+_QUICK_CANDIDATES = 10
+_QUICK_BINARIES = 4
+#: Candidates estimated at more than this multiple of the best are never tried.
+_HOPELESS = 2.0
+#: The cost model's choice stands unless it is beaten by more than the noise.
+_MARGIN = 1.01
+#: A neighbour's result is not used where the model sees it fit much worse, as by a partial wave.
+_MISFIT = 1.2
+
+_lock = threading.Lock()
+_out_of_memory: set[configs.Key] = set()
+
+
+def known_spec(desc: GemmDesc, target: Target) -> LaunchSpec:
+    """The measured choice for this or a nearby shape if there is one, else the cost model's."""
+    tuned = configs.known().get(_key(desc, target))
+    if tuned is None:
+        return select(desc, target, _LIMITS)
+    # Only what the cost model offers for this shape is valid, whatever a file says.
+    options = ranked(desc, target, _LIMITS)
+    wanted = tuned.spec
+    for spec in options:
+        same = spec[:3] == (wanted.kernel, wanted.swapped, wanted.splits)
+        if same and (tuned.desc == desc or spec.estimated <= _MISFIT * options[0].estimated):
+            return spec._replace(swizzle=wanted.swizzle, measured=wanted.measured)
+    return options[0]
+
+
+def needs_tuning(desc: GemmDesc, target: Target) -> bool:
+    """Whether the product is large and unseen, and tuning on first use is on."""
+    operand_bytes = (desc.m + desc.n) * desc.k * operand_bits(desc.dtype) // 8
+    if desc.m * desc.n * desc.k < _LARGE_PRODUCT and operand_bytes < _LARGE_OPERANDS:
+        return False
+    setting = os.environ.get(SETTING) or "1"
+    if setting not in ("0", "1"):
+        raise ValueError(f"{SETTING} must be 0 or 1, not {setting!r}")
+    key = _key(desc, target)
+    return setting == "1" and key not in configs.known() and key not in _out_of_memory
+
+
+def tune_on_first_use(desc: GemmDesc, target: Target, device: int) -> None:
+    with _lock:
+        if not needs_tuning(desc, target):
+            return
+        try:
+            tune(desc, device, thorough=False)
+        except torch.OutOfMemoryError:
+            _out_of_memory.add(_key(desc, target))
+            message = (
+                "too little GPU memory is free to tune this shape; using the cost model's kernel"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def tune(desc: GemmDesc, device: int, *, thorough: bool = True) -> list[LaunchSpec]:
+    """Checks and times candidates, saves the winner, and returns them all with the winner first.
+
+    The times are those of ``sample_of(desc)``.
+    """
+    if min(desc.m, desc.n, desc.k) < 1:
+        raise ValueError(f"M, N and K must be positive to tune, not {desc.m}, {desc.n}, {desc.k}")
+    target = checked_target(device, desc.dtype, desc.out, desc.block_scaled)
+    sample = sample_of(desc)
+    specs = candidates(sample, target, thorough=thorough)
+    oriented = [sample.swapped() if spec.swapped else sample for spec in specs]
+    compile_all(
+        [
+            kernel_source(spec.kernel, seen.dtype, seen.out, seen.block_scaled)
+            for spec, seen in zip(specs, oriented, strict=True)
+        ],
+        target.arch,
+    )
+    with torch.cuda.device(device):
+        trial = Trial(sample, target, device)
+        correct = trial.correct(specs)
+        if not correct:
+            raise RuntimeError(f"no kernel gave the right result for {sample} on {target.model}")
+        for wrong in (spec for spec in specs if spec not in correct):
+            warnings.warn(
+                f"{wrong.describe()} gave a wrong result for {sample}", RuntimeWarning, stacklevel=2
+            )
+        trial.randomize()
+        results = _measure(trial, correct, turns=4)
+        # The finalists meet again, for longer, with the leader at other swizzles.
+        leader = results[0]
+        others = [
+            leader._replace(swizzle=s) for s in (leader.swizzle // 2, leader.swizzle * 2) if s
+        ]
+        results = _measure(trial, results[:3] + others, turns=15) + results[3:]
+
+    configs.remember(configs.Tuned(target.model, sample, results[0]))
+    return results
+
+
+def tune_format(name: str, m: int, n: int, k: int, device: int) -> list[tuple[str, float]]:
+    """Tunes the product that ``gemm`` runs for a format; returns each launch and its seconds."""
+    entry = DTYPES[name]
+    out = next(key for key in OUTPUT_BYTES if TORCH_TYPES[key] == entry.out)
+    dtype = feed_for(entry, k, checked_target(device, name, out)).dtype
+    desc = GemmDesc(dtype, m, n, k, out, tma_output=is_tma_output(Output(0, n, 1, out), n, 0))
+    results = tune(desc, device)
+    sample = sample_of(desc)
+    growth = m * n * k / (sample.m * sample.n * sample.k)
+    return [(spec.describe(), (spec.measured or 0) * growth) for spec in results]
+
+
+def candidates(desc: GemmDesc, target: Target, *, thorough: bool) -> list[LaunchSpec]:
+    """The launches to measure, the cost model's choice first."""
+    options = ranked(desc, target, _LIMITS)
+    hopeful = [spec for spec in options if spec.estimated <= _HOPELESS * options[0].estimated]
+    if thorough:
+        return hopeful
+
+    def binary(spec: LaunchSpec) -> tuple[int, int, int]:
+        return spec.kernel.tile_m, spec.kernel.tile_n, spec.kernel.boxes
+
+    binaries = list(dict.fromkeys(map(binary, hopeful)))[:_QUICK_BINARIES]
+    return [spec for spec in hopeful if binary(spec) in binaries][:_QUICK_CANDIDATES]
+
+
+def _key(desc: GemmDesc, target: Target) -> configs.Key:
+    return configs.key_of(target.model, family_for(target, desc.dtype).name, sample_of(desc))
+
+
+def sample_of(desc: GemmDesc) -> GemmDesc:
+    """The product, with its longest side halved until it is quick to time."""
+    m, n, k = desc.m, desc.n, desc.k
+    while m * n * k > _LARGEST_PRODUCT or max(m * n, m * k, n * k) > _LARGEST_MATRIX:
+        longest = max(m, n, k)
+        half = longest // 512 * 256
+        m, n, k = (half, n, k) if m == longest else (m, half, k) if n == longest else (m, n, half)
+    return desc._replace(m=m, n=n, k=k)
+
+
+def _measure(trial: Trial, specs: list[LaunchSpec], turns: int) -> list[LaunchSpec]:
+    """The launches with their times, fastest first. The first given wins a close race."""
+    times = time_in_turns([trial.runner(spec) for spec in specs], turns=turns, turn_seconds=0.003)
+    order = sorted(range(len(specs)), key=lambda i: times[i] * (_MARGIN if i else 1))
+    return [specs[i]._replace(measured=times[i]) for i in order]

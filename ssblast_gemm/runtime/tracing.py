@@ -1,0 +1,35 @@
+"""Tells when torch is tracing, and hides a function from it as one operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Function = Callable[..., Any]
+
+_NO_DISPATCH = Tensor.__torch_dispatch__
+
+
+def is_traced(array: Any) -> bool:
+    """Whether torch.compile is at work, or the array is a fake or wrapped tensor with no memory."""
+    return torch.compiler.is_compiling() or (
+        getattr(type(array), "__torch_dispatch__", _NO_DISPATCH) is not _NO_DISPATCH
+    )
+
+
+def operator_when_traced(name: str, empty_result: Function) -> Callable[[Function], Function]:
+    """Makes a function of a tensor, and perhaps more, one opaque node of a traced graph."""
+
+    def decorate(function: Function) -> Function:
+        operator = torch.library.custom_op(f"ssblast_gemm::{name}", function, mutates_args=())
+        operator.register_fake(empty_result)
+
+        def call(tensor: Tensor, *others: Any) -> Any:
+            return operator(tensor, *others) if is_traced(tensor) else function(tensor, *others)
+
+        return call
+
+    return decorate
