@@ -1,6 +1,7 @@
 import pytest
 
 from ssblast_gemm.detect import gpu_count, gpu_problem, nvrtc_version
+from tests.support.emulator import emulated_gpu
 
 
 def pytest_runtest_setup(item):
@@ -13,3 +14,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def kernel_device(request):
+    """Where to keep the tensors that the kernels of GPU 0 work on."""
+    if request.param == "cuda":
+        yield "cuda"
+    else:
+        with emulated_gpu("sm_90a", sm_count=4):
+            yield "cpu"

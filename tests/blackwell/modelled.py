@@ -24,7 +24,7 @@ from ssblast_gemm.gemm.frontend.validation import check_product
 from ssblast_gemm.gemm.selection.cost_model import Limits
 from ssblast_gemm.gemm.selection.targets import device_target
 from ssblast_gemm.runtime import launch, source
-from tests.emulator import emulated_gpu, forget_devices
+from tests.support.emulator import emulated_gpu, forget_devices
 
 MODEL = Path(__file__).with_name("model")
 BLACKWELL = FAMILIES["blackwell"]

@@ -8,7 +8,7 @@ import pytest
 
 from ssblast_gemm.detect import describe_gpu
 from tests.blackwell.faults import FAULTS, outcome
-from tests.emulator import KernelError
+from tests.support.emulator import KernelError
 
 pytestmark = pytest.mark.timeout(120)
 

@@ -14,7 +14,7 @@ from ssblast_gemm.gemm.frontend.launch import launch_gemm
 from ssblast_gemm.gemm.selection.targets import device_target
 from ssblast_gemm.runtime import CompileError
 from tests.blackwell.modelled import HOSTS, modelled_blackwell, random_product
-from tests.emulator import emulated_gpu
+from tests.support.emulator import emulated_gpu
 
 pytestmark = pytest.mark.timeout(120)
 

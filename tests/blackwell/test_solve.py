@@ -9,7 +9,7 @@ from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.solver import api
 from ssblast_gemm.solver.planning.plan import Method
 from tests.blackwell.modelled import HOSTS, modelled_blackwell
-from tests.solver.factoring import factor_error, factored
+from tests.support.factoring import factor_error, factored
 
 pytestmark = pytest.mark.timeout(240)
 

@@ -6,7 +6,7 @@ import torch
 from scipy.linalg import LinAlgWarning
 
 import ssblast_gemm as sg
-from tests.end_to_end.systems import embedded
+from tests.support.systems import embedded
 
 
 @pytest.fixture(autouse=True)

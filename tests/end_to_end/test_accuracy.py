@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.linalg import LinAlgError, norm
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.end_to_end.systems import (
+from tests.support.systems import (
     PRECISIONS,
     UNIT_ROUNDOFF,
     assert_contract,

@@ -10,7 +10,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ssblast_gemm as sg
-from tests.end_to_end.systems import M, V, assert_contract, make, normal
+from tests.support.systems import M, V, assert_contract, make, normal
 
 
 @pytest.mark.parametrize(

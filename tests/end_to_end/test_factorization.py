@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from torch.autograd import gradcheck, gradgradcheck
 
 import ssblast_gemm as sg
-from tests.end_to_end.systems import M, V, assert_contract, make, normal, positive_definite
+from tests.support.systems import M, V, assert_contract, make, normal, positive_definite
 
 
 @pytest.mark.parametrize("precision", ["fp16x2", "fp32", "fp64"])

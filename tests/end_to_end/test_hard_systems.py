@@ -11,7 +11,7 @@ from scipy.linalg import LinAlgWarning
 
 import ssblast_gemm as sg
 from ssblast_gemm.solver.refinement.system import System
-from tests.end_to_end.systems import (
+from tests.support.systems import (
     UNIT_ROUNDOFF,
     M,
     V,

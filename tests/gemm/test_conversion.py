@@ -5,24 +5,24 @@ import torch
 
 from ssblast_gemm.gemm import (
     DTYPES,
-    conversion,
     dequantize,
-    dispatch,
     pack,
     quantize,
-    recent,
     unpack,
 )
+from ssblast_gemm.gemm.conversion import launches as conversion
 from ssblast_gemm.gemm.conversion.launches import DecodeJob, Rows
 from ssblast_gemm.gemm.diagnostics.precompile import sources_to_prebuild
 from ssblast_gemm.gemm.diagnostics.samples import random_problem
 from ssblast_gemm.gemm.formats.table import TYPE_NAMES
+from ssblast_gemm.gemm.frontend import recent
+from ssblast_gemm.gemm.frontend import steps as dispatch
 from ssblast_gemm.gemm.frontend.launch import forget_launches
 from ssblast_gemm.gemm.frontend.validation import check_product
 from ssblast_gemm.gemm.selection.targets import arch_target
 from ssblast_gemm.gemm.selection.widening import feed_for
 from ssblast_gemm.runtime import build_cubin
-from tests.emulator import emulated_gpu
+from tests.support.emulator import emulated_gpu
 
 GUARD = 0x5A
 

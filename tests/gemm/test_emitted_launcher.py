@@ -18,8 +18,8 @@ from ssblast_gemm.gemm.emit.run import find_nvcc, read_tag
 from ssblast_gemm.gemm.selection.targets import arch_target
 from ssblast_gemm.gemm.selection.widening import feed_for
 from ssblast_gemm.runtime import load_kernel
-from tests.emulator import emulated_gpu
-from tests.emulator.tma import encode_tiled
+from tests.support.emulator import emulated_gpu
+from tests.support.emulator.tma import encode_tiled
 
 pytestmark = pytest.mark.skipif(find_nvcc() is None, reason="needs nvcc")
 

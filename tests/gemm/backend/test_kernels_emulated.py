@@ -5,8 +5,8 @@ import pytest
 from ssblast_gemm.gemm.descriptors.records import LaunchSpec
 from ssblast_gemm.gemm.selection.catalog import family_for, kernels_for
 from ssblast_gemm.gemm.selection.targets import FAMILY_SETTING, device_target
-from tests.emulator import emulated_gpu
 from tests.gemm.backend.products import WINDOWED_SHAPE, WINDOWS, Product
+from tests.support.emulator import emulated_gpu
 
 pytestmark = pytest.mark.timeout(120, method="thread")
 

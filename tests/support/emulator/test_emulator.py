@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ssblast_gemm.runtime import KernelSource, load_kernel
-from tests.emulator import KernelError, emulated_gpu
+from tests.support.emulator import KernelError, emulated_gpu
 
 # One kernel holds every case, to be compiled once.
 SOURCE = KernelSource(

@@ -3,7 +3,7 @@
 import ctypes
 import struct
 
-from tests.emulator.kernel import KernelError
+from tests.support.emulator.kernel import KernelError
 
 # By CUtensorMapDataType.
 _ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4)

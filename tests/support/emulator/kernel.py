@@ -6,7 +6,7 @@ import functools
 import math
 from ctypes import c_uint, c_void_p
 
-from tests.emulator.build import build_core
+from tests.support.emulator.build import build_core
 
 
 class KernelError(RuntimeError):

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.families import make
 from ssblast_gemm.solver.planning.plan import Method
-from tests.solver.factoring import factor_error, factored, triangles
+from tests.support.factoring import factor_error, factored, triangles
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
 

@@ -19,9 +19,9 @@ from ssblast_gemm.detect import DeviceInfo, probe
 from ssblast_gemm.gemm.descriptors import tensor_map
 from ssblast_gemm.gemm.frontend.launch import forget_launches
 from ssblast_gemm.runtime import launch
-from tests.emulator.build import build_kernel
-from tests.emulator.kernel import EmulatedKernel, KernelError
-from tests.emulator.tma import encode_tiled
+from tests.support.emulator.build import build_kernel
+from tests.support.emulator.kernel import EmulatedKernel, KernelError
+from tests.support.emulator.tma import encode_tiled
 
 __all__ = ["EmulatedGpu", "KernelError", "emulated_gpu", "forget_devices"]
 

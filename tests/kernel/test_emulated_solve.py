@@ -6,7 +6,7 @@ import ssblast_gemm as sg
 from benchmarks.accuracy import errors
 from benchmarks.families import make
 from ssblast_gemm.solver import api
-from tests.emulator import emulated_gpu
+from tests.support.emulator import emulated_gpu
 
 
 @pytest.mark.parametrize(

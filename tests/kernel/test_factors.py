@@ -11,8 +11,8 @@ from ssblast_gemm.solver.factorization import lu
 from ssblast_gemm.solver.factorization.factors import Breakdown, LibraryCholesky, LibraryLu
 from ssblast_gemm.solver.gpu import operations as gpu_operations
 from ssblast_gemm.solver.planning.plan import BLOCKED, Method, Profile
-from tests.emulator import emulated_gpu
-from tests.solver.factoring import factor_error, factored, triangles
+from tests.support.emulator import emulated_gpu
+from tests.support.factoring import factor_error, factored, triangles
 
 pytestmark = pytest.mark.timeout(300)
 
