@@ -22,12 +22,13 @@ from ssblast_gemm.gemm.descriptors.operands import (
     values_per_microscale,
 )
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, LaunchSpec
-from ssblast_gemm.gemm.formats.table import DTYPES, SCALE_STORAGE, ceil_div, round_up
+from ssblast_gemm.gemm.formats.table import DTYPES, SCALE_STORAGE
 from ssblast_gemm.gemm.selection.catalog import family_for, kernels_for
 from ssblast_gemm.gemm.selection.cost_model import Limits
 from ssblast_gemm.gemm.selection.targets import Target, device_target
 from ssblast_gemm.gemm.tuning.trial import TORCH_TYPES, stored
 from ssblast_gemm.runtime import current_stream
+from ssblast_gemm.runtime.integers import ceil_div, round_up
 
 #: Operands are the first K values of longer rows, and C the first N of longer ones.
 _MARGIN = 128

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ssblast_gemm.gemm.formats.table import BLOCK_SCALED, DTYPES, PACKED_ELEMENTS, Format, ceil_div
+from ssblast_gemm.gemm.formats.table import BLOCK_SCALED, DTYPES, PACKED_ELEMENTS, Format
 from ssblast_gemm.gemm.selection.targets import Target
 from ssblast_gemm.gemm.selection.widening import wide_type
 from ssblast_gemm.runtime import KernelSource, Launch, current_stream, entry_point, load_kernel
+from ssblast_gemm.runtime.integers import ceil_div
 
 # These mirror the kernels' constants.
 THREADS = 256

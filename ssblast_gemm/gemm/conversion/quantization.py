@@ -20,12 +20,11 @@ from ssblast_gemm.gemm.formats.table import (
     SCALE_TILE_ROWS,
     TYPE_NAMES,
     Format,
-    ceil_div,
-    round_up,
 )
 from ssblast_gemm.gemm.frontend.validation import FLOAT_OUTPUTS, ShapeError
 from ssblast_gemm.runtime import current_stream
 from ssblast_gemm.runtime.arrays import array_kind, on_stream_of
+from ssblast_gemm.runtime.integers import ceil_div, round_up
 from ssblast_gemm.runtime.tracing import operator_when_traced
 
 _SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ssblast_gemm.gemm.conversion.quantization import pack, quantize, to_blocked
 from ssblast_gemm.gemm.formats import reference
-from ssblast_gemm.gemm.formats.table import DTYPES, SCALE_STORAGE, Format, ceil_div
+from ssblast_gemm.gemm.formats.table import DTYPES, SCALE_STORAGE, Format
 from ssblast_gemm.gemm.frontend.validation import check_product
+from ssblast_gemm.runtime.integers import ceil_div
 
 _CHECKED_ELEMENTS = 2**25  # of the result at one time
 

@@ -9,10 +9,11 @@ from ssblast_gemm.gemm.descriptors.operands import Operand, Output
 from ssblast_gemm.gemm.descriptors.params import MAP_FIELDS
 from ssblast_gemm.gemm.descriptors.records import GemmDesc
 from ssblast_gemm.gemm.descriptors.tensor_map import TensorMapDesc
-from ssblast_gemm.gemm.formats.table import TYPE_NAMES, Format, ceil_div
+from ssblast_gemm.gemm.formats.table import TYPE_NAMES, Format
 from ssblast_gemm.gemm.selection.targets import Target
 from ssblast_gemm.gemm.selection.widening import Feed
 from ssblast_gemm.runtime import KernelSource
+from ssblast_gemm.runtime.integers import ceil_div
 
 # Planning works on addresses, so each C++ pointer gets an aligned stand-in.
 _ADDRESSES = {name: i << 48 for i, name in enumerate(("a_rows", "b_rows", "sfa", "sfb", "c"), 1)}

@@ -15,7 +15,8 @@ from ssblast_gemm.gemm.descriptors.params import A_MAP, B_MAP, C_MAP
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc
 from ssblast_gemm.gemm.descriptors.tensor_map import DATA_TYPES, TensorMapDesc
 from ssblast_gemm.gemm.families.base import Family, Rates, output_map, planes, products
-from ssblast_gemm.gemm.formats.table import SCALE_TILE_COLUMNS, SCALE_TILE_ROWS, ceil_div, round_up
+from ssblast_gemm.gemm.formats.table import SCALE_TILE_COLUMNS, SCALE_TILE_ROWS
+from ssblast_gemm.runtime.integers import ceil_div, round_up
 
 #: CUtensorMapDataType's 16U4_ALIGN16B and 16U6_ALIGN16B, by the bits of a value.
 PADDED_DATA_TYPES = {4: 14, 6: 15}

@@ -16,9 +16,8 @@ from ssblast_gemm.gemm.formats.table import (
     SMALL_FLOATS,
     STORAGE,
     Format,
-    ceil_div,
-    round_up,
 )
+from ssblast_gemm.runtime.integers import ceil_div, round_up
 
 _EXPONENT_MASK = 0x7F800000
 _UE8M0_NAN = 0xFF

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ssblast_gemm.runtime.integers import ceil_div, round_up
+
 
 @dataclass(frozen=True)
 class SmallFloat:
@@ -59,14 +61,6 @@ _VALUES_PER_SCALE = {"ue4m3": 16, "ue8m0": 32}
 # The blocked scale layout is made of tiles of this many rows and scales per row.
 SCALE_TILE_ROWS = 128
 SCALE_TILE_COLUMNS = 4
-
-
-def ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
-
-
-def round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
 
 
 def element_bits(element: str) -> int:

@@ -11,11 +11,12 @@ from ssblast_gemm.gemm.backend.first_use import checked_target
 from ssblast_gemm.gemm.conversion import launches as conversion
 from ssblast_gemm.gemm.conversion.launches import DecodeJob, Rows
 from ssblast_gemm.gemm.descriptors.operands import ALIGNMENT, Operand, Output, Scale
-from ssblast_gemm.gemm.formats.table import TYPE_NAMES, ceil_div, round_up
+from ssblast_gemm.gemm.formats.table import TYPE_NAMES
 from ssblast_gemm.gemm.frontend.launch import launch_gemm
 from ssblast_gemm.gemm.frontend.validation import Product
 from ssblast_gemm.gemm.selection.widening import CACHE_LINE, Feed, feed_for
 from ssblast_gemm.runtime import Launch, current_stream
+from ssblast_gemm.runtime.integers import ceil_div, round_up
 
 
 class Steps(NamedTuple):

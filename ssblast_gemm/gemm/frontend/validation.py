@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES, SCALE_BLOCK
-from ssblast_gemm.gemm.formats.table import DTYPES, Format, ceil_div, dtype_name
+from ssblast_gemm.gemm.formats.table import DTYPES, Format, dtype_name
+from ssblast_gemm.runtime.integers import ceil_div
 
 FLOAT_OUTPUTS = (torch.float32, torch.bfloat16, torch.float16)
 MAX_EXTENT = 2**31 - 1

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ssblast_gemm.gemm.descriptors.operands import ALIGNMENT, NARROW_TYPES
-from ssblast_gemm.gemm.formats.table import Format, ceil_div, element_bits, round_up
+from ssblast_gemm.gemm.formats.table import Format, element_bits
 from ssblast_gemm.gemm.selection.targets import Target
+from ssblast_gemm.runtime.integers import ceil_div, round_up
 
 CACHE_LINE = 128
 

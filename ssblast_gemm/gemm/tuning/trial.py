@@ -22,11 +22,12 @@ from ssblast_gemm.gemm.descriptors.operands import (
     operand_bits,
 )
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, LaunchSpec
-from ssblast_gemm.gemm.formats.table import BLOCK_SCALED, round_up
+from ssblast_gemm.gemm.formats.table import BLOCK_SCALED
 from ssblast_gemm.gemm.selection.cost_model import Limits
 from ssblast_gemm.gemm.selection.targets import Target
 from ssblast_gemm.gemm.tuning.timing import cold_copies
 from ssblast_gemm.runtime import current_stream
+from ssblast_gemm.runtime.integers import round_up
 
 TORCH_TYPES = {
     "f16": torch.float16,

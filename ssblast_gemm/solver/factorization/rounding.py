@@ -6,8 +6,7 @@ import math
 
 import torch
 
-from ssblast_gemm.gemm import dequantize, quantize
-from ssblast_gemm.gemm.formats.encoding import decode, encode
+from ssblast_gemm.gemm.updates import rounded_to
 from ssblast_gemm.solver.planning.plan import Profile
 
 
@@ -40,5 +39,5 @@ def rounded_terms(lines: torch.Tensor, precision: str) -> torch.Tensor:
         ratio = (lines.abs().amax(1, keepdim=True) / 448).clamp(min=2.0**-99)
         fraction = torch.frexp(ratio).mantissa
         scale = torch.where(fraction == 0.5, ratio, ratio / fraction)
-        return (decode(encode(lines / scale, "e4m3"), "e4m3") * scale)[None]
-    return dequantize(*quantize(lines, precision), precision)[None]
+        return (rounded_to(lines / scale, "e4m3") * scale)[None]
+    return rounded_to(lines, precision)[None]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ssblast_gemm.detect import describe_gpu
-from ssblast_gemm.gemm.formats.table import ceil_div
+from ssblast_gemm.runtime.integers import ceil_div
 from ssblast_gemm.solver.factorization.lu import PANEL_FLOATS, Inspection, panel_columns
 from ssblast_gemm.solver.gpu import sources
 from ssblast_gemm.solver.scaling.passes import parts

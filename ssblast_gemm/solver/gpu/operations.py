@@ -16,16 +16,15 @@ from typing import Any
 import torch
 
 from ssblast_gemm.detect import describe_gpu
-from ssblast_gemm.gemm.backend.first_use import checked_target
-from ssblast_gemm.gemm.backend.prepared import PreparedGemm
-from ssblast_gemm.gemm.backend.windows import WindowedGemm
-from ssblast_gemm.gemm.descriptors.operands import Output
-from ssblast_gemm.gemm.descriptors.records import GemmDesc
-from ssblast_gemm.gemm.families import FAMILIES
-from ssblast_gemm.gemm.formats.table import ceil_div, round_up
-from ssblast_gemm.gemm.selection.catalog import core_sources
-from ssblast_gemm.gemm.selection.targets import Target
+from ssblast_gemm.gemm.updates import (
+    Output,
+    PreparedGemm,
+    UpdateKernels,
+    WindowedGemm,
+    runs_on_tensor_cores,
+)
 from ssblast_gemm.runtime import KernelSource, Launch, current_stream, load_kernel, load_kernels
+from ssblast_gemm.runtime.integers import ceil_div, round_up
 from ssblast_gemm.solver.factorization.factors import Breakdown
 from ssblast_gemm.solver.factorization.lu import (
     MULTIPLIER_LIMIT,
@@ -45,14 +44,12 @@ _LARGEST_TEAM, _PANEL_BYTES, _MAILBOX_WORDS = 16, 48 << 10, 4 + 2 * 256 * 4
 _BORDER_METHODS = {Method.PIVOTED: 0, Method.UNPIVOTED: 1, Method.CHOLESKY: 2, Method.SHIFTED: 2}
 
 
-def _storage_for(device: int, precision: str, is_complex: bool) -> tuple[str, Target]:
+def _storage_for(device: int, precision: str, is_complex: bool) -> tuple[str, UpdateKernels]:
     """Block scales stay packed only where the GEMM takes them, and panels are 128 rows apart."""
     name, storage = precision, sources.STORAGE[precision]
-    if storage.has_blocked_scales and (
-        is_complex or precision not in checked_target(device, precision).tensor_core_types
-    ):
+    if storage.has_blocked_scales and (is_complex or not runs_on_tensor_cores(device, precision)):
         name = f"{precision}_widened"
-    return name, checked_target(device, sources.STORAGE[name].dtype, "f32", name == "fp8")
+    return name, UpdateKernels(device, sources.STORAGE[name].dtype, "f32", name == "fp8")
 
 
 @functools.cache
@@ -114,13 +111,13 @@ class GpuOperations:
         self._alpha = -1 / (scales[0] * scales[1])
         self._lines = 64 if line_tile_bytes(self._is_complex, 64) <= target.shared_memory else 32
         self._border = sources.border(self._is_complex, name, self._lines)
-        self._overlaps = target.family in ("hopper", "blackwell", "blackwell-ultra")
+        self._overlaps = target.can_overlap
         self._in_cluster = self._overlaps
         self._allocate(scales)
 
         addresses = self._address, self._pitch, self._memory.data_ptr()
         problem = self._size, self._is_complex, precision, method, scales
-        self._launches = _kept_launches(device, target, addresses, problem)
+        self._launches = _kept_launches(target.identity, addresses, problem)
         if not self._launches:
             self._load_kernels(standby)
         if method is Method.PIVOTED and self._in_cluster:
@@ -148,12 +145,12 @@ class GpuOperations:
 
     def _load_kernels(self, standby: tuple[str, ...]) -> None:
         """All at once, so that those not yet compiled are built side by side."""
-        if FAMILIES[self._target.family].needs_first_use_check:
+        if self._target.is_slow_to_ready:
             standby = ()  # each precision's check takes seconds
         wanted = self._own_sources()
         for precision in (self._precision, *standby):
             name, target = _storage_for(self._device, precision, self._is_complex)
-            wanted += core_sources(target, sources.STORAGE[name].dtype, name == "fp8")
+            wanted += target.sources()
             wanted.append(sources.border(self._is_complex, name, self._lines))
         load_kernels(wanted, self._device)
 
@@ -213,8 +210,7 @@ class GpuOperations:
     def _updates(self) -> WindowedGemm:
         shape = self._size, self._size * self._parts, self._lower.depth
         matrices = self._lower.operand(), self._upper.operand(), Output(self._address, self._pitch)
-        desc = GemmDesc.of(self._storage.dtype, *shape, *matrices, beta=1.0)
-        return WindowedGemm(self._device, self._target, desc, *matrices, self._alpha, 1.0)
+        return self._target.on_windows(shape, *matrices, self._alpha)
 
     @_replayed
     def factor_panel(self, j: int) -> list[Launch]:

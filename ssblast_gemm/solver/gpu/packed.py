@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ctypes import Structure
 
-from ssblast_gemm.gemm.descriptors.operands import Operand, Scale
+from ssblast_gemm.gemm.updates import Operand, Scale
 from ssblast_gemm.solver.gpu.sources import Packed, Storage
 
 #: An array of words for swap.cuh: address, row stride, word stride, width, and if it is blocked.

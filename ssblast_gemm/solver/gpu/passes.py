@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from ssblast_gemm.detect import describe_gpu
-from ssblast_gemm.gemm.formats.table import ceil_div
 from ssblast_gemm.runtime import load_kernels
+from ssblast_gemm.runtime.integers import ceil_div
 from ssblast_gemm.solver.gpu import sources
 from ssblast_gemm.solver.scaling.passes import Passes, Scaled, Survey, parts
 

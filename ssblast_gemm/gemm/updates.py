@@ -1,0 +1,67 @@
+"""All that the solver knows of gemm: kernels for its updates, and their operands' rounding."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ssblast_gemm.gemm.backend.first_use import checked_target
+from ssblast_gemm.gemm.backend.prepared import PreparedGemm
+from ssblast_gemm.gemm.backend.windows import WindowedGemm
+from ssblast_gemm.gemm.conversion.quantization import dequantize, quantize
+from ssblast_gemm.gemm.descriptors.operands import Operand, Output, Scale
+from ssblast_gemm.gemm.descriptors.records import GemmDesc
+from ssblast_gemm.gemm.families import FAMILIES
+from ssblast_gemm.gemm.formats.encoding import decode, encode
+from ssblast_gemm.gemm.selection.catalog import core_sources
+from ssblast_gemm.runtime import KernelSource
+
+__all__ = [
+    "Operand",
+    "Output",
+    "PreparedGemm",
+    "Scale",
+    "UpdateKernels",
+    "WindowedGemm",
+    "rounded_to",
+    "runs_on_tensor_cores",
+]
+
+
+def runs_on_tensor_cores(device: int, dtype: str) -> bool:
+    """Tells whether this GPU multiplies the type as it is stored. It may run a first-use check."""
+    return dtype in checked_target(device, dtype).tensor_core_types
+
+
+def rounded_to(values: Tensor, name: str) -> Tensor:
+    """Rounds float32 values to "e4m3", or to a block-scaled format, and returns them in float32."""
+    if name == "e4m3":
+        return decode(encode(values, name), name)
+    return dequantize(*quantize(values, name), name)
+
+
+class UpdateKernels:
+    """The kernels of one GPU that add products of one operand type to a matrix."""
+
+    def __init__(self, device: int, dtype: str, out: str, scales_along_k: bool) -> None:
+        self._device, self._dtype, self._scales_along_k = device, dtype, scales_along_k
+        self._target = checked_target(device, dtype, out, scales_along_k)
+        family = FAMILIES[self._target.family]
+        #: Equal for two objects whose launches are the same.
+        self.identity = device, dtype, self._target
+        #: The most bytes that one block may ask for.
+        self.shared_memory = self._target.shared_memory
+        #: Whether the GPU has clusters, and can start an update during the kernel before it.
+        self.can_overlap = family.uses_clusters
+        #: Whether getting another type's kernels ready would cost seconds of checks.
+        self.is_slow_to_ready = family.needs_first_use_check
+
+    def sources(self) -> list[KernelSource]:
+        """Lists every kernel that ``on_windows`` may launch."""
+        return core_sources(self._target, self._dtype, self._scales_along_k)
+
+    def on_windows(
+        self, shape: tuple[int, int, int], a: Operand, b: Operand, c: Output, alpha: float
+    ) -> WindowedGemm:
+        """Sets up C += alpha * A @ B.T on windows of matrices whose whole M, N and K are given."""
+        desc = GemmDesc.of(self._dtype, *shape, a, b, c, beta=1.0)
+        return WindowedGemm(self._device, self._target, desc, a, b, c, alpha, 1.0)
