@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 Capability = tuple[int, int]
@@ -13,6 +14,10 @@ _FORMATS_SINCE: dict[Capability, tuple[str, ...]] = {
     (8, 9): ("e4m3", "e5m2", "e4m3xe5m2"),
     (10, 0): ("e3m2", "e2m3", "e2m1", "mxfp8", "mxfp4", "nvfp4"),
 }
+
+# The boards with a TU116 or TU117, which are capability 7.5 but have no tensor cores. The driver
+# tells them from the rest of Turing only by name: GTX 16, MX450 and MX550, T400 to T2000, CMP 30HX.
+_TURING_WITHOUT_TENSOR_CORES = re.compile(r"\b(GTX|MX ?\d{3}|T\d{3,4}|30HX)\b")
 
 
 def native_formats(capability: Capability) -> tuple[str, ...]:
@@ -43,8 +48,15 @@ class DeviceInfo:
         return self.capability > (0, 0)
 
     @property
+    def has_tensor_cores(self) -> bool:
+        """Tells whether it has them. A GTX 16 runs their instructions, but slower than float32."""
+        if self.capability == (7, 5):
+            return not _TURING_WITHOUT_TENSOR_CORES.search(self.name)
+        return self.capability >= (7, 0)
+
+    @property
     def native_formats(self) -> tuple[str, ...]:
-        return native_formats(self.capability)
+        return native_formats(self.capability) if self.has_tensor_cores else ()
 
     @property
     def arch(self) -> str:

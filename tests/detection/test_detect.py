@@ -23,6 +23,42 @@ def test_the_cpu_and_pascal_have_no_tensor_cores():
     cpu = describe_cpu()
     assert not cpu.is_gpu and cpu.memory > 0
     assert cpu.native_formats == native_formats((6, 1)) == ()
+    assert not cpu.has_tensor_cores
+    assert not DeviceInfo("Tesla P100", (6, 0), 2**34, 56).has_tensor_cores
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "NVIDIA GeForce GTX 1630",
+        "NVIDIA GeForce GTX 1650 with Max-Q Design",
+        "GeForce GTX 1660 SUPER",
+        "NVIDIA GeForce MX450",
+        "NVIDIA T400 4GB",
+        "NVIDIA T1200 Laptop GPU",
+        "Quadro T2000",
+        "NVIDIA CMP 30HX",
+    ],
+)
+def test_small_turing_chips_have_no_tensor_cores(name):
+    info = DeviceInfo(name, (7, 5), 2**32, 14)
+    assert not info.has_tensor_cores and info.native_formats == ()
+
+
+@pytest.mark.parametrize(
+    ("name", "capability"),
+    [
+        ("Tesla V100-SXM2-16GB", (7, 0)),
+        ("Tesla T4", (7, 5)),
+        ("GRID T4-16Q", (7, 5)),
+        ("Tesla T10", (7, 5)),
+        ("Quadro RTX 4000", (7, 5)),
+        ("NVIDIA GeForce RTX 2060", (7, 5)),
+        ("NVIDIA GeForce MX570", (8, 6)),
+    ],
+)
+def test_other_gpus_from_volta_have_them(name, capability):
+    assert DeviceInfo(name, capability, 2**33, 40).has_tensor_cores
 
 
 @pytest.mark.parametrize(
