@@ -10,6 +10,7 @@ from ssblast_gemm.runtime.launch import (
     load_kernel,
     load_kernels,
 )
+from ssblast_gemm.runtime.layout import struct_of
 from ssblast_gemm.runtime.source import KernelSource, entry_point
 
 __all__ = [
@@ -26,5 +27,6 @@ __all__ = [
     "entry_point",
     "load_kernel",
     "load_kernels",
+    "struct_of",
     "write_atomically",
 ]

@@ -5,12 +5,17 @@ from __future__ import annotations
 import ctypes
 import functools
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
+
+from ssblast_gemm.runtime.layout import LAYOUT_HEADER, layout_checks
 
 PACKAGE_ROOT = Path(__file__).resolve().parent.parent
 
 _INCLUDE = re.compile(r'^\s*#include "([^"]+)"', re.MULTILINE)
+#: Starts the end of a kernel's text, which compares it with its Python mirrors.
+_CHECKS = f'\n#include "{LAYOUT_HEADER}"\n'
 
 
 class KernelSource(NamedTuple):
@@ -20,7 +25,7 @@ class KernelSource(NamedTuple):
     text: str
 
     def headers(self) -> dict[str, str]:
-        """The package headers that it needs, by include path, each after its own includes."""
+        """Reads the package headers that it needs, by include path, each after its own includes."""
         found: dict[str, str] = {}
 
         def visit(text: str) -> None:
@@ -32,6 +37,10 @@ class KernelSource(NamedTuple):
         visit(self.text)
         return found
 
+    def without_checks(self) -> KernelSource:
+        """Drops the comparison with Python, for a kernel that C++ launches."""
+        return self._replace(text=self.text.partition(_CHECKS)[0])
+
 
 @functools.cache
 def _read_header(path: str) -> str | None:
@@ -40,19 +49,30 @@ def _read_header(path: str) -> str | None:
 
 
 def entry_point(
-    name: str, header: str, function: str, params: type[ctypes.Structure], bounds: str
+    name: str,
+    header: str,
+    function: str,
+    params: type[ctypes.Structure],
+    bounds: str,
+    constants: Mapping[str, int] | None = None,
 ) -> KernelSource:
-    """A kernel that calls ``function``, given with its namespace, under these launch bounds.
+    """Writes a kernel that calls ``function``, given with its namespace, under these launch bounds.
 
-    ``params`` mirrors the struct of the same name and namespace; a different size fails to build.
+    ``params`` mirrors the struct of the same name in that namespace, and ``constants`` gives the
+    values that Python assumes for expressions in it. Any difference fails to build.
     """
-    struct = f"{function.partition('::')[0]}::{params.__name__}"
+    namespace = function.partition("::")[0]
+    struct = f"{namespace}::{params.__name__}"
+    assumed = "".join(
+        f"static_assert({namespace}::{constant} == {value});\n"
+        for constant, value in (constants or {}).items()
+    )
     return KernelSource(
         name,
         f'#include "{header}"\n\n'
-        f"static_assert(sizeof({struct}) == {ctypes.sizeof(params)});\n\n"
         f'extern "C" __global__ void __launch_bounds__({bounds})\n'
         f"    {name}(const __grid_constant__ {struct} params) {{\n"
         f"  {function}(params);\n"
-        "}\n",
+        "}\n"
+        f"{_CHECKS}{assumed}{layout_checks(struct, params)}\n",
     )

@@ -67,15 +67,11 @@ def test_racing_writers_leave_one_whole_entry(builds):
 def test_errors_quote_the_compiler():
     with pytest.raises(CompileError, match="nonsense"):
         runtime.build_cubin(KernelSource("k", "nonsense here;"), "sm_80")
-    wrong = type("ScanParams", (Params,), {})
-    source = runtime.entry_point("k", "solver/kernels/survey.cuh", "solver::scan_rows", wrong, "32")
-    with pytest.raises(CompileError, match="static assertion"):
-        runtime.build_cubin(source, "sm_80")
 
 
 def test_headers_come_after_what_they_include():
-    headers = list(KernelSource("k", '#include "solver/kernels/lines.cuh"').headers())
-    assert headers[-2:] == ["solver/kernels/scalar.cuh", "solver/kernels/lines.cuh"]
+    headers = list(KernelSource("k", '#include "gemm/kernels/align.cuh"').headers())
+    assert headers == ["gemm/kernels/fragment.cuh", "gemm/kernels/align.cuh"]
 
 
 @pytest.mark.compile

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from ctypes import Structure
 from typing import NamedTuple
 
 import torch
 
 from ssblast_gemm.gemm.backend.geometry import GemmPlan, plan_launch
 from ssblast_gemm.gemm.descriptors.operands import Operand, Output, Scale
-from ssblast_gemm.gemm.descriptors.params import Params, params_of
+from ssblast_gemm.gemm.descriptors.params import params_of
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, LaunchSpec
 from ssblast_gemm.gemm.descriptors.tensor_map import encode_tensor_maps
 from ssblast_gemm.gemm.families import FAMILIES
@@ -49,7 +50,7 @@ def prepare_gemm(
 
 def load_with_params(
     device: int, plan: GemmPlan, a: Operand, b: Operand, c: Output, alpha: float, beta: float
-) -> tuple[Kernel, Params]:
+) -> tuple[Kernel, Structure]:
     """The plan's kernel, and its argument for oriented matrices."""
     kernel = load_kernel(plan.source, device)
     params = params_of(plan.desc[1:4], a, b, c, alpha, beta, plan.schedule)
@@ -59,7 +60,7 @@ def load_with_params(
     return kernel, params
 
 
-def prepare_launch(kernel: Kernel, params: Params, plan: GemmPlan) -> Launch:
+def prepare_launch(kernel: Kernel, params: Structure, plan: GemmPlan) -> Launch:
     # These kernels always start early. Without `Params.overlap`, they wait before touching memory.
     early = FAMILIES[plan.kernel.family].uses_clusters
     return kernel.prepare(

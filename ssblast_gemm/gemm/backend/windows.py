@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from ctypes import Structure
+
 from ssblast_gemm.gemm.backend.geometry import plan_launch
 from ssblast_gemm.gemm.backend.prepared import PreparedGemm, load_with_params, prepare_launch
 from ssblast_gemm.gemm.descriptors.operands import Operand, Output
-from ssblast_gemm.gemm.descriptors.params import Params, set_window
+from ssblast_gemm.gemm.descriptors.params import set_window
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc
 from ssblast_gemm.gemm.selection.cost_model import Limits, select_for_class
 from ssblast_gemm.gemm.selection.targets import Target
@@ -41,7 +43,7 @@ class WindowedGemm:
         self._device, self._target, self._desc = device, target, desc
         self._arguments = a, b, c, alpha, beta
         self._start_multiple = _SCALE_ROWS if a.microscales else _BOX
-        self._loaded: dict[KernelDesc, tuple[Kernel, Params]] = {}
+        self._loaded: dict[KernelDesc, tuple[Kernel, Structure]] = {}
 
     def prepare(
         self, rows: range, columns: range, inner: range, sm_limit: int = 0, overlap: bool = False

@@ -15,14 +15,26 @@ from torch import Tensor
 from ssblast_gemm.gemm.formats.table import BLOCK_SCALED, DTYPES, PACKED_ELEMENTS, Format
 from ssblast_gemm.gemm.selection.targets import Target
 from ssblast_gemm.gemm.selection.widening import wide_type
-from ssblast_gemm.runtime import KernelSource, Launch, current_stream, entry_point, load_kernel
+from ssblast_gemm.runtime import (
+    KernelSource,
+    Launch,
+    current_stream,
+    entry_point,
+    load_kernel,
+    struct_of,
+)
 from ssblast_gemm.runtime.integers import ceil_div
 
-# These mirror the kernels' constants.
 THREADS = 256
 _ENCODE_VALUES = 16
 _DECODE_ROWS, _DECODE_BYTES = 4, 16
 _ALIGN_ROWS, _ALIGN_BYTES = 32, 128
+#: The same under their names in each kernel, which fails to build if one differs.
+_CONSTANTS = {
+    "encode": {"kEncodeValues": _ENCODE_VALUES},
+    "decode": {"kDecodeRows": _DECODE_ROWS, "kDecodeBytes": _DECODE_BYTES},
+    "align": {"kAlignTileRows": _ALIGN_ROWS, "kAlignTileBytes": _ALIGN_BYTES},
+}
 
 _INPUTS = {"f32": "FromFloat32", "bf16": "FromBfloat16", "f16": "FromFloat16"}
 _OUTPUTS = {
@@ -62,42 +74,24 @@ class DecodeJob(NamedTuple):
     rows: int = 0
 
 
-class _Rows(ctypes.Structure):
-    _fields_ = (("address", c_uint64), ("pitch", c_longlong), ("bytes", c_longlong))
-
-
-class _DecodeJob(ctypes.Structure):
-    _fields_ = (("codes", _Rows), ("values", _Rows), ("scales", _Rows), ("rows", c_longlong))
-
-
-class DecodeParams(ctypes.Structure):
-    _fields_ = (("first", _DecodeJob), ("second", _DecodeJob))
-
-
-class EncodeParams(ctypes.Structure):
-    _fields_ = (
-        ("values", _Rows),
-        ("codes", _Rows),
-        ("scales", _Rows),
-        ("rows", c_longlong),
-        ("fragments_per_row", c_longlong),
-    )
-
-
-class AlignParams(ctypes.Structure):
-    _fields_ = (
-        ("source", c_uint64),
-        ("row_stride", c_longlong),
-        ("column_stride", c_longlong),
-        ("rows", c_longlong),
-        ("columns", c_longlong),
-        ("destination", _Rows),
-    )
+_Rows = struct_of("Rows", (c_uint64, "address"), (c_longlong, "pitch bytes"))
+_DecodeJob = struct_of("DecodeJob", (_Rows, "codes values scales"), (c_longlong, "rows"))
+DecodeParams = struct_of("DecodeParams", (_DecodeJob, "first second"))
+EncodeParams = struct_of(
+    "EncodeParams", (_Rows, "values codes scales"), (c_longlong, "rows fragments_per_row")
+)
+AlignParams = struct_of(
+    "AlignParams",
+    (c_uint64, "source"),
+    (c_longlong, "row_stride column_stride rows columns"),
+    (_Rows, "destination"),
+)
 
 
 def _source(name: str, stem: str, arguments: str, params: type[ctypes.Structure]) -> KernelSource:
     function = f"conversion::{stem}_rows<{arguments}>"
-    return entry_point(name, f"gemm/kernels/{stem}.cuh", function, params, str(THREADS))
+    constants = {"kThreads": THREADS, **_CONSTANTS[stem]}
+    return entry_point(name, f"gemm/kernels/{stem}.cuh", function, params, str(THREADS), constants)
 
 
 def _element_and_scale(entry: Format) -> str:

@@ -4,33 +4,62 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from collections.abc import Callable
+from ctypes import c_float, c_int, c_longlong, c_ubyte, c_uint64
 
 from ssblast_gemm.gemm.descriptors.operands import Operand, Output
+from ssblast_gemm.runtime.layout import fields_of, struct_of
 
-#: The C++ names of ``Params.maps``, in order.
+#: The C++ names of the tensor maps, with which Params starts.
 MAP_FIELDS = ("a_maps[0]", "a_maps[1]", "b_maps[0]", "b_maps[1]", "c_map")
 A_MAP, A_SECOND_MAP, B_MAP, B_SECOND_MAP, C_MAP = range(5)
 MAP_BYTES = 128
 
-# In the notation of the struct module, which fills them faster than ctypes does.
-_SCALE = "Qqq"
-_OPERAND = f"Qq {_SCALE} QQq"
-_OUTPUT = "Qqq"
-_WINDOW = "3i 3i"
-_PROBLEM = f"{_WINDOW} {_OPERAND} {_OPERAND} {_OUTPUT} 2f 2i"
-_SCHEDULE_AND_OVERLAP = "4i i"
+_TensorMap = struct_of("TensorMap", (c_ubyte * MAP_BYTES, "opaque"))
+_Scale = struct_of("Scale", (c_uint64, "data"), (c_longlong, "row_stride block_stride"))
+_Operand = struct_of(
+    "Operand",
+    (c_uint64, "data"),
+    (c_longlong, "pitch"),
+    (_Scale, "scale"),
+    (c_uint64, "low microscales"),
+    (c_longlong, "microscale_pitch"),
+)
+_Output = struct_of("Output", (c_uint64, "data"), (c_longlong, "row_stride column_stride"))
+_Problem = struct_of(
+    "Problem",
+    (c_int, "m n k first_m first_n first_k"),
+    (_Operand, "a b"),
+    (_Output, "c"),
+    (c_float, "alpha beta"),
+    (c_int, "integer_alpha integer_beta"),
+)
+_Schedule = struct_of("Schedule", (c_int, "cluster_m cluster_n splits swizzle"))
+Params = struct_of(
+    "Params",
+    (_TensorMap * 2, "a_maps b_maps"),
+    (_TensorMap, "c_map"),
+    (_Problem, "problem"),
+    (_Schedule, "schedule"),
+    (c_int, "overlap"),
+    (c_uint64, "partial_sums"),
+    (c_ubyte * 32, "_to_the_alignment_of_the_maps"),
+)
 
-_WINDOW_START = len(MAP_FIELDS) * MAP_BYTES
-_SCHEDULE_START = _WINDOW_START + struct.calcsize(_PROBLEM)
-_PARAMS = struct.Struct(f"{_WINDOW_START}x {_PROBLEM} {_SCHEDULE_AND_OVERLAP} Q")
-_pack_window = struct.Struct(_WINDOW).pack_into
-_pack_schedule = struct.Struct(_SCHEDULE_AND_OVERLAP).pack_into
-#: The tensor maps align the C++ struct, and so round its size.
-_ALIGNMENT = 64
+
+def _packer(first: str, last: str) -> Callable[..., None]:
+    """Makes a function that writes a run of Params' numbers, faster than ctypes does."""
+    numbers = [f for f in fields_of(Params) if issubclass(f.ctype, ctypes._SimpleCData)]
+    paths = [field.path for field in numbers]
+    run = numbers[paths.index(first) : paths.index(last) + 1]
+    start, pack_into = run[0].offset, struct.Struct("".join(f.ctype._type_ for f in run)).pack_into
+    assert start % 8 == 0, "the struct module aligns fields from the start of the run"
+    return lambda params, *values: pack_into(params, start, *values)
 
 
-class Params(ctypes.Structure):
-    _fields_ = (("bytes", ctypes.c_ubyte * (_PARAMS.size + -_PARAMS.size % _ALIGNMENT)),)
+_pack_all = _packer("problem.m", "partial_sums")
+_pack_window = _packer("problem.m", "problem.first_k")
+_pack_schedule = _packer("schedule.cluster_m", "overlap")
 
 
 def params_of(
@@ -42,18 +71,18 @@ def params_of(
     beta: float,
     schedule: tuple[int, int, int, int],
     partial_sums: int = 0,
-) -> Params:
+) -> ctypes.Structure:
     """Everything but the tensor maps, which are left zero."""
     integers = (int(alpha), int(beta)) if c.dtype == "s32" else (0, 0)
     operands = (*a[:2], *a.scale, *a[3:], *b[:2], *b.scale, *b[3:])
     problem = (*shape, 0, 0, 0, *operands, *c[:3], alpha, beta, *integers)
     params = Params()
-    _PARAMS.pack_into(params, 0, *problem, *schedule, False, partial_sums)
+    _pack_all(params, *problem, *schedule, False, partial_sums)
     return params
 
 
 def set_window(
-    params: Params,
+    params: ctypes.Structure,
     rows: range,
     columns: range,
     inner: range,
@@ -61,5 +90,5 @@ def set_window(
     overlap: bool,
 ) -> None:
     ends = rows.stop, columns.stop, inner.stop
-    _pack_window(params, _WINDOW_START, *ends, rows.start, columns.start, inner.start)
-    _pack_schedule(params, _SCHEDULE_START, *schedule, overlap)
+    _pack_window(params, *ends, rows.start, columns.start, inner.start)
+    _pack_schedule(params, *schedule, overlap)

@@ -70,9 +70,9 @@ def emitted_texts(tag: Tag, target: Target, header_name: str) -> tuple[str, str]
     entry = DTYPES[tag.name]
     feed = feed_for(entry, tag.k, target)
     plan = plan_emitted(entry, tag.m, tag.n, tag.k, feed, target)
-    kernels = {"multiply": plan.source}
+    kernels = {"multiply": plan.source.without_checks()}
     if feed.widened:
-        kernels = {"widen": decode_source(entry, feed.dtype), **kernels}
+        kernels = {"widen": decode_source(entry, feed.dtype).without_checks(), **kernels}
 
     inputs = ("a", "b", "sfa", "sfb") if entry.block else ("a", "b")
     parameters = "".join(f"const void* {name}, " for name in inputs) + "void* c"

@@ -19,12 +19,12 @@ struct DecodeParams {
   DecodeJob second;
 };
 
-// A thread writes 16 bytes in each of this many rows, to keep enough loads in flight.
-constexpr int kDecodeRows = 4;
+// A thread writes kDecodeBytes in each of kDecodeRows rows, to keep enough loads in flight.
+constexpr int kDecodeRows = 4, kDecodeBytes = 16;
 
 __host__ __device__ inline long long decode_blocks(const DecodeJob& job) {
-  const long long threads =
-      (job.rows + kDecodeRows - 1) / kDecodeRows * ((job.values.bytes + 15) / 16);
+  const long long threads = (job.rows + kDecodeRows - 1) / kDecodeRows *
+                            ((job.values.bytes + kDecodeBytes - 1) / kDecodeBytes);
   return (threads + kThreads - 1) / kThreads;
 }
 
@@ -84,11 +84,11 @@ __device__ Fragment<kValues, Output::kBits> decoded(const Fragment<kValues, Elem
 
 template <class Element, class Scale, class Output>
 __device__ void decode_job(const DecodeJob& job, long long block) {
-  constexpr int kValues = 128 / Output::kBits;
+  constexpr int kValues = 8 * kDecodeBytes / Output::kBits;
   using Codes = Fragment<kValues, Element::kBits>;
   using Values = Fragment<kValues, Output::kBits>;
   const long long thread = block * kThreads + threadIdx.x;
-  const long long fragments_per_row = (job.values.bytes + 15) / 16;
+  const long long fragments_per_row = (job.values.bytes + kDecodeBytes - 1) / kDecodeBytes;
   const long long group = thread / fragments_per_row;
   const long long index = thread - group * fragments_per_row;
   const long long first_row = group * kDecodeRows;

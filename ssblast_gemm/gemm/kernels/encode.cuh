@@ -7,12 +7,15 @@
 
 namespace conversion {
 
+// The values that one thread encodes.
+constexpr int kEncodeValues = 16;
+
 struct EncodeParams {
   Rows values;
   Rows codes;
   Rows scales;  // one byte for each block, not in the blocked layout
   long long rows;
-  long long fragments_per_row;  // of 16 values, covering whole scale blocks
+  long long fragments_per_row;  // of kEncodeValues, covering whole scale blocks
 };
 
 struct FromFloat32 {
@@ -34,7 +37,7 @@ struct FromFloat16 {
 
 template <class Input, class Element, class Scale>
 __device__ void encode_rows(const EncodeParams& params) {
-  constexpr int kValues = 16;
+  constexpr int kValues = kEncodeValues;
   const long long thread = static_cast<long long>(blockIdx.x) * kThreads + threadIdx.x;
   const long long row = thread / params.fragments_per_row;
   const long long index = thread - row * params.fragments_per_row;

@@ -7,19 +7,17 @@ with emulated_gpu("sm_90a") as gpu:
 import contextlib
 import dataclasses
 import functools
-import shutil
 import sys
 from types import SimpleNamespace
 from unittest import mock
 
-import pytest
 import torch
 
 from ssblast_gemm.detect import DeviceInfo, probe
 from ssblast_gemm.gemm.descriptors import tensor_map
 from ssblast_gemm.gemm.frontend.launch import forget_launches
 from ssblast_gemm.runtime import launch
-from tests.support.emulator.build import build_kernel
+from tests.support.emulator.build import build_kernel, require_gxx
 from tests.support.emulator.kernel import EmulatedKernel, KernelError
 from tests.support.emulator.tma import encode_tiled
 
@@ -63,8 +61,7 @@ def _on_host(allocate):
 @contextlib.contextmanager
 def emulated_gpu(arch="sm_90a", *, sm_count=4, **options):
     """Makes device 0 an emulated GPU whose memory is the host's; tensors stay CPU tensors."""
-    if sys.platform != "linux" or not shutil.which("g++"):
-        pytest.skip("the kernel emulator needs Linux and g++")
+    require_gxx()
     number = int(arch.removeprefix("sm_").removesuffix("a"))
     capability = divmod(number, 10)
     info = DeviceInfo(f"emulated {arch}", capability, 2**34, sm_count, _SHARED_KIB[number] * 1024)

@@ -3,10 +3,13 @@
 import functools
 import hashlib
 import re
+import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
+import pytest
 from filelock import FileLock
 
 from ssblast_gemm.runtime import CompileError, cache_folder
@@ -42,6 +45,11 @@ constexpr unsigned emulator_size(void (*)(Params)) {{ return sizeof(Params); }}
 extern "C" void emulator_kernel(const void* params) {{ emulator_call({name}, params); }}
 extern "C" unsigned emulator_params_size() {{ return emulator_size({name}); }}
 """
+
+
+def require_gxx():
+    if sys.platform != "linux" or not shutil.which("g++"):
+        pytest.skip("the kernel emulator needs Linux and g++")
 
 
 def _digest(*inputs):
@@ -80,6 +88,7 @@ def build_core():
 
 def build_kernel(source, arch):
     """The twins in include/ come before the package's headers of the same path."""
+    require_gxx()
     headers = source.headers()
     twins = _read("include/**/*.h", *(f"include/{path}" for path in headers))
     flags = [*_KERNEL_FLAGS, f"-D__CUDA_ARCH__={re.search(r'[0-9]+', arch)[0]}0"]
