@@ -1,4 +1,4 @@
-"""What a device is and can do, as plain data."""
+"""Finds out what a device is and can do, and returns it as plain data."""
 
 from ssblast_gemm.detect.device import DeviceInfo, native_formats
 from ssblast_gemm.detect.probe import (

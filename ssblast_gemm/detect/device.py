@@ -1,4 +1,4 @@
-"""The record that describes a device. Nothing here touches hardware."""
+"""Describes a device as a plain record. Nothing here touches hardware."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _TURING_WITHOUT_TENSOR_CORES = re.compile(r"\b(GTX|MX ?\d{3}|T\d{3,4}|30HX)\b")
 
 
 def native_formats(capability: Capability) -> tuple[str, ...]:
-    """The formats that the tensor cores of this generation multiply without widening."""
+    """Lists the formats that the tensor cores of this generation multiply without widening."""
     return tuple(
         name for since, names in _FORMATS_SINCE.items() if capability >= since for name in names
     )
@@ -60,6 +60,6 @@ class DeviceInfo:
 
     @property
     def arch(self) -> str:
-        """The compiler's target, with the "a" that unlocks wgmma and tcgen05."""
+        """Names the compiler's target, with the "a" that unlocks wgmma and tcgen05."""
         major, minor = self.capability
         return f"sm_{major}{minor}{'a' if major in (9, 10) else ''}"

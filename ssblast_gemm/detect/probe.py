@@ -16,12 +16,20 @@ import torch
 from ssblast_gemm.detect.device import Capability, DeviceInfo
 
 OLDEST_CAPABILITY = (7, 5)
-OLDEST_NVRTC = (12, 8)
+#: The oldest NVRTC that builds the kernels, from each compute capability on.
+_OLDEST_NVRTC = {
+    (7, 5): (12, 6),
+    (10, 0): (12, 8),
+    (10, 3): (12, 9),
+    (11, 0): (13, 0),
+    (12, 0): (12, 8),
+    (12, 1): (12, 9),
+}
 INSTALL_NVRTC = "install ssblast_gemm with the extra (cuda12 or cuda13) that matches torch's CUDA"
 
 
 def is_installed(package: str) -> bool:
-    """Whether a top-level package could be imported. It is not."""
+    """Tells whether a top-level package could be imported, without importing it."""
     return sys.modules.get(package) is not None or importlib.util.find_spec(package) is not None
 
 
@@ -47,7 +55,7 @@ def nvrtc_architectures() -> tuple[Capability, ...]:
 
 @functools.cache
 def _driver() -> tuple[int, tuple[int, int]]:
-    """How many GPUs the driver sees, and its CUDA version. Needs neither torch nor bindings."""
+    """Asks the driver for its number of GPUs and its CUDA version, without torch or bindings."""
     try:
         library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
@@ -65,7 +73,7 @@ def _dotted(version: tuple[int, int]) -> str:
 
 @functools.cache
 def gpu_count() -> int:
-    """How many NVIDIA GPUs torch can open."""
+    """Counts the NVIDIA GPUs that torch can open."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # gpu_problem() gives the cause, with its cure
         usable = torch.version.cuda is not None and torch.cuda.is_available()
@@ -74,7 +82,7 @@ def gpu_count() -> int:
 
 @functools.cache
 def gpu_problem(index: int = 0) -> str | None:
-    """Why a GPU that is present cannot be used, and the cure. None if it can, or is absent."""
+    """Says why torch cannot use a GPU, and the cure; None if it can, or if there is no GPU."""
     if gpu_count() == 0:
         present, driver = _driver()
         if not present:
@@ -95,7 +103,10 @@ def gpu_problem(index: int = 0) -> str | None:
 
 
 def torch_runs_on(capability: Capability, built_for: list[str]) -> bool:
-    """Machine code serves later minor versions of its generation, and PTX everything later."""
+    """Tells whether a build of torch has code for this compute capability.
+
+    Machine code serves later minor versions of its generation, and PTX everything later.
+    """
     for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(built_for)):
         built = divmod(int(number), 10)
         if built <= capability and (kind == "compute" or built[0] == capability[0]):
@@ -109,12 +120,19 @@ def kernel_problem(
     nvrtc: tuple[int, int] | None,
     architectures: tuple[Capability, ...],
 ) -> str | None:
+    """Says why the kernels cannot run on such a GPU, and the cure; None if they can."""
     if capability < OLDEST_CAPABILITY:
         return "the tensor-core kernels need a Turing GPU (RTX 20) or later"
     if nvrtc is None:
         return f"NVRTC was not found; to get the fast path, {INSTALL_NVRTC}"
-    if nvrtc < OLDEST_NVRTC or capability not in architectures:
-        return f"NVRTC {_dotted(nvrtc)} is too old for these kernels on this GPU; {INSTALL_NVRTC}"
+    oldest = _OLDEST_NVRTC[max(since for since in _OLDEST_NVRTC if since <= capability)]
+    if nvrtc < oldest or capability not in architectures:
+        # torch pins the NVRTC of its own CUDA version, so installing a later one alone fails.
+        cuda = f"CUDA {_dotted(oldest)} or later" if nvrtc < oldest else "a later CUDA"
+        return (
+            f"NVRTC {_dotted(nvrtc)} is too old for these kernels on this GPU; install a build of "
+            f"torch for {cuda}, then {INSTALL_NVRTC}"
+        )
     if nvrtc[0] > driver[0]:
         return (
             f"NVRTC {_dotted(nvrtc)} builds code that this driver (CUDA {_dotted(driver)}) cannot "

@@ -75,6 +75,27 @@ def test_why_kernels_cannot_run(capability, driver, nvrtc, words):
     assert words in probe.kernel_problem(capability, driver, nvrtc, ((6, 1), (9, 0)))
 
 
+@pytest.mark.parametrize(
+    ("capability", "too_old", "oldest"),
+    [
+        ((7, 5), (12, 4), (12, 6)),
+        ((9, 0), (12, 5), (12, 6)),
+        ((10, 0), (12, 6), (12, 8)),
+        ((10, 3), (12, 8), (12, 9)),
+        ((12, 0), (12, 6), (12, 8)),
+        ((12, 1), (12, 8), (12, 9)),
+    ],
+)
+def test_the_oldest_nvrtc_depends_on_the_architecture(capability, too_old, oldest):
+    assert probe.kernel_problem(capability, (13, 0), oldest, (capability,)) is None
+    advice = probe.kernel_problem(capability, (13, 0), too_old, (capability,))
+    assert f"torch for CUDA {oldest[0]}.{oldest[1]} or later" in advice
+
+
+def test_a_gpu_that_is_newer_than_nvrtc_needs_a_later_one():
+    assert "torch for a later CUDA" in probe.kernel_problem((13, 0), (14, 0), (13, 0), ((9, 0),))
+
+
 def test_which_gpus_a_torch_build_serves():
     built = ["sm_75", "sm_80", "sm_90a"]
     assert probe.torch_runs_on((8, 9), built)
