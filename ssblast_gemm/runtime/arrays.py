@@ -13,10 +13,12 @@ import torch
 ArrayKind = Literal["numpy", "cupy", "torch"]
 
 _STAGING_BYTES = 32 << 20
+#: CUDA's handles for the null, the legacy and the per-thread stream.
+_DEFAULT_STREAMS = (0, 1, 2)
 
 
 def array_kind(array: Any) -> ArrayKind:
-    """Whatever is neither torch's nor CuPy's counts as NumPy's."""
+    """Names the array's library. Whatever is neither torch's nor CuPy's counts as NumPy's."""
     if isinstance(array, torch.Tensor):
         return "torch"
     cupy = sys.modules.get("cupy")  # no CuPy array exists before the caller imports it
@@ -24,18 +26,21 @@ def array_kind(array: Any) -> ArrayKind:
 
 
 def as_tensor(array: Any) -> torch.Tensor:
-    """A tensor on the same memory, or on a copy where torch cannot describe the layout.
+    """Wraps the array's memory in a tensor, or copies it where torch cannot describe the layout.
 
     The memory may be read-only. A CuPy array is ready for torch's current stream.
     """
     kind = array_kind(array)
     if kind == "torch":
         return array
-    if not array.dtype.isnative or any(s < 0 or s % array.itemsize for s in array.strides):
-        array = array.astype(array.dtype.newbyteorder("="), order="C")
     if kind == "cupy":
-        with array.device, torch.cuda.device(array.device.id):
-            return torch.from_dlpack(array)
+        device = array.device.id
+        with array.device, torch.cuda.device(device):
+            # Not through DLPack, in which torch refuses managed memory.
+            tensor = torch.as_tensor(_describable(array), device=torch.device("cuda", device))
+        _order(_cupy_stream(device), torch.cuda.current_stream(device))
+        return tensor
+    array = _describable(array)
     if not array.flags.aligned:
         array = array.copy()
     if array.flags.writeable:
@@ -46,14 +51,16 @@ def as_tensor(array: Any) -> torch.Tensor:
 
 
 def as_kind(tensor: torch.Tensor, kind: ArrayKind) -> Any:
-    """The tensor as that kind of array. A CuPy result is ready for CuPy's current stream."""
+    """Converts a tensor to that kind of array. A CuPy result is ready for CuPy's current stream."""
     if kind == "torch":
         return tensor
     if kind == "numpy":
         return tensor.numpy(force=True)
-    cupy = sys.modules["cupy"]
-    with cupy.cuda.Device(tensor.device.index), torch.cuda.device(tensor.device):
-        return cupy.from_dlpack(tensor.detach())
+    cupy, device = sys.modules["cupy"], tensor.device.index
+    _order(torch.cuda.current_stream(device), _cupy_stream(device))
+    with cupy.cuda.Device(device), torch.cuda.device(device):
+        # Given the tensor itself, CuPy would name its stream, and torch refuses the per-thread one.
+        return cupy.from_dlpack(tensor.detach().__dlpack__(stream=-1))
 
 
 @contextlib.contextmanager
@@ -62,17 +69,35 @@ def on_stream_of(array: Any) -> Iterator[None]:
     if array_kind(array) != "cupy":
         yield
         return
-    device = array.device.id
-    handle = sys.modules["cupy"].cuda.get_current_stream(device).ptr
-    stream = (
-        torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
-    )
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(_cupy_stream(array.device.id)):
         yield
 
 
+def _describable(array: Any) -> Any:
+    if array.dtype.isnative and all(s >= 0 and s % array.itemsize == 0 for s in array.strides):
+        return array
+    return array.astype(array.dtype.newbyteorder("="), order="C")
+
+
+def _cupy_stream(device: int) -> torch.cuda.Stream:
+    """Finds a torch stream whose work is in order with that on CuPy's current stream.
+
+    For the per-thread default stream that is the legacy one, which CUDA orders with it. torch
+    cannot use it directly: its allocator would take all threads' streams for the same.
+    """
+    handle = sys.modules["cupy"].cuda.get_current_stream(device).ptr
+    if handle in _DEFAULT_STREAMS:
+        return torch.cuda.default_stream(device)
+    return torch.cuda.ExternalStream(handle, device)
+
+
+def _order(first: torch.cuda.Stream, then: torch.cuda.Stream) -> None:
+    if first.cuda_stream != then.cuda_stream:
+        then.wait_stream(first)
+
+
 def upload(matrix: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    """A contiguous GPU copy of a host matrix.
+    """Copies a host matrix to a contiguous one on the GPU.
 
     Pageable memory crosses at a sixth of the bus's rate, so rows go through two pinned buffers:
     the host's threads fill one while the other is in flight.
