@@ -1,8 +1,9 @@
-"""Building, caching and launching kernels, and exchanging arrays with NumPy, CuPy and torch."""
+"""Builds, caches and launches kernels, and exchanges arrays with NumPy, CuPy and torch."""
 
-from ssblast_gemm.runtime.cache import cache_folder, write_atomically
+from ssblast_gemm.runtime.cache import cache_folder
 from ssblast_gemm.runtime.compiler import CompileError, build_cubin, compile_all, compile_cubin
 from ssblast_gemm.runtime.driver import CudaError
+from ssblast_gemm.runtime.files import write_atomically
 from ssblast_gemm.runtime.launch import (
     Kernel,
     Launch,

@@ -1,4 +1,4 @@
-"""The per-user cache folder, and files in it that are either whole or absent."""
+"""Keeps entries, such as cubins, in the per-user cache folder. Each is whole or absent."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import hashlib
 import logging
 import os
 import sys
-import uuid
 from pathlib import Path
+
+from ssblast_gemm.runtime.files import write_atomically
 
 #: Starts every entry. An entry of another version is ignored and built again.
 _MAGIC = b"ssblast_gemm cache 1\n"
@@ -16,7 +17,7 @@ _log = logging.getLogger("ssblast_gemm")
 
 
 def cache_folder() -> Path:
-    """``SSBLAST_GEMM_CACHE``, or the platform's usual place. It may not exist yet."""
+    """Returns ``SSBLAST_GEMM_CACHE``, or the platform's usual place. It may not exist yet."""
     if chosen := os.environ.get("SSBLAST_GEMM_CACHE"):
         return Path(chosen)
     variable, default = {
@@ -26,15 +27,9 @@ def cache_folder() -> Path:
     return Path(os.environ.get(variable) or os.path.expanduser(default)) / "ssblast_gemm"
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
-    """Readers see the old file or the new one. Makes the folder; raises OSError."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def digest_of(*inputs: object) -> str:
+    """Hashes all that an entry depends on, for its name."""
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]
 
 
 def _seal(content: bytes) -> bytes:
@@ -42,7 +37,7 @@ def _seal(content: bytes) -> bytes:
 
 
 def read_entry(name: str) -> bytes | None:
-    """The entry's content; None if it is absent, unreadable or damaged."""
+    """Reads an entry; returns None if it is absent, unreadable or damaged."""
     try:
         stored = (cache_folder() / name).read_bytes()
     except OSError:
@@ -52,7 +47,7 @@ def read_entry(name: str) -> bytes | None:
 
 
 def write_entry(name: str, content: bytes) -> None:
-    """An entry only saves time, so a folder that cannot be written is reported and done without."""
+    """Writes an entry. It only saves time, so a failure is reported and done without."""
     try:
         write_atomically(cache_folder() / name, _seal(content) + content)
     except OSError as error:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import os
 from collections.abc import Iterable
@@ -10,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ssblast_gemm.detect.probe import INSTALL_NVRTC, nvrtc_version
-from ssblast_gemm.runtime.cache import cache_folder, read_entry, write_entry
+from ssblast_gemm.runtime.cache import cache_folder, digest_of, read_entry, write_entry
 from ssblast_gemm.runtime.source import KernelSource
 
 _OPTIONS = ("--std=c++20", "--device-as-default-execution-space")
@@ -29,7 +28,7 @@ def _checked(status: Any, *results: Any) -> Any:
 
 
 def build_cubin(source: KernelSource, arch: str, *extra_options: str) -> tuple[bytes, str]:
-    """The cubin and the compiler's log, bypassing the cache."""
+    """Compiles a kernel without the cache, and returns the cubin and the compiler's log."""
     if nvrtc_version() is None:
         raise CompileError(f"NVRTC was not found; {INSTALL_NVRTC}")
     from cuda.bindings import nvrtc
@@ -60,8 +59,8 @@ def build_cubin(source: KernelSource, arch: str, *extra_options: str) -> tuple[b
 
 
 def _entry_name(source: KernelSource, arch: str) -> str:
-    inputs = (source.text, source.headers(), nvrtc_version(), _OPTIONS)
-    return f"kernels/{source.name}-{arch}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]}"
+    digest = digest_of(source.text, source.headers(), nvrtc_version(), _OPTIONS)
+    return f"kernels/{source.name}-{arch}-{digest}"
 
 
 def compile_cubin(source: KernelSource, arch: str) -> bytes:
@@ -76,7 +75,7 @@ def compile_cubin(source: KernelSource, arch: str) -> bytes:
 def compile_all(
     sources: Iterable[KernelSource], arch: str, *, announce: bool = False
 ) -> list[bytes]:
-    """The cubins, in order. Those not yet cached are built side by side."""
+    """Returns the cubins in order, and builds those that are not cached side by side."""
     sources = list(sources)
     cubins = {source: read_entry(_entry_name(source, arch)) for source in sources}
     missing = [source for source, cubin in cubins.items() if cubin is None]

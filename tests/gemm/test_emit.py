@@ -1,6 +1,10 @@
 import ctypes
+import errno
+import itertools
 import re
+import shlex
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -69,6 +73,57 @@ def test_file_names(tmp_path, file, stem):
 
 
 @pytest.mark.parametrize(
+    "character", ["\r", "\n", "\v", "\0", "\x85", "\u2028", "\udcff", '"', "\\", "$", "`"]
+)
+def test_a_name_that_would_become_code_is_refused(tmp_path, character):
+    with pytest.raises(ValueError, match=r"#include|shell"):
+        emit_kernel(**SHAPE, atype="f16", file=f"a{character}int x;")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "argument"), [("a b", "a b"), ("it's; b&", "it's; b&"), ("*", "*"), ("-k", "./-k")]
+)
+def test_a_shell_reads_the_name_in_the_nvcc_line_as_one_word(name, argument):
+    source, _ = emit_kernel(**SHAPE, atype="f16", file=name)
+    words = re.search("-fPIC (.*)", source)[1]
+    assert shlex.split(words) == [f"{argument}.cu", "-o", f"{argument}.so"]
+    assert "'" in words or name == "-k"
+
+
+@pytest.mark.parametrize("failing", [1, 2])
+def test_a_full_disk_leaves_the_old_pair(tmp_path, monkeypatch, failing):
+    old = emit_kernel(**SHAPE, atype="f16", file="k")
+    write_bytes, writes = Path.write_bytes, itertools.count(1)
+
+    def write_until_full(path, content):
+        if next(writes) != failing:
+            return write_bytes(path, content)
+        write_bytes(path, content[:512])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", write_until_full)
+    with pytest.raises(OSError, match=r"No space left on device: 'k\.cuh?'"):
+        emit_kernel(**SHAPE, atype="s8", file="k")
+    assert tuple(path.read_text() for path in sorted(tmp_path.iterdir())) == old
+
+
+def test_no_header_is_written_without_its_source(tmp_path):
+    (tmp_path / "k.cu").mkdir()
+    with pytest.raises(OSError, match=r"k\.cu'"):
+        emit_kernel(**SHAPE, atype="f16", file="k")
+    assert [path.name for path in tmp_path.iterdir()] == ["k.cu"]
+
+
+def test_a_replaced_file_keeps_its_link_and_permissions(tmp_path):
+    real = tmp_path / "real"
+    real.touch(0o600)
+    (tmp_path / "k.cu").symlink_to(real)
+    source, _ = emit_kernel(**SHAPE, atype="f16", file="k")
+    assert real.read_text() == source and real.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
         ({"k": None}, ValueError, "pass m, n and k"),
@@ -127,13 +182,15 @@ def test_files_that_share_a_kernel_link_into_one_library(tmp_path):
 @pytest.mark.parametrize(("name", "arch", "k"), [("s8", "sm_75", 130), ("e3m2", "sm_120", 0)])
 def test_a_build_is_cached_by_content(tmp_path, monkeypatch, name, arch, k):
     monkeypatch.setenv("SSBLAST_GEMM_CACHE", str(tmp_path / "cache"))
-    emit_kernel(m=3, n=129, k=k, atype=name, arch=arch, file="k")
-    path, tag = tmp_path / "k.cu", read_tag("k")
+    # nvcc itself would expand the folder's name.
+    path = tmp_path / "$HOME `false`" / "-k 2.cu"
+    emit_kernel(m=3, n=129, k=k, atype=name, arch=arch, file=path)
+    tag = read_tag(path)
     binary = run.build(path, run.read_pair(path), tag)
     with monkeypatch.context() as patch:
         patch.delattr(subprocess, "run")
         assert run.build(path, run.read_pair(path), tag) == binary
-    (tmp_path / "k.cuh").write_text("#error edited")
+    path.with_suffix(".cuh").write_text("#error edited")
     with pytest.raises(CompileError, match="edited"):
         run.build(path, run.read_pair(path), tag)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import hashlib
 import os
 import shutil
 import subprocess
@@ -35,7 +34,7 @@ from ssblast_gemm.gemm.selection.targets import FAMILY_SETTING, arch_target
 from ssblast_gemm.gemm.selection.widening import feed_for
 from ssblast_gemm.runtime import CompileError, CudaError, current_stream
 from ssblast_gemm.runtime.arrays import array_kind, on_stream_of
-from ssblast_gemm.runtime.cache import read_entry, write_entry
+from ssblast_gemm.runtime.cache import digest_of, read_entry, write_entry
 
 _WINDOWS = sys.platform == "win32"
 _FLAGS = ("-O3", "-std=c++20", "--expt-relaxed-constexpr", "-shared")
@@ -200,14 +199,17 @@ def build(path: Path, texts: tuple[bytes, bytes], tag: Tag) -> bytes:
             "run_kernel needs nvcc, from the CUDA Toolkit 12.8 or later: put it on the PATH or "
             "set CUDA_HOME. gemm() needs no nvcc."
         )
-    key = repr((texts, flags, os.path.realpath(nvcc))).encode()
-    name = f"emitted/{tag.entry_point}-{hashlib.sha256(key).hexdigest()[:24]}"
+    digest = digest_of(texts, flags, os.path.realpath(nvcc))
+    name = f"emitted/{tag.entry_point}-{digest}"
     binary = read_entry(name)
     if binary is None:
         with tempfile.TemporaryDirectory() as folder:
             output = Path(folder, "kernel.dll" if _WINDOWS else "kernel.so")
-            command = [nvcc, *flags, str(path.resolve()), "-o", str(output)]
-            nvcc_run = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            # nvcc hands its arguments to a shell, so the folder's name is not among them.
+            command = [os.path.abspath(nvcc), *flags, f"./{path.name}", "-o", str(output)]
+            nvcc_run = subprocess.run(
+                command, cwd=path.parent, capture_output=True, text=True, errors="replace"
+            )
             if nvcc_run.returncode:
                 log = nvcc_run.stderr + nvcc_run.stdout
                 raise CompileError(f"{path.name} does not compile:\n{log}")

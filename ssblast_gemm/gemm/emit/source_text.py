@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -124,9 +125,14 @@ def _summary(tag: Tag, stem: str) -> str:
         f"C is {str(entry.out).removeprefix('torch.')}, 16-byte aligned.",
         "",
         f"  nvcc -O3 -std=c++20 {tag.gencode} --expt-relaxed-constexpr",
-        f"      -shared -Xcompiler -fPIC {stem}.cu -o {stem}.so",
+        f"      -shared -Xcompiler -fPIC {_argument(f'{stem}.cu')} -o {_argument(f'{stem}.so')}",
     ]
     return "\n".join([tag.line, *(f"// {line}".rstrip() for line in lines)])
+
+
+def _argument(file_name: str) -> str:
+    """Spells a file name so that a shell passes it on whole, and nvcc takes it for no option."""
+    return shlex.quote(f"./{file_name}" if file_name.startswith(("-", "@")) else file_name)
 
 
 def _scale_summary(entry: Format) -> list[str]:

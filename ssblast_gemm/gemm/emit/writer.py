@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,13 @@ from ssblast_gemm.gemm.emit.source_text import Tag, emitted_texts
 from ssblast_gemm.gemm.formats.table import DTYPES, dtype_name
 from ssblast_gemm.gemm.frontend.validation import MAX_EXTENT, check_dtypes, check_shapes
 from ssblast_gemm.gemm.selection.targets import Target, arch_target, device_target
+from ssblast_gemm.runtime.files import write_together
 
 DEFAULT_ARCH = "sm_100a"
 # Also keeps the number of tiles within a grid.
 _MAX_OUTPUT_ELEMENTS = 2**40
+#: Unicode's control characters, line and paragraph separators, and undecodable bytes.
+_NOT_TEXT = ("Cc", "Zl", "Zp", "Cs")
 
 File = str | os.PathLike[str]
 
@@ -69,9 +73,7 @@ def emit_kernel(
     target = _target(arch, device)
     source_path, header_path = emitted_paths(file, entry.name, m, n, k)
     source, header = emitted_texts(Tag(entry.name, m, n, k, target.arch), target, header_path.name)
-    source_path.parent.mkdir(parents=True, exist_ok=True)
-    header_path.write_text(header, encoding="utf-8")
-    source_path.write_text(source, encoding="utf-8")
+    write_together({header_path: header, source_path: source})
     return source, header
 
 
@@ -82,9 +84,15 @@ def emitted_paths(file: File | None, name: str, m: int, n: int, k: int) -> tuple
 
 
 def source_path_of(file: File) -> Path:
+    """Returns the .cu file's path. Refuses a name that would not stay text where it is used."""
     path = Path(file)
-    if any(character in path.name for character in '"\n'):
-        raise ValueError(f"{path.name!r} cannot be named in a C++ #include")
+    for character in path.name:
+        if character in '"\\' or unicodedata.category(character) in _NOT_TEXT:
+            raise ValueError(
+                f"{path.name!r} cannot be named in a C++ #include, for its {character!r}"
+            )
+        if character in "$`":
+            raise ValueError(f"nvcc would let a shell expand the {character} in {path.name!r}")
     if path.suffix in (".cu", ".cuh"):
         return path.with_suffix(".cu")
     return path.with_name(f"{path.name}.cu")

@@ -1,7 +1,6 @@
 """Builds the emulator and kernels as shared libraries with g++, cached on disk by content."""
 
 import functools
-import hashlib
 import re
 import shutil
 import subprocess
@@ -13,6 +12,7 @@ import pytest
 from filelock import FileLock
 
 from ssblast_gemm.runtime import CompileError, cache_folder
+from ssblast_gemm.runtime.cache import digest_of
 
 HERE = Path(__file__).parent
 _CACHE = cache_folder() / "emulator"
@@ -52,10 +52,6 @@ def require_gxx():
         pytest.skip("the kernel emulator needs Linux and g++")
 
 
-def _digest(*inputs):
-    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]
-
-
 def _read(*patterns):
     return [file.read_bytes() for pattern in patterns for file in sorted(HERE.glob(pattern))]
 
@@ -83,7 +79,7 @@ def build_core():
     def build(folder):
         _run_gxx(folder, *_CORE_FLAGS, *HERE.glob("*.cpp"), "-o", "library.so")
 
-    return _cached(f"core-{_digest(_read('*.cpp', '*.h', 'include/*.h'), _CORE_FLAGS)}", build)
+    return _cached(f"core-{digest_of(_read('*.cpp', '*.h', 'include/*.h'), _CORE_FLAGS)}", build)
 
 
 def build_kernel(source, arch):
@@ -103,4 +99,4 @@ def build_kernel(source, arch):
         # Linked apart, so that the sanitizer's handlers are the emulator's and not its library's.
         _run_gxx(folder, "kernel.o", "-Wl,-Bsymbolic", "-o", "library.so")
 
-    return _cached(f"{source.name}-{_digest(source.text, headers, twins, flags, _ENTRY)}", build)
+    return _cached(f"{source.name}-{digest_of(source.text, headers, twins, flags, _ENTRY)}", build)
