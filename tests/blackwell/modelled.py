@@ -15,10 +15,9 @@ from ssblast_gemm.gemm.backend.exact_check import ExactProblem
 from ssblast_gemm.gemm.descriptors.operands import NARROW_TYPES
 from ssblast_gemm.gemm.descriptors.params import MAP_BYTES
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, LaunchSpec
-from ssblast_gemm.gemm.descriptors.tensor_map import encode_tensor_maps
+from ssblast_gemm.gemm.descriptors.tensor_map import PADDED_DATA_TYPES, encode_tensor_maps
 from ssblast_gemm.gemm.diagnostics.samples import random_problem
 from ssblast_gemm.gemm.families import FAMILIES
-from ssblast_gemm.gemm.families.tcgen05 import PADDED_DATA_TYPES
 from ssblast_gemm.gemm.frontend import steps as dispatch
 from ssblast_gemm.gemm.frontend.validation import check_product
 from ssblast_gemm.gemm.selection.cost_model import Limits
@@ -59,13 +58,12 @@ def model_headers(fault=None):
 def _encode(maps, array):
     """Maps of the padded types become the model's PaddedMap, within the limits in cuda.h."""
     for index, desc in maps.items():
-        bits = {code: bits for bits, code in PADDED_DATA_TYPES.items()}.get(desc.data_type)
-        if bits is None:
+        if desc.data_type not in PADDED_DATA_TYPES.values():
             encode_tensor_maps({index: desc}, array)
             continue
-        assert desc.address % 32 == 0 and desc.strides[0] % 32 == 0
+        assert desc.address % 32 == 0 and desc.pitch % 32 == 0
         assert desc.sizes[0] % 128 == 0 and desc.box[0] == 128 and desc.swizzle_bytes == 128
-        fields = desc.address, *desc.strides, *desc.sizes, desc.box[1], bits
+        fields = desc.address, desc.pitch, *desc.sizes, desc.box[1], desc.data_type.bits
         struct.pack_into("Qq4i", array, index * MAP_BYTES, *fields)
 
 

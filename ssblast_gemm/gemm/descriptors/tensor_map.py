@@ -1,4 +1,4 @@
-"""The descriptors that TMA reads and writes tensors through."""
+"""Encodes the descriptors through which TMA reads and writes matrices."""
 
 from __future__ import annotations
 
@@ -10,30 +10,58 @@ from typing import NamedTuple
 from ssblast_gemm.gemm.descriptors.params import MAP_BYTES
 from ssblast_gemm.runtime.driver import CudaError, raw_function
 
-#: Values of CUtensorMapDataType. A tf32 map rounds float32 to nearest as it loads.
-DATA_TYPES = {"u8": 0, "s32": 3, "f16": 6, "f16x2": 6, "f32": 7, "bf16": 9, "tf32": 11}
+
+class DataType(NamedTuple):
+    """A value of CUtensorMapDataType."""
+
+    code: int
+    #: What follows CU_TENSOR_MAP_DATA_TYPE_ in C++.
+    name: str
+    bits: int
+
+
+BYTES, WORDS = DataType(0, "UINT8", 8), DataType(4, "UINT64", 64)
+#: For the types that are not moved as bytes. A tf32 map rounds float32 to nearest as it loads.
+DATA_TYPES = {
+    "s32": DataType(3, "INT32", 32),
+    **dict.fromkeys(("f16", "f16x2"), DataType(6, "FLOAT16", 16)),
+    "f32": DataType(7, "FLOAT32", 32),
+    "bf16": DataType(9, "BFLOAT16", 16),
+    "tf32": DataType(11, "TFLOAT32", 32),
+}
+#: Blackwell's types that spread each 16 values over 16 bytes, by the bits of a value.
+PADDED_DATA_TYPES = {4: DataType(14, "16U4_ALIGN16B", 4), 6: DataType(15, "16U6_ALIGN16B", 6)}
 #: Values of CUtensorMapSwizzle, by width in bytes.
 SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 #: Values of CUtensorMapL2promotion. Fetching 256 bytes pays only where rows start on as many.
 _FETCH_128, _FETCH_256 = 2, 3
 
-_MAX_RANK = 5
-#: What packs an array of 64-bit, or of 32-bit, numbers, by its length.
-_PACK_64 = [struct.Struct(f"{length}Q").pack for length in range(_MAX_RANK + 1)]
-_PACK_32 = [struct.Struct(f"{length}I").pack for length in range(_MAX_RANK + 1)]
-_UNIT_STEPS = _PACK_32[_MAX_RANK](*[1] * _MAX_RANK)
+#: Drivers up to at least CUDA 13.3 set bit 85 of a map even where the tensor spans less than this,
+#: and Blackwell then makes sporadic illegal accesses. NVIDIA's remedy is to clear the bit, which is
+#: reserved on Hopper.
+_SMALL_SPAN = 128 << 10
+_LARGE_BYTE, _LARGE_BIT = divmod(85, 8)
+
+_pack_sizes, _pack_pitch, _pack_box = (struct.Struct(code).pack for code in ("2Q", "Q", "2I"))
+_UNIT_STEPS = _pack_box(1, 1)
 
 
 class TensorMapDesc(NamedTuple):
-    """The arguments of cuTensorMapEncodeTiled. Dimensions go from the innermost outwards."""
+    """The arguments of cuTensorMapEncodeTiled, for a matrix. Sizes are columns, then rows."""
 
-    data_type: int
+    data_type: DataType
     address: int
-    sizes: tuple[int, ...]
-    #: In bytes, for all dimensions but the innermost.
-    strides: tuple[int, ...]
-    box: tuple[int, ...]
+    sizes: tuple[int, int]
+    #: In bytes.
+    pitch: int
+    box: tuple[int, int]
     swizzle_bytes: int
+
+    @property
+    def is_small(self) -> bool:
+        """Tells whether the map needs bit 85 cleared."""
+        columns, rows = self.sizes
+        return (rows - 1) * self.pitch + columns * self.data_type.bits // 8 < _SMALL_SPAN
 
 
 # The driver writes only to aligned memory, so maps are encoded here and then copied.
@@ -48,22 +76,24 @@ def encode_tensor_maps(maps: dict[int, TensorMapDesc], array: memoryview) -> Non
     """Writes each map to its index in the array's bytes. A CUDA context must be current."""
     encode = raw_function("cuTensorMapEncodeTiled")
     with _scratch_lock:
-        for index, (data_type, address, sizes, strides, box, swizzle_bytes) in maps.items():
-            rank = len(sizes)
+        for index, view in maps.items():
+            data_type, address, sizes, pitch, box, swizzle_bytes = view
             status = encode(
                 _scratch_pointer,
-                data_type,
-                rank,
+                data_type.code,
+                len(sizes),
                 ctypes.c_void_p(address),
-                _PACK_64[rank](*sizes),
-                _PACK_64[rank - 1](*strides),
-                _PACK_32[rank](*box),
+                _pack_sizes(*sizes),
+                _pack_pitch(pitch),
+                _pack_box(*box),
                 _UNIT_STEPS,
                 0,  # Not interleaved.
                 SWIZZLES[swizzle_bytes],
-                _FETCH_128 if strides[0] % 256 else _FETCH_256,
+                _FETCH_128 if pitch % 256 else _FETCH_256,
                 0,  # Zeros outside the tensor.
             )
             if status:
-                raise CudaError(f"encoding {maps[index]} failed with CUDA error {status}")
+                raise CudaError(f"encoding {view} failed with CUDA error {status}")
+            if view.is_small:
+                _encoded[_LARGE_BYTE] &= ~(1 << _LARGE_BIT)
             array[index * MAP_BYTES : (index + 1) * MAP_BYTES] = _encoded

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from ssblast_gemm.gemm.backend.geometry import GemmPlan, plan_gemm
 from ssblast_gemm.gemm.descriptors.operands import Operand, Output
@@ -18,21 +18,6 @@ from ssblast_gemm.runtime.integers import ceil_div
 # Planning works on addresses, so each C++ pointer gets an aligned stand-in.
 _ADDRESSES = {name: i << 48 for i, name in enumerate(("a_rows", "b_rows", "sfa", "sfb", "c"), 1)}
 _POINTERS = {address: name for name, address in _ADDRESSES.items()}
-
-_MAP_TYPES = {
-    0: "UINT8",
-    1: "UINT16",
-    2: "UINT32",
-    3: "INT32",
-    4: "UINT64",
-    6: "FLOAT16",
-    7: "FLOAT32",
-    9: "BFLOAT16",
-    11: "TFLOAT32",
-    13: "16U4_ALIGN8B",
-    14: "16U4_ALIGN16B",
-    15: "16U6_ALIGN16B",
-}
 
 
 def plan_emitted(entry: Format, m: int, n: int, k: int, feed: Feed, target: Target) -> GemmPlan:
@@ -137,15 +122,11 @@ def _multiplying(plan: GemmPlan, a: Operand, b: Operand, c: Output) -> Iterator[
 
 
 def _encoding(field: str, view: TensorMapDesc) -> Iterator[str]:
-    def braced(numbers: Iterable[int]) -> str:
-        return "{" + ", ".join(map(str, numbers)) + "}"
-
+    sizes, box = (f"{{{columns}, {rows}}}" for columns, rows in (view.sizes, view.box))
     swizzle = f"{view.swizzle_bytes}B" if view.swizzle_bytes else "NONE"
     yield f"launcher::encode_tensor_map(&params.{field}, {{"
-    yield f"    .data_type = CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[view.data_type]},"
+    yield f"    .data_type = CU_TENSOR_MAP_DATA_TYPE_{view.data_type.name},"
     yield f"    .address = {_POINTERS[view.address]},"
-    yield (
-        f"    .rank = {len(view.sizes)}, .sizes = {braced(view.sizes)}, "
-        f".strides = {braced(view.strides)}, .box = {braced(view.box)},"
-    )
-    yield f"    .swizzle = CU_TENSOR_MAP_SWIZZLE_{swizzle}}});"
+    yield f"    .sizes = {sizes}, .pitch = {view.pitch}, .box = {box},"
+    yield f"    .swizzle = CU_TENSOR_MAP_SWIZZLE_{swizzle},"
+    yield f"    .is_small = {str(view.is_small).lower()}}});"

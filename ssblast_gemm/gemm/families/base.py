@@ -49,7 +49,7 @@ def is_promoted(dtype: str) -> bool:
 def output_map(desc: GemmDesc, c: Output, box_rows: int) -> TensorMapDesc:
     """For the boxes that the epilogue stages: rows of 128 bytes, swizzled."""
     size = OUTPUT_BYTES[desc.out]
-    shape = (desc.n, desc.m), (c.row_stride * size,), (128 // size, box_rows)
+    shape = (desc.n, desc.m), c.row_stride * size, (128 // size, box_rows)
     return TensorMapDesc(DATA_TYPES[desc.out], c.address, *shape, 128)
 
 

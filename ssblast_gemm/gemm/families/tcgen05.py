@@ -13,14 +13,16 @@ from ssblast_gemm.gemm.descriptors.operands import (
 )
 from ssblast_gemm.gemm.descriptors.params import A_MAP, B_MAP, C_MAP
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc
-from ssblast_gemm.gemm.descriptors.tensor_map import DATA_TYPES, TensorMapDesc
+from ssblast_gemm.gemm.descriptors.tensor_map import (
+    BYTES,
+    DATA_TYPES,
+    PADDED_DATA_TYPES,
+    WORDS,
+    TensorMapDesc,
+)
 from ssblast_gemm.gemm.families.base import Family, Rates, output_map, planes, products
 from ssblast_gemm.gemm.formats.table import SCALE_TILE_COLUMNS, SCALE_TILE_ROWS
 from ssblast_gemm.runtime.integers import ceil_div, round_up
-
-#: CUtensorMapDataType's 16U4_ALIGN16B and 16U6_ALIGN16B, by the bits of a value.
-PADDED_DATA_TYPES = {4: 14, 6: 15}
-_UINT64 = 4
 
 _TILE_M, _ROW_BYTES = 128, 128
 _TENSOR_COLUMNS = 512
@@ -103,16 +105,16 @@ class Tcgen05(Family):
         if _is_padded(desc.dtype):
             data_type, columns, box_columns = PADDED_DATA_TYPES[bits], desc.k, tile_k
         elif bits == 4:
-            data_type, columns, box_columns = DATA_TYPES["u8"], desc.k // 2, tile_k // 2
+            data_type, columns, box_columns = BYTES, desc.k // 2, tile_k // 2
         else:
-            data_type = DATA_TYPES.get(desc.dtype, DATA_TYPES["u8"])
+            data_type = DATA_TYPES.get(desc.dtype, BYTES)
             columns, box_columns = desc.k, tile_k
         maps = {C_MAP: output_map(desc, c, _BOX_ROWS)} if kernel.boxes else {}
         for index, operand, rows, tile_rows, sharers in (
             (A_MAP, a, desc.m, kernel.tile_m, 1),
             (B_MAP, b, desc.n, kernel.tile_n, kernel.cluster_m),
         ):
-            shape = (columns, rows), (operand.pitch,), (box_columns, tile_rows // sharers)
+            shape = (columns, rows), operand.pitch, (box_columns, tile_rows // sharers)
             maps[index] = TensorMapDesc(data_type, operand.address, *shape, _ROW_BYTES)
             if desc.dtype == "f16x2":
                 maps[index + 1] = maps[index]._replace(address=operand.low)
@@ -152,10 +154,10 @@ def _scale_map(
     """A row of the map is the chunks of 128 rows, in 8-byte words so that a box can hold four."""
     row_bytes = _chunks_along(desc.k, desc.dtype) * _CHUNK_BYTES
     return TensorMapDesc(
-        _UINT64,
+        WORDS,
         operand.microscales,
         (row_bytes // 8, ceil_div(rows, SCALE_TILE_ROWS)),
-        (operand.microscale_pitch or row_bytes,),
+        operand.microscale_pitch or row_bytes,
         (_chunks_along(tile_k, desc.dtype) * _CHUNK_BYTES // 8, tile_rows // SCALE_TILE_ROWS),
         0,
     )

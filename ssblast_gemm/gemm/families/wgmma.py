@@ -8,7 +8,7 @@ from ssblast_gemm.gemm.descriptors.instantiate import Constants
 from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES, OPERAND_BYTES, Operand, Output
 from ssblast_gemm.gemm.descriptors.params import A_MAP, B_MAP, C_MAP
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc
-from ssblast_gemm.gemm.descriptors.tensor_map import DATA_TYPES, TensorMapDesc
+from ssblast_gemm.gemm.descriptors.tensor_map import BYTES, DATA_TYPES, TensorMapDesc
 from ssblast_gemm.gemm.families.base import Family, Rates, is_promoted, output_map, planes, products
 
 _BOX_ROWS, _BOX_ROW_BYTES = 16, 128
@@ -141,7 +141,7 @@ class Wgmma(Family):
     def tensor_maps(
         self, kernel: KernelDesc, desc: GemmDesc, a: Operand, b: Operand, c: Output
     ) -> dict[int, TensorMapDesc]:
-        data_type = DATA_TYPES.get(desc.dtype, DATA_TYPES["u8"])
+        data_type = DATA_TYPES.get(desc.dtype, BYTES)
         row_bytes = kernel.row_bytes
         tile_k = row_bytes // OPERAND_BYTES[desc.dtype]
         maps = {}
@@ -149,7 +149,7 @@ class Wgmma(Family):
             (A_MAP, a, desc.m, kernel.tile_m // kernel.cluster_n),
             (B_MAP, b, desc.n, kernel.tile_n // kernel.cluster_m),
         ):
-            shape = (desc.k, rows), (operand.pitch,), (tile_k, box_rows), row_bytes
+            shape = (desc.k, rows), operand.pitch, (tile_k, box_rows), row_bytes
             maps[index] = TensorMapDesc(data_type, operand.address, *shape)
             if desc.dtype == "f16x2":
                 maps[index + 1] = TensorMapDesc(data_type, operand.low, *shape)

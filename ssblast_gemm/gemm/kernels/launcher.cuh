@@ -85,15 +85,15 @@ class Workspace {
   void* address_ = nullptr;
 };
 
-// A tiled TMA view of a tensor. Dimensions are listed innermost first, and strides are in bytes.
+// A tiled TMA view of a matrix. Sizes are columns, then rows; the pitch is in bytes.
 struct TiledView {
   CUtensorMapDataType data_type;
   const void* address;
-  unsigned rank;
-  cuuint64_t sizes[5];
-  cuuint64_t strides[4];
-  cuuint32_t box[5];
+  cuuint64_t sizes[2];
+  cuuint64_t pitch;
+  cuuint32_t box[2];
   CUtensorMapSwizzle swizzle;
+  bool is_small;  // Whether it spans less than 128 KiB.
 };
 
 inline void encode_tensor_map(void* map, const TiledView& view) {
@@ -106,17 +106,20 @@ inline void encode_tensor_map(void* map, const TiledView& view) {
     if (!function) throw std::runtime_error("the driver is too old for TMA");
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
-  const cuuint32_t element_strides[5] = {1, 1, 1, 1, 1};
+  const cuuint32_t element_strides[2] = {1, 1};
   // Fetching 256 bytes pays only where rows start on as many.
-  const auto fetch = view.strides[0] % 256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
-                                           : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+  const auto fetch =
+      view.pitch % 256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
   const CUresult status =
-      encode(static_cast<CUtensorMap*>(map), view.data_type, view.rank, bytes(view.address),
-             view.sizes, view.strides, view.box, element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             view.swizzle, fetch, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(static_cast<CUtensorMap*>(map), view.data_type, 2, bytes(view.address), view.sizes,
+             &view.pitch, view.box, element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, view.swizzle,
+             fetch, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("encoding a tensor map: driver error " + std::to_string(status));
   }
+  // Drivers up to at least CUDA 13.3 set bit 85 wrongly for a small tensor, and Blackwell then
+  // makes sporadic illegal accesses. The bit is reserved on Hopper.
+  if (view.is_small) bytes(map)[85 / 8] &= ~(1 << 85 % 8);
 }
 
 struct Geometry {

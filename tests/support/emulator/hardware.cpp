@@ -34,6 +34,7 @@ unsigned swizzled(unsigned address, unsigned width) {
 // Mirrored in tma.py. Sizes count elements.
 struct TensorMap {
   unsigned char* address;
+  uint64_t marked_large;
   int64_t columns, rows, pitch;
   int32_t box_columns, box_rows, element_bytes, swizzle, data_type;
   static constexpr int kFloat32 = 7, kTf32 = 11;
@@ -58,6 +59,8 @@ struct TensorMap {
 TensorMap checked_map(const void* opaque, unsigned shared, int x) {
   const TensorMap map = *static_cast<const TensorMap*>(opaque);
   if (!map.element_bytes) fail("the tensor map was never encoded");
+  const int64_t span = (map.rows - 1) * map.pitch + map.columns * map.element_bytes;
+  if (bool(map.marked_large) != (span >= 128 << 10)) fail("bit 85 is wrong for %ld bytes", span);
   if (shared % 128) fail("TMA box 0x%x is not aligned to 128 bytes", shared);
   if (int64_t{x} * map.element_bytes % 16) fail("TMA column %d is not a multiple of 16 bytes", x);
   return map;

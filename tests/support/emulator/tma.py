@@ -29,6 +29,8 @@ def encode_tiled(target, data_type, rank, address, sizes, strides, box, _steps, 
     for rule, holds in rules.items():
         if not holds:
             raise KernelError(f"a tensor map needs {rule}")
-    fields = struct.pack("Q3q5i76x", address, *sizes, pitch, *box, element_bytes, width, data_type)
+    # Like the drivers that have the fault, it marks every tensor as large.
+    shape = *sizes, pitch, *box, element_bytes, width, data_type
+    fields = struct.pack("2Q3q5i68x", address, 1 << 21, *shape)
     ctypes.memmove(target, fields, len(fields))
     return 0
