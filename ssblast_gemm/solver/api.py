@@ -2,43 +2,47 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import sys
-from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ssblast_gemm.runtime.arrays import array_kind, as_kind, on_stream_of
+from ssblast_gemm.runtime.arrays import array_kind, as_kind
 from ssblast_gemm.solver import validate
 from ssblast_gemm.solver.autograd import DifferentiableSolve, is_differentiated
-from ssblast_gemm.solver.dispatch import Dispatcher
+from ssblast_gemm.solver.backend import Backend
+from ssblast_gemm.solver.dispatch import Demand, Dispatcher
 from ssblast_gemm.solver.planning.costs import Problem
 from ssblast_gemm.solver.planning.placement import choose_device, describe, place
-from ssblast_gemm.solver.report import SolveReport, Stopwatch
+from ssblast_gemm.solver.planning.precisions import PRECISIONS, Precision
+from ssblast_gemm.solver.report import SolveReport, Stopwatch, warn
 from ssblast_gemm.solver.scaling.passes import parts
+from ssblast_gemm.solver.surroundings import isolated, public_call
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
-
-
-def _not_compiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Like ``torch.compiler.disable``, without the second that importing the compiler takes."""
-    target = function
-
-    @functools.wraps(function)
-    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        nonlocal target
-        if target is function and "torch._dynamo" in sys.modules:
-            target = torch.compiler.disable(function)
-        return target(*args, **kwargs)
-
-    return call
+#: What ``precision`` may be, with None for the plan's choice.
+_PRECISION_NAMES: dict[str, Precision | None] = {"auto": None, **PRECISIONS}
+_ALIASES = {row.alias: name for name, row in PRECISIONS.items() if row.alias}
 
 
-@_not_compiled
+class _Options(NamedTuple):
+    """The checked options that decide how A is factored."""
+
+    precision: Precision | None
+    is_positive: bool
+    device: torch.device | None
+
+    @classmethod
+    def of(cls, precision: Any, assume_a: Any, device: Any) -> _Options:
+        name = _ALIASES.get(str(precision), precision)
+        return cls(
+            _PRECISION_NAMES[validate.check_choice("precision", name, tuple(_PRECISION_NAMES))],
+            validate.check_choice("assume_a", assume_a, ("gen", "pos")) == "pos",
+            validate.check_device(device),
+        )
+
+
+@public_call
 def solve(
     A: Any,
     b: Any,
@@ -72,21 +76,24 @@ def solve(
     Raises:
         ValueError, TypeError: An argument is unusable.
         numpy.linalg.LinAlgError: A is singular, or is not what ``assume_a`` says.
-        MemoryError: The GPU has no room.
+        MemoryError: The GPU or the host has no room.
 
     Warns:
         scipy.linalg.LinAlgWarning: x may be inaccurate.
     """
-    watch = Stopwatch(return_report)
-    with _isolated(A):
-        tol, matrix = validate.check_tol(tol), validate.check_matrix(A)
+    demand = Demand(Stopwatch(return_report), validate.check_tol(tol), fallback)
+    with isolated(A):
+        matrix = validate.check_matrix(A)
         right_side = validate.check_right_side(b, len(matrix))
-        columns = right_side.numel() // len(matrix)
-        factors = Factorization(A, matrix, columns, precision, assume_a, device, False, watch)
-        return factors._solve(right_side, "N", tol, fallback, return_report, watch)
+        options, columns = (
+            _Options.of(precision, assume_a, device),
+            right_side.numel() // len(matrix),
+        )
+        factors = Factorization(_Given(A, matrix), options, columns, demand.watch)
+        return factors._solve(right_side, "N", demand)
 
 
-@_not_compiled
+@public_call
 def factorize(
     A: Any,
     *,
@@ -95,55 +102,41 @@ def factorize(
     device: str | torch.device | None = None,
 ) -> Factorization:
     """Factors A once, for any number of solves. The arguments and errors are those of ``solve``."""
-    watch = Stopwatch(False)
-    with _isolated(A):
-        matrix = validate.check_matrix(A)
-        factors = Factorization(A, matrix, 1, precision, assume_a, device, True, watch)
+    demand = Demand(Stopwatch(False))
+    with isolated(A):
+        given = _Given(A, validate.check_matrix(A))
+        factors = Factorization(given, _Options.of(precision, assume_a, device), 1, demand.watch)
+        factors._checksum = factors._backend.checksum()
         # With no right-hand side, this factors A and shows that it is regular.
-        factors._solve(matrix.detach()[:, :0], "N", None, True, False, watch)
+        factors._solve(given.matrix.detach()[:, :0], "N", demand)
         return factors
 
 
-@contextlib.contextmanager
-def _isolated(a: Any) -> Iterator[None]:
-    """On the caller's stream, and out of reach of the caller's autocast."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(on_stream_of(a))
-        for device_type in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(device_type):
-                stack.enter_context(torch.autocast(device_type, enabled=False))
-        yield
+class _Given(NamedTuple):
+    """A as the caller passed it, and as a tensor."""
+
+    array: Any
+    matrix: torch.Tensor
 
 
 class Factorization:
     """The factors of A, made by ``factorize``. It refers to A, which must not change."""
 
-    def __init__(
-        self,
-        given: Any,
-        matrix: torch.Tensor,
-        columns: int,
-        precision: str,
-        assume_a: str,
-        device: Any,
-        outlives_call: bool,
-        watch: Stopwatch,
-    ) -> None:
-        precision = validate.check_precision(precision)
-        is_positive = validate.check_choice("assume_a", assume_a, ("gen", "pos")) == "pos"
-        problem = Problem(len(matrix), columns, matrix.is_complex(), is_positive)
-        self._given, self._kind, self._matrix = given, array_kind(given), matrix
-        self._device = choose_device(device, matrix.device, problem, precision)
-        is_rounded = matrix.is_floating_point() or matrix.is_complex()
-        roundoff = torch.finfo(matrix.dtype).eps / 2 if is_rounded else 0.0
+    _checksum: np.ndarray
+
+    def __init__(self, given: _Given, options: _Options, columns: int, watch: Stopwatch) -> None:
+        """Places and surveys A, and plans for that many right-hand sides."""
+        self._given, matrix = given
+        self._kind, self._matrix = array_kind(self._given), matrix
+        problem = Problem(len(matrix), columns, matrix.is_complex(), options.is_positive)
+        self._device = choose_device(options.device, matrix.device, problem, options.precision)
         with watch.phase("copy"):
             stored, self._is_transposed = place(matrix, self._device)
         with watch.phase("survey"):
-            self._dispatcher = Dispatcher(
-                stored, describe(self._device), problem, precision, roundoff, outlives_call
-            )
+            self._backend = Backend(stored, describe(self._device))
+            self._dispatcher = Dispatcher(self._backend, problem, options.precision)
 
-    @_not_compiled
+    @public_call
     def solve(
         self,
         b: Any,
@@ -158,22 +151,20 @@ class Factorization:
         A solve that needs a higher precision factors A again, and later solves use those factors.
         Raises ValueError if A has changed.
         """
-        watch = Stopwatch(return_report)
-        with _isolated(self._given):
+        demand = Demand(Stopwatch(return_report), validate.check_tol(tol), fallback)
+        with isolated(self._given):
             validate.check_choice("trans", trans, ("N", "T", "H"))
-            tol, right_side = (
-                validate.check_tol(tol),
-                validate.check_right_side(b, len(self._matrix)),
-            )
-            with watch.phase("checksum"):
-                self._dispatcher.check_unchanged()
-            return self._solve(right_side, trans, tol, fallback, return_report, watch)
+            right_side = validate.check_right_side(b, len(self._matrix))
+            with demand.watch.phase("checksum"):
+                if not np.array_equal(self._backend.checksum(), self._checksum):
+                    raise ValueError("A has changed since it was factorized; call factorize again")
+            return self._solve(right_side, trans, demand)
 
     def __repr__(self) -> str:
         return f"<Factorization of order {len(self._matrix)} on {self._device}>"
 
     def as_linear_operator(self) -> Any:
-        """A⁻¹ as a ``LinearOperator``: CuPy's if A is a CuPy array, else SciPy's."""
+        """Returns A⁻¹ as a ``LinearOperator``: CuPy's if A is a CuPy array, else SciPy's."""
         if self._kind == "cupy":
             from cupyx.scipy.sparse.linalg import LinearOperator
         else:
@@ -195,17 +186,9 @@ class Factorization:
             dtype=np.complex128 if self._matrix.is_complex() else np.float64,
         )
 
-    def _solve(
-        self,
-        b: torch.Tensor,
-        trans: str,
-        tol: float | None,
-        fallback: bool,
-        return_report: bool,
-        watch: Stopwatch,
-    ) -> Any:
+    def _solve(self, b: torch.Tensor, trans: str, demand: Demand) -> Any:
         matrix, n = self._matrix, len(self._matrix)
-        reporters: list[Callable[[], SolveReport]] = []
+        reports: list[SolveReport | None] = []
 
         def solver(columns: torch.Tensor, op: str) -> torch.Tensor:
             # Only A and its plain transpose are solved with; conjugates go on the vectors.
@@ -214,8 +197,11 @@ class Factorization:
             if rows.numel():
                 validate.check_finite("b", float(parts(rows).abs().amax()))
             transposed = (op in "TH") != self._is_transposed
-            x, reporter = self._dispatcher.solve(rows, transposed, tol, fallback, watch)
-            reporters[:] = [reporter]
+            # Later calls are for derivatives, which get no report.
+            watch = Stopwatch(False) if reports else demand.watch
+            asked = demand._replace(watch=watch, transposed=transposed)
+            x, _, report = self._dispatcher.solve(rows, asked)
+            reports[:] = [report]
             return (x.conj() if op in "HC" else x).T.resolve_conj().contiguous()
 
         # A real A takes the real and imaginary parts of b as separate right-hand sides.
@@ -224,11 +210,18 @@ class Factorization:
         columns = columns if b.ndim == 2 else columns[:, None]
         if splits:
             columns = torch.cat([columns.real, columns.imag], dim=1)
-        if is_differentiated(matrix) or is_differentiated(b):
+        is_tracked = is_differentiated(matrix) or is_differentiated(b)
+        if is_tracked and self._kind != "torch":
+            warn(
+                f"b has a gradient, but x is a {self._kind} array as A is, so the gradient is "
+                "dropped; pass torch.as_tensor(A) to keep it, or b.detach()",
+                UserWarning,
+            )
+        if is_tracked:
             x = DifferentiableSolve.apply(matrix, columns, solver, trans)
         else:
             x = solver(columns, trans)
         if splits:
             x = torch.complex(*x.tensor_split(2, dim=1))
         x = as_kind((x if b.ndim == 2 else x.reshape(n)).to(matrix.device), self._kind)
-        return (x, reporters[0]()) if return_report else x
+        return (x, reports[0]) if demand.watch.is_read else x

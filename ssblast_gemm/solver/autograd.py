@@ -25,14 +25,14 @@ def _applied(op: str, matrix: torch.Tensor) -> torch.Tensor:
 
 
 def _propagate(a: torch.Tensor, b: torch.Tensor, solver: Solver, op: str) -> torch.Tensor:
-    """A derivative that is not finite is passed on, as loss scaling expects, and not refused."""
+    """Solves for a derivative. One that is not finite is passed on, as loss scaling expects."""
     is_finite = b.isfinite().all(0)
     x = DifferentiableSolve.apply(a, torch.where(is_finite, b, 0), solver, op)
     return torch.where(is_finite, x, torch.nan)
 
 
 class DifferentiableSolve(torch.autograd.Function):
-    """``a`` is the tensor that ``solver`` has factored. It is complex if and only if ``b`` is."""
+    """Solves with ``solver``, which has factored ``a``. ``a`` and ``b`` are both real or not."""
 
     @staticmethod
     def forward(

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
-
+import numpy as np
 import torch
 
 from ssblast_gemm.detect import DeviceInfo
+from ssblast_gemm.runtime.integers import round_up
 from ssblast_gemm.solver.factorization import lu
 from ssblast_gemm.solver.factorization.factors import (
     Factors,
@@ -16,25 +16,29 @@ from ssblast_gemm.solver.factorization.factors import (
     Transposed,
 )
 from ssblast_gemm.solver.factorization.twin import TwinOperations
-from ssblast_gemm.solver.gpu.operations import GpuOperations
+from ssblast_gemm.solver.gpu.operations import GpuOperations, runs_as_stored
 from ssblast_gemm.solver.gpu.passes import GpuPasses
 from ssblast_gemm.solver.gpu.vectors import GpuVectors
-from ssblast_gemm.solver.planning.costs import ROUNDOFF
-from ssblast_gemm.solver.planning.placement import memory_for
-from ssblast_gemm.solver.planning.plan import Method
+from ssblast_gemm.solver.planning.costs import Problem
+from ssblast_gemm.solver.planning.memory import MemoryGuard
+from ssblast_gemm.solver.planning.plan import Method, Rung, best_case
+from ssblast_gemm.solver.planning.precisions import FP32, FP64, Precision
 from ssblast_gemm.solver.refinement.host_vectors import HostVectors
 from ssblast_gemm.solver.refinement.vectors import Vectors
+from ssblast_gemm.solver.report import warn_once
+from ssblast_gemm.solver.scaling import equilibrate
 from ssblast_gemm.solver.scaling.equilibrate import Equilibrated
-from ssblast_gemm.solver.scaling.passes import Passes
+from ssblast_gemm.solver.scaling.passes import Passes, take_hermitian_part
 
 #: An upper bound on the packed operands and the scratch of a blocked factorization, for each row.
 _SCRATCH_ROW_BYTES = 20_000
 
 
 class Backend:
-    def __init__(self, matrix: torch.Tensor, info: DeviceInfo, is_blocked: bool) -> None:
-        """``is_blocked`` says whether the low precisions to come are the library's own."""
-        self._matrix, self._is_blocked = matrix, is_blocked
+    """A on its device, with the kernels or their twins that work on it."""
+
+    def __init__(self, matrix: torch.Tensor, info: DeviceInfo) -> None:
+        self._matrix, self.info = matrix, info
         self._device = None if info.kernel_problem else matrix.device.index or 0
         self.passes, self.vectors = Passes(), Vectors() if matrix.is_cuda else HostVectors()
         if self._device is not None:
@@ -43,60 +47,89 @@ class Backend:
         #: The names of the GEMM kernels that have run, as keys.
         self.kernels: dict[str, None] = {}
         #: See ``Plan.standby``.
-        self.standby: tuple[str, ...] = ()
+        self.standby: tuple[Precision, ...] = ()
+        #: The work array that the survey filled, until the first factorization takes it.
         self._filled: torch.Tensor | None = None
 
-    def reserve_work(self) -> torch.Tensor:
-        """The float32 array for the first attempt, which the caller's survey of A fills."""
-        self._filled = self._new_work(self._is_blocked)
-        return self._filled
+    def checksum(self) -> np.ndarray:
+        """Returns a word for each row of A, which a change to that row all but surely alters."""
+        return self.passes.checksum(self._matrix)
 
-    def _new_work(self, padded: bool) -> torch.Tensor:
-        n, is_complex = len(self._matrix), self._matrix.is_complex()
-        panel = lu.panel_columns(is_complex) if padded else 1
-        size = math.ceil(n / panel) * panel
-        dtype = torch.complex64 if is_complex else torch.float32
-        needed = size * (size * dtype.itemsize + _SCRATCH_ROW_BYTES * (1 + is_complex) * padded)
-        with memory_for("the low-precision factorization", needed, self._matrix.device):
+    def equilibrate(self, problem: Problem, asked: Precision | None) -> Equilibrated:
+        """Checks and scales A, and fills the work array that the first attempt will likely want."""
+        likely, info = best_case(self.info, problem, asked), self.info
+        if likely is not FP64:
+            if asked is not FP32 and info.kernel_problem and info.capability >= (7, 5):
+                warn_once(f"solving without the tensor-core kernels: {info.kernel_problem}")
+            self._filled = self._new_work(likely)
+        scale = equilibrate.equilibrate_positive if problem.is_positive else equilibrate.equilibrate
+        return scale(self._matrix, self.passes, self._filled)
+
+    def rescale(self, matrix: Equilibrated) -> Equilibrated | None:
+        """Scales A by a matching, if that is affordable and would change anything."""
+        return equilibrate.by_matching(self._matrix, self.passes, matrix)
+
+    def runs_as_stored(self, precision: Precision) -> bool:
+        """Tells whether the GPU's kernels take the precision without widening it."""
+        return self._device is None or runs_as_stored(self._device, precision)
+
+    def _work_layout(self, precision: Precision) -> tuple[int, torch.dtype]:
+        """Returns the work array's order, which is whole panels for the kernels, and its type."""
+        dtype = torch.complex64 if self._matrix.is_complex() else torch.float32
+        panel = lu.panel_columns(dtype) if precision.storage else 1
+        return round_up(len(self._matrix), panel), dtype
+
+    def _new_work(self, precision: Precision) -> torch.Tensor:
+        n, (size, dtype) = len(self._matrix), self._work_layout(precision)
+        scratch = _SCRATCH_ROW_BYTES * (1 + dtype.is_complex) if precision.storage else 0
+        needed = size * (size * dtype.itemsize + scratch)
+        with MemoryGuard("the low-precision factorization", needed, self._matrix.device):
             work = self._matrix.new_empty((size, size), dtype=dtype)
         if size > n:
             work[n:] = work[:n, n:] = 0
             work.diagonal()[n:] = 1
         return work
 
-    def factor(self, matrix: Equilibrated, precision: str, method: Method) -> Factors:
-        """May raise Breakdown, as may the factors' ``check``; in float64, LinAlgError."""
+    def factor(self, matrix: Equilibrated, rung: Rung) -> Factors:
+        """Factors by the rung's first method.
+
+        Raises Breakdown, as may the factors' ``check``; in float64, LinAlgError.
+        """
+        precision, method = rung.precision, rung.methods[0]
         work, self._filled = self._filled, None
-        if precision == "fp64":
+        if precision is FP64:
             del work
-            return self._factor_wide(matrix, method)
-        if work is None:
-            work = self._new_work(padded=precision != "fp32")
+            return self._factor_in_float64(matrix, method)
+        if work is None or (len(work), work.dtype) != self._work_layout(precision):
+            del work
+            work = self._new_work(precision)
             self.passes.survey(matrix.scaled, matrix.exponents, work)
+        if matrix.profile.is_asymmetric:
+            take_hermitian_part(work)
         if method is Method.SHIFTED:
             # About the 2-norm of the rounding errors, which is what moves the eigenvalues.
-            shift = 4 * ROUNDOFF[precision] * (1 + matrix.profile.coupling)
-            work.diagonal().mul_(1 + shift)
-        if precision == "fp32":
+            work.diagonal().mul_(1 + 4 * precision.roundoff * (1 + matrix.profile.coupling))
+        if precision is FP32:
             # Row-major memory is the column-major transpose, which saves a pass.
             if method is Method.PIVOTED:
                 return Transposed(LibraryLu(work.T, matrix.profile.largest))
             return Transposed(LibraryCholesky(work.T))
+        job = lu.Job(precision, method, matrix.profile)
         if self._device is None:
-            twin = TwinOperations(work.cpu(), precision, method, matrix.profile)
+            twin = TwinOperations(work.cpu(), job)
             lu.factor(twin, method).check()
             return twin
-        operations = GpuOperations(
-            self._device, work, precision, method, matrix.profile, self.kernels, self.standby
-        )
+        operations = GpuOperations(self._device, work, job, self.kernels, self.standby)
         return operations.factors(lu.factor(operations, method))
 
-    def _factor_wide(self, matrix: Equilibrated, method: Method) -> Factors:
+    def _factor_in_float64(self, matrix: Equilibrated, method: Method) -> Factors:
         a = self._matrix
-        with memory_for("the float64 factorization", a.numel() * a.itemsize, a.device):
+        with MemoryGuard("the float64 factorization", a.numel() * a.itemsize, a.device):
             columns = matrix.scaled.write_to(a.new_empty(a.shape).T)
             if method is Method.QR:
                 return LibraryQr(columns)
-            if method is Method.CHOLESKY:
-                return LibraryCholesky(columns)
-            return LibraryLu(columns, matrix.profile.largest)
+            if method is Method.PIVOTED:
+                return LibraryLu(columns, matrix.profile.largest)
+            if matrix.profile.is_asymmetric:
+                take_hermitian_part(columns)
+            return LibraryCholesky(columns)

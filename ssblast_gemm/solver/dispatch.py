@@ -1,187 +1,179 @@
-"""Climbs the plan's rungs until factors and refinement meet the contract."""
+"""Climbs the plan's rungs until factors and refinement give an x that can be vouched for."""
 
 from __future__ import annotations
 
-import math
+import functools
 import threading
-from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from numpy.linalg import LinAlgError
 from scipy.linalg import LinAlgWarning
 
-from ssblast_gemm.detect import DeviceInfo
 from ssblast_gemm.solver.backend import Backend
-from ssblast_gemm.solver.factorization.factors import Breakdown, Factors
+from ssblast_gemm.solver.factorization.factors import Breakdown
 from ssblast_gemm.solver.planning.costs import Problem, first_run
-from ssblast_gemm.solver.planning.placement import memory_for
-from ssblast_gemm.solver.planning.plan import BLOCKED, make_plan, may_narrow
-from ssblast_gemm.solver.refinement.condition import ConditionEstimate, probe
-from ssblast_gemm.solver.refinement.refine import BASIS_BYTES, Refined, Request, refine
+from ssblast_gemm.solver.planning.memory import MemoryGuard
+from ssblast_gemm.solver.planning.plan import Method, Rung, float64_rungs, make_plan
+from ssblast_gemm.solver.planning.precisions import FP64, Precision
+from ssblast_gemm.solver.refinement.refine import BASIS_BYTES, Request
+from ssblast_gemm.solver.refinement.refiner import Refiner, Solution
 from ssblast_gemm.solver.refinement.system import System
-from ssblast_gemm.solver.report import (
-    Attempt,
-    ConvergenceError,
-    SolveReport,
-    Stopwatch,
-    warn,
-    warn_once,
-)
-from ssblast_gemm.solver.scaling.equilibrate import equilibrate, equilibrate_positive
+from ssblast_gemm.solver.report import Attempt, ConvergenceError, SolveReport, Stopwatch, warn
+from ssblast_gemm.solver.scaling.equilibrate import Equilibrated
+
+
+class Demand(NamedTuple):
+    """What the caller asks of one solve."""
+
+    #: Says whether a report is wanted, and times it.
+    watch: Stopwatch
+    tol: float | None = None
+    fallback: bool = True
+    transposed: bool = False
+
+
+class Answer(NamedTuple):
+    x: torch.Tensor
+    doubt: str | None
+    report: SolveReport | None
 
 
 class Dispatcher:
     """A matrix, its plan, and the factors of the rung that has been reached."""
 
-    def __init__(
-        self,
-        matrix: torch.Tensor,
-        info: DeviceInfo,
-        problem: Problem,
-        precision: str,
-        input_roundoff: float,
-        watches_matrix: bool,
-    ) -> None:
-        self._matrix, self._info, self._problem = matrix, info, problem
-        narrows = may_narrow(info, problem, precision)
-        has_kernels = not info.kernel_problem
-        is_blocked = precision in BLOCKED or (narrows and precision == "auto" and has_kernels)
-        if narrows and precision != "fp32" and info.capability >= (7, 5) and not has_kernels:
-            warn_once(f"solving without the tensor-core kernels: {info.kernel_problem}")
-        self._backend = Backend(matrix, info, is_blocked)
-        passes = self._backend.passes
-        self._checksum = passes.scan(matrix, checksum=True)[1] if watches_matrix else None
-        work = self._backend.reserve_work() if narrows else None
-        if problem.is_positive:
-            self._scaled = equilibrate_positive(matrix, passes, work, input_roundoff)
-        else:
-            self._scaled = equilibrate(matrix, passes, work)
-        plan = make_plan(info, problem, self._scaled.profile, precision)
-        self._rungs, self._reason = list(plan.rungs), plan.reason
-        self._backend.standby = plan.standby
-        self._systems: dict[bool, System] = {}
-        self._factors: Factors | None = None
-        #: Set once the probe has passed with the present factors.
-        self._condition: ConditionEstimate | None = None
+    def __init__(self, backend: Backend, problem: Problem, precision: Precision | None) -> None:
+        """``precision`` is the first to try, or None to leave that to the plan."""
+        self._backend, self._problem = backend, problem
+        matrix = backend.equilibrate(problem, precision)
+        plan = make_plan(backend.info, problem, matrix.profile, precision)
+        if not (precision or backend.runs_as_stored(plan.rungs[0].precision)):
+            plan = make_plan(backend.info, problem, matrix.profile, None, microscales=False)
+        self._reason, backend.standby = plan.reason, plan.standby
+        self._start_over(matrix, list(plan.rungs))
         self._failed: list[Attempt] = []
+        self._may_rescale = not problem.is_positive
         self._lock = threading.RLock()
 
-    def check_unchanged(self) -> None:
-        _, checksum = self._backend.passes.scan(self._matrix, checksum=True)
-        if (
-            checksum is None
-            or self._checksum is None
-            or not np.array_equal(checksum, self._checksum)
-        ):
-            raise ValueError("A has changed since it was factorized; call factorize again")
+    def _start_over(self, matrix: Equilibrated, rungs: list[Rung]) -> None:
+        self._matrix, self._rungs = matrix, rungs
+        self._refiner: Refiner | None = None
+        passes, vectors = self._backend.passes, self._backend.vectors
+        self._system_for = functools.cache(functools.partial(System, matrix, passes, vectors))
 
-    def solve(
-        self, b: torch.Tensor, transposed: bool, tol: float | None, fallback: bool, watch: Stopwatch
-    ) -> tuple[torch.Tensor, Callable[[], SolveReport]]:
-        """x, with one solution to a row as b has, and a function that makes the report."""
+    def solve(self, b: torch.Tensor, demand: Demand) -> Answer:
+        """Solves for each row of b, and warns if x may be wrong."""
         needed = min(BASIS_BYTES, 128 * (b.numel() + b.shape[1]) * b.itemsize) + 4 * b.nbytes
-        with self._lock, memory_for("refinement", needed, b.device):
-            x, sizes, refined = self._climb(b, transposed, tol, fallback, watch)
-            self._check(sizes, refined)
-            return x, self._reporter(refined, watch)
+        with self._lock, MemoryGuard("refinement", needed, b.device):
+            try:
+                answer = self._climb(b, demand)
+            except ConvergenceError:
+                raise
+            except LinAlgError as error:
+                if (rescaled := self._rescaled(b, demand, str(error))) is None:
+                    raise
+                answer = rescaled
+            if answer.doubt:
+                answer = self._rescaled(b, demand, answer.doubt) or answer
+        if answer.doubt:
+            warn(f"{answer.doubt}; x may be inaccurate", LinAlgWarning)
+        return answer
 
-    def _climb(
-        self, b: torch.Tensor, transposed: bool, tol: float | None, fallback: bool, watch: Stopwatch
-    ) -> tuple[torch.Tensor, np.ndarray, Refined]:
+    def _climb(self, b: torch.Tensor, demand: Demand) -> Answer:
         while True:
             rung = self._rungs[0]
             try:
-                # The host prepares refinement while the device factors.
-                self._factor(watch)
-                with watch.phase("refine"):
-                    system = self._system(transposed)
-                    scaled_b, shifts = system.scale(b)
-                    refined = self._refine(system, scaled_b, tol)
-                    if not refined.failure or len(self._rungs) == 1:
-                        return *system.unscale(refined.y, shifts), refined
-                failure, methods_left = refined.failure, rung.methods[:0]
+                solution = self._attempt(rung, b, demand)
             except Breakdown as breakdown:
-                failure, methods_left = str(breakdown), rung.methods[1:]
-            attempt = Attempt(rung.precision, rung.methods[0].value, failure)
-            if not (fallback or methods_left):
-                raise ConvergenceError(f"{attempt}; fallback=True would go on to the next method")
-            self._failed.append(attempt)
-            self._factors = self._condition = None
-            self._rungs[:1] = [rung._replace(methods=methods_left)] if methods_left else []
+                self._give_up(str(breakdown), demand, rung.methods[1:])
+                continue
+            # No factors can do more about a doubt than float64 ones that have met the bound.
+            is_final = len(self._rungs) == 1 or not (rung.patience or solution.refined.failure)
+            if is_final or not solution.blames_factors:
+                return self._answer(solution, demand)
+            cause = solution.refined.failure or str(solution.doubt)
+            del solution
+            self._give_up(cause, demand, ())
 
-    def _factor(self, watch: Stopwatch) -> None:
-        if self._factors is None:
-            rung = self._rungs[0]
+    def _attempt(self, rung: Rung, b: torch.Tensor, demand: Demand) -> Solution:
+        backend, watch = self._backend, demand.watch
+        if self._refiner is None:
             with watch.phase("factor"):
-                self._factors = self._backend.factor(self._scaled, rung.precision, rung.methods[0])
+                factors = backend.factor(self._matrix, rung)
+                # Otherwise the host prepares refinement while the device factors.
                 if watch.is_read:
-                    self._factors.check()
-
-    def _system(self, transposed: bool) -> System:
-        if transposed not in self._systems:
-            passes, vectors = self._backend.passes, self._backend.vectors
-            self._systems[transposed] = System(self._scaled, passes, vectors, transposed)
-        return self._systems[transposed]
-
-    def _refine(self, system: System, b: torch.Tensor, tol: float | None) -> Refined:
-        rung, factors = self._rungs[0], self._factors
-        assert factors is not None
-        has_probe = self._condition is None
-        if has_probe:
-            b = torch.cat([b, probe(system.n, b.dtype, b.device)])
-        patience = None if rung.precision == "fp64" else rung.patience
-        problem, coupling = self._problem._replace(columns=len(b)), self._scaled.profile.coupling
-        run = 1 if tol or not patience else first_run(self._info, problem, rung.precision, coupling)
-        refined = refine(
-            system, factors, b, Request(tol, patience, has_probe, problem.is_positive, run)
+                    factors.check()
+            self._refiner = Refiner(factors, self._system_for)
+        run = 1
+        if rung.patience and not demand.tol:
+            problem = self._problem._replace(columns=len(b) + (self._refiner.condition is None))
+            run = first_run(backend.info, problem, rung.precision, self._matrix.profile.coupling)
+        request = Request(
+            demand.tol,
+            rung.patience,
+            demand.transposed,
+            checks_definiteness=self._problem.is_positive and rung.precision is not FP64,
+            run=run,
+            may_give_up=bool(rung.patience and demand.fallback and not demand.tol),
+            wants_estimates=watch.is_read,
         )
-        if not has_probe or (refined.failure and len(self._rungs) > 1):
-            return refined
-        self._condition = ConditionEstimate(system, factors, refined.y[-1:].clone())
-        return refined._replace(y=refined.y[:-1])
+        with watch.phase("refine"):
+            return self._refiner.solve(b, request)
 
-    def _check(self, sizes: np.ndarray, refined: Refined) -> None:
-        """Signals every way in which x may be wrong. ``sizes`` are those of x and of y."""
-        if not (np.isfinite(sizes[0]).all() and math.isfinite(refined.backward_error)):
+    def _give_up(self, cause: str, demand: Demand, methods_left: tuple[Method, ...]) -> None:
+        """Moves on to the rung's other methods, or else to the next rung."""
+        rung = self._rungs[0]
+        attempt = rung.attempt(cause)
+        is_hermitian_part = rung.precision is FP64 and rung.patience
+        if not (demand.fallback or methods_left or is_hermitian_part):
+            raise ConvergenceError(f"{attempt}; fallback=True would go on to the next method")
+        self._failed.append(attempt)
+        self._refiner = None
+        self._rungs[:1] = [rung._replace(methods=methods_left)] if methods_left else []
+
+    def _rescaled(self, b: torch.Tensor, demand: Demand, cause: str) -> Answer | None:
+        """Tries once, in float64, whether the cause was only a poor scaling. If it was not,
+        returns None and goes back to the scaling before."""
+        if not (self._may_rescale and self._rungs[0].precision is FP64):
+            return None
+        self._may_rescale = False
+        with demand.watch.phase("survey"):
+            matrix = self._backend.rescale(self._matrix)
+        if matrix is None:
+            return None
+        before, failed = (self._matrix, self._rungs), list(self._failed)
+        self._failed.append(self._rungs[0].attempt(f"{cause}, so A was rescaled by a matching"))
+        self._start_over(matrix, float64_rungs(self._problem, matrix.profile))
+        try:
+            answer = self._climb(b, demand)
+        except LinAlgError:
+            answer = None
+        if answer is None or answer.doubt:
+            self._start_over(*before)
+            self._failed = failed
+            return None
+        return answer
+
+    def _answer(self, solution: Solution, demand: Demand) -> Answer:
+        if not solution.is_finite:
             raise LinAlgError("x is not finite: it overflows float64, or A is singular")
-        assert self._condition is not None
-        if self._rungs[0].precision == "fp64" and self._condition.is_singular:
-            doubt = f"A is singular to working precision (rcond = {self._condition.rcond:.1e})"
-        elif refined.failure:
-            doubt = f"the accuracy bound was missed: refinement {refined.failure}"
-        elif refined.last_correction > 0.01:
-            doubt = f"the last correction was {refined.last_correction:.0%} of x"
-        elif ((sizes[0] < 2.0**-1022) & (sizes[1] > 0)).any():
-            doubt = "the solution underflows float64"
-        else:
-            return
-        warn(f"{doubt}; x may be inaccurate", LinAlgWarning)
-
-    def _reporter(self, refined: Refined, watch: Stopwatch) -> Callable[[], SolveReport]:
-        precision, condition, device = (
-            self._rungs[0].precision,
-            self._condition,
-            self._matrix.device,
+        if not demand.watch.is_read:
+            return Answer(solution.x, solution.doubt, None)
+        assert self._refiner is not None and self._refiner.condition is not None
+        with demand.watch.phase("condition"):
+            rcond = self._refiner.condition.rcond
+        rung, refined = self._rungs[0], solution.refined
+        report = SolveReport(
+            precision=rung.precision.name,
+            device=str(solution.x.device),
+            iterations=len(refined.history),
+            backward_error=refined.backward_error,
+            history=tuple(refined.history),
+            rcond=rcond,
+            attempts=(*self._failed, rung.attempt(refined.failure or "converged")),
+            kernels=tuple(self._backend.kernels),
+            reason=self._reason,
+            seconds=dict(demand.watch.seconds),
+            forward_error=solution.forward_error,
         )
-        outcome = refined.failure or "converged"
-        attempts = (*self._failed, Attempt(precision, self._rungs[0].methods[0].value, outcome))
-
-        def report() -> SolveReport:
-            assert condition is not None
-            with watch.phase("condition"):
-                rcond = condition.rcond
-            return SolveReport(
-                precision=precision,
-                device=str(device),
-                iterations=len(refined.history),
-                backward_error=refined.backward_error,
-                history=tuple(refined.history),
-                rcond=rcond,
-                attempts=attempts,
-                kernels=tuple(self._backend.kernels),
-                reason=self._reason,
-                seconds=dict(watch.seconds),
-            )
-
-        return report
+        return Answer(solution.x, solution.doubt, report)

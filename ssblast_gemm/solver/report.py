@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import math
 import time
 import warnings
 from collections.abc import Iterator
@@ -63,6 +64,8 @@ class SolveReport:
     kernels: tuple[str, ...]
     reason: str
     seconds: dict[str, float]
+    #: An estimate of the worst column's ‖x − exact‖∞ / ‖x‖∞, in the caller's units.
+    forward_error: float = math.nan
 
     def __str__(self) -> str:
         phases = ", ".join(f"{phase} {1e3 * spent:.1f}" for phase, spent in self.seconds.items())
@@ -71,6 +74,7 @@ class SolveReport:
             "device": [self.device],
             "iterations": [str(self.iterations)],
             "backward error": [f"{self.backward_error:.1e}"],
+            "forward error": [f"{self.forward_error:.1e}"],
             "rcond": [f"{self.rcond:.1e}"],
             "attempts": [str(attempt) for attempt in self.attempts],
             "kernels": list(self.kernels) or ["none"],
@@ -85,7 +89,7 @@ class SolveReport:
 
 
 class Stopwatch:
-    """Wall time by phase. If ``is_read``, each phase must wait for its GPU work before it ends."""
+    """Keeps the wall time by phase. If ``is_read``, each phase must wait for its GPU work."""
 
     def __init__(self, is_read: bool) -> None:
         self.is_read = is_read

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 from typing import Any
@@ -11,9 +12,6 @@ import torch
 
 from ssblast_gemm.runtime.arrays import array_kind, as_tensor
 
-PRECISIONS = ("auto", "nvfp4", "mxfp8", "fp8", "fp16", "fp16x2", "fp32", "fp64")
-_ALIASES = {"e4m3": "fp8", "f16": "fp16"}
-
 
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
@@ -21,8 +19,13 @@ def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     return value
 
 
-def check_precision(precision: Any) -> str:
-    return check_choice("precision", _ALIASES.get(str(precision), precision), PRECISIONS)
+def check_device(device: Any) -> torch.device | None:
+    if device is None:
+        return None
+    with contextlib.suppress(RuntimeError, TypeError):
+        if (parsed := torch.device(device)).type in ("cpu", "cuda"):
+            return parsed
+    raise ValueError(f'device must be "cpu", "cuda" or "cuda:N"; got {device!r}')
 
 
 def check_tol(tol: Any) -> float | None:
@@ -61,7 +64,7 @@ def _numeric_tensor(name: str, array: Any) -> torch.Tensor:
 
 
 def check_matrix(a: Any) -> torch.Tensor:
-    """A as a tensor, in its own type and place. Its entries are checked by the first pass."""
+    """Returns A as a tensor, in its own type and place. The survey checks its entries."""
     matrix = _numeric_tensor("A", a)
     shape = tuple(matrix.shape)
     if matrix.numel() == 0:
@@ -84,7 +87,7 @@ def check_right_side(b: Any, n: int) -> torch.Tensor:
 
 
 def check_finite(name: str, largest: float) -> None:
-    """``largest`` is a maximum over magnitudes in which NaN wins."""
+    """Refuses NaN and Inf, given a maximum over magnitudes in which NaN wins."""
     if not math.isfinite(largest):
         raise ValueError(f"{name} contains {'NaN' if math.isnan(largest) else 'Inf'}")
 

@@ -1,6 +1,7 @@
 """The accuracy contract, over matrix types, sizes and precisions."""
 
 import dataclasses
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from numpy.linalg import LinAlgError, norm
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.linalg import LinAlgWarning
 
 from tests.support.systems import (
     PRECISIONS,
@@ -118,7 +120,12 @@ def test_aliases(solve, alias, name):
 @pytest.mark.parametrize("precision", ["fp16x2", "fp32"])
 def test_the_forward_error_is_that_of_float64_lu(solve, family, precision):
     a, expected = make(family, 500), normal(500, 8)
-    x, _ = solve(a, a @ expected, precision=precision)
+    # With columns in such units, b holds no digit of the unknowns of the smallest.
+    with (
+        pytest.warns(LinAlgWarning, match="forward error") if family == "scaled" else nullcontext()
+    ):
+        x, report = solve(a, a @ expected, precision=precision)
+    assert (np.abs(x - expected).max(axis=0) / np.abs(x).max(axis=0)).max() <= report.forward_error
     assert norm(x - expected) <= 10 * norm(np.linalg.solve(a, a @ expected) - expected)
 
 

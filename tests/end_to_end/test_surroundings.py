@@ -8,6 +8,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ import torch
 import ssblast_gemm as sg
 from benchmarks import families
 from benchmarks.accuracy import errors
+from ssblast_gemm.solver.refinement.refiner import Refiner
 
 
 def system(family, n, device, seed=0):
@@ -103,23 +105,77 @@ def test_a_hundred_calls_do_not_grow_memory():
     assert max(held[2:]) <= held[1]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["fp16x2", "fp64"])
-def test_too_little_memory_is_an_error_and_the_next_call_works(precision):
-    huge = torch.ones((), device="cuda").expand(10**6, 10**6)
+def test_a_matrix_that_cannot_fit_is_refused_with_the_bytes(device):
+    huge = torch.ones((), device=device).expand(10**6, 10**6)
     with pytest.raises(MemoryError, match=r"needs [\d,]+ bytes.* [\d,]+ are free"):
         sg.solve(huge, huge[0])
 
-    a, b = system("gaussian", 6000, "cuda")
-    torch.cuda.empty_cache()
-    allowed = torch.cuda.memory_reserved() + (64 << 20)
-    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+
+# In a process of its own, as what other tests have left in torch's pool would serve the solve.
+TOO_LITTLE_MEMORY = """
+import gc, resource, sys, psutil, pytest, torch, ssblast_gemm as sg
+from benchmarks.accuracy import errors
+device, precision, n = sys.argv[1], sys.argv[2], int(sys.argv[3])
+a = torch.randn(n, n, dtype=torch.float64, device=device)
+b = a.sum(dim=1)
+sg.solve(a[:300, :300], b[:300], precision=precision)
+gc.disable()
+def limit(extra):
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        allowed = (torch.cuda.memory_reserved() + extra) / torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction(min(allowed, 1.0))
+    else:
+        allowed = psutil.Process().memory_info().vms + extra
+        resource.setrlimit(resource.RLIMIT_AS, (allowed, resource.RLIM_INFINITY))
+limit(n * n)
+with pytest.raises(MemoryError, match="factorization needs"):
+    sg.solve(a, b, precision=precision)
+if device == "cuda":
+    limit(9 * n * n)
+    held = torch.cuda.memory_allocated()
+    with pytest.raises(MemoryError) as caught:
+        sg.solve(a, a[:, : n // 4], precision=precision)
+    assert torch.cuda.memory_allocated() < held + 2**20
+limit(2**42)
+assert errors(a, sg.solve(a, b, precision=precision), b)["meets_contract"]
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
+@pytest.mark.parametrize("is_low", [True, False])
+def test_too_little_memory_is_an_error_and_the_next_call_works(device, is_low):
+    low, n = ("fp16x2", "6000") if device == "cuda" else ("fp32", "3000")
+    command = [sys.executable, "-c", TOO_LITTLE_MEMORY, device, low if is_low else "fp64", n]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
+
+
+def test_a_memory_error_holds_no_factors_while_it_is_handled(monkeypatch):
+    made = []
+
+    def run_out(self, *_):
+        made.append(weakref.ref(self.factors))
+        torch.empty(2**60, dtype=torch.uint8)
+
+    monkeypatch.setattr(Refiner, "solve", run_out)
+    gc.disable()
     try:
-        with pytest.raises(MemoryError, match="factorization needs"):
-            sg.solve(a, b, precision=precision)
+        with pytest.raises(MemoryError, match="refinement needs") as caught:
+            sg.solve(*system("gaussian", 50, "cpu"))
+        assert made[0]() is None, caught
     finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    assert errors(a, sg.solve(a, b, precision=precision), b)["meets_contract"]
+        gc.enable()
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_capture_is_refused_and_can_go_on():
+    (a, b), graph = system("gaussian", 20, "cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        with pytest.raises(RuntimeError, match="cannot be captured"):
+            sg.solve(a, b)
+        doubled = 2 * b
+    graph.replay()
+    assert torch.equal(doubled, 2 * b)
 
 
 @pytest.mark.gpu

@@ -10,7 +10,8 @@ from ssblast_gemm.solver.factorization import factors as factors_module
 from ssblast_gemm.solver.factorization import lu
 from ssblast_gemm.solver.factorization.factors import Breakdown, LibraryCholesky, LibraryLu
 from ssblast_gemm.solver.gpu import operations as gpu_operations
-from ssblast_gemm.solver.planning.plan import BLOCKED, Method, Profile
+from ssblast_gemm.solver.planning.plan import Method, Profile
+from ssblast_gemm.solver.planning.precisions import PRECISIONS
 from tests.support.emulator import emulated_gpu
 from tests.support.factoring import factor_error, factored, triangles
 
@@ -25,6 +26,7 @@ ALLOWED = {
     "fp16": (2.0**-13, 2.0**-11),
     "fp16x2": (2.0**-25, 2.0**-19),
 }
+BLOCKED = [name for name, row in PRECISIONS.items() if row.storage]
 
 
 def matrix_for(method, n, is_complex=False, device="cpu"):
@@ -168,7 +170,8 @@ def test_launches_are_kept_only_for_the_same_work_at_the_same_addresses(monkeypa
         a = scale * matrix_for(method, 256, device=kernel_device)
         profile = Profile(1.0, False, largest=float(a.abs().max()))
         built.clear()
-        operations = gpu_operations.GpuOperations(0, work.copy_(a), precision, method, profile, {})
+        job = lu.Job(PRECISIONS[precision], method, profile)
+        operations = gpu_operations.GpuOperations(0, work.copy_(a), job, {})
         factors = operations.factors(lu.factor(operations, method))
         assert bool(built) == is_new
         assert_near_format(factor_error(a, factors, precision), precision)
@@ -178,8 +181,8 @@ def test_a_precision_that_stands_by_has_nothing_left_to_load(monkeypatch, kernel
     a = matrix_for(Method.UNPIVOTED, 256, device=kernel_device)
     monkeypatch.setattr(launch, "_loaded", {})
     gpu_operations._kept_launches.cache_clear()
-    arguments = Method.UNPIVOTED, Profile(1.0, True), {}
-    gpu_operations.GpuOperations(0, a.float(), "fp16", *arguments, standby=("fp8",))
+    job = lu.Job(PRECISIONS["fp16"], Method.UNPIVOTED, Profile(1.0, True))
+    gpu_operations.GpuOperations(0, a.float(), job, {}, standby=(PRECISIONS["fp8"],))
     loaded = set(launch._loaded)
     factored(a, "fp8", Method.UNPIVOTED, kernels=True)
     assert set(launch._loaded) == loaded

@@ -30,7 +30,8 @@ def test_kernels_match_torch(kernel_device, family, n):
     scaled = scaled_window(n, family, kernel_device)
     a = scaled.matrix
     twin, fused = Passes(), GpuPasses(0, a.is_complex())
-    np.testing.assert_array_equal(fused.scan(a, True), twin.scan(a, True))
+    np.testing.assert_array_equal(fused.row_maxima(a), twin.row_maxima(a))
+    np.testing.assert_array_equal(fused.checksum(a), twin.checksum(a))
     assert fused.asymmetry(a, scaled.rows) == pytest.approx(twin.asymmetry(a, scaled.rows), 1e-6)
 
     copies = a.new_zeros(
@@ -49,9 +50,13 @@ def test_kernels_match_torch(kernel_device, family, n):
             for some in (vectors[:1], vectors):
                 expected = some @ matrix, some.abs() @ matrix.abs()
                 found = passes.multiply_accurately(scaled, some, transposed)
-                torch.testing.assert_close(
-                    found, expected, rtol=0, atol=1e-14 * float(expected[1].max())
-                )
+                largest = float(expected[1].max())
+                torch.testing.assert_close(found[0], expected[0], rtol=0, atol=1e-14 * largest)
+                # The kernel takes complex magnitudes from float32 square roots, rounded down.
+                is_rough = passes is fused and a.is_complex()
+                short = expected[1] - found[1]
+                assert (short >= -(1e-14 + is_rough * 2.0**-22) * largest).all()
+                assert (short <= 1e-14 * largest + is_rough * 2.0**-17 * expected[1]).all()
             found = passes.multiply(scaled, vectors[:1], transposed)
             torch.testing.assert_close(found, expected[0][:1], rtol=1e-11, atol=1e-11)
 

@@ -5,7 +5,8 @@ import pytest
 from ssblast_gemm.detect import DeviceInfo
 from ssblast_gemm.detect.probe import kernel_problem
 from ssblast_gemm.solver.planning.costs import Problem
-from ssblast_gemm.solver.planning.plan import Method, Profile, gpu_is_faster, make_plan, may_narrow
+from ssblast_gemm.solver.planning.plan import Method, Profile, best_case, gpu_is_faster, make_plan
+from ssblast_gemm.solver.planning.precisions import FP64, PRECISIONS
 
 
 def gpu(name, capability, sm_count, nvrtc=(13, 0)):
@@ -20,7 +21,10 @@ LARGE = Problem(32768)
 
 
 def precisions(device, problem=LARGE, profile=GENERAL, precision="auto"):
-    return [rung.precision for rung in make_plan(device, problem, profile, precision).rungs]
+    return [
+        rung.precision.name
+        for rung in make_plan(device, problem, profile, PRECISIONS.get(precision)).rungs
+    ]
 
 
 @pytest.mark.parametrize(
@@ -28,6 +32,7 @@ def precisions(device, problem=LARGE, profile=GENERAL, precision="auto"):
     [
         (CPU, "fp32", {"fp32"}),
         (gpu("GTX 1080", (6, 1), 20), "fp32", {"fp32"}),
+        (gpu("NVIDIA GeForce GTX 1660 Ti", (7, 5), 24), "fp32", {"fp32"}),
         (gpu("RTX 2080", (7, 5), 46), "fp16x2", {"fp16"}),
         (gpu("A100", (8, 0), 108), "fp16x2", {"fp16"}),
         (gpu("RTX 3090", (8, 6), 82), "fp16x2", {"fp16"}),
@@ -41,31 +46,31 @@ def precisions(device, problem=LARGE, profile=GENERAL, precision="auto"):
 def test_the_gpu_and_the_matrix_pick_the_format(device, general, dominant):
     assert precisions(device) == [general, "fp64", "fp64"]
     assert precisions(device, profile=DOMINANT)[0] in dominant
-    assert make_plan(device, LARGE, GENERAL, "auto").reason
+    assert make_plan(device, LARGE, GENERAL, None).reason
 
 
 def test_without_nvrtc_the_library_factors_and_the_reason_gives_the_cure():
-    plan = make_plan(gpu("H100", (9, 0), 132, nvrtc=None), LARGE, DOMINANT, "auto")
-    assert plan.rungs[0].precision == "fp32"
+    plan = make_plan(gpu("H100", (9, 0), 132, nvrtc=None), LARGE, DOMINANT, None)
+    assert plan.rungs[0].precision.name == "fp32"
     assert "NVRTC" in plan.reason and "cuda13" in plan.reason
 
 
 @pytest.mark.parametrize("device", [CPU, H100])
 @pytest.mark.parametrize("problem", [Problem(100), Problem(4096, columns=4096)])
 def test_float64_serves_small_systems_and_many_right_hand_sides(device, problem):
-    assert not may_narrow(device, problem, "auto")
+    assert best_case(device, problem, None) is FP64
     assert precisions(device, problem, DOMINANT) == ["fp64", "fp64"]
 
 
 def test_a_named_precision_is_first_and_rungs_that_cannot_pay_are_skipped():
     assert precisions(H100, precision="nvfp4") == ["nvfp4", "fp16x2", "fp64", "fp64"]
     assert precisions(H100, Problem(10), precision="fp8") == ["fp8", "fp64", "fp64"]
-    assert make_plan(H100, LARGE, GENERAL, "fp64").rungs[-1].methods == (Method.QR,)
+    assert make_plan(H100, LARGE, GENERAL, FP64).rungs[-1].methods == (Method.QR,)
 
 
 def test_the_search_is_skipped_only_where_the_diagonal_leads():
     def methods(profile, problem=LARGE):
-        return make_plan(H100, problem, profile, "auto").rungs[0].methods
+        return make_plan(H100, problem, profile, None).rungs[0].methods
 
     assert methods(DOMINANT) == (Method.UNPIVOTED, Method.PIVOTED)
     assert methods(Profile(math.inf, False)) == (Method.PIVOTED,)
@@ -73,8 +78,8 @@ def test_the_search_is_skipped_only_where_the_diagonal_leads():
 
 
 def test_host_input_goes_to_the_gpu_once_that_repays_the_copy():
-    assert not gpu_is_faster(H100, CPU, Problem(256), "auto")
-    assert gpu_is_faster(H100, CPU, Problem(4096), "auto")
+    assert not gpu_is_faster(H100, CPU, Problem(256), None)
+    assert gpu_is_faster(H100, CPU, Problem(4096), None)
 
 
 @pytest.mark.parametrize(
@@ -87,4 +92,14 @@ def test_host_input_goes_to_the_gpu_once_that_repays_the_copy():
     ],
 )
 def test_which_other_kernels_stand_by(problem, profile, precision, standby):
-    assert set(make_plan(H100, problem, profile, precision).standby) == standby
+    assert {
+        each.name for each in make_plan(H100, problem, profile, PRECISIONS.get(precision)).standby
+    } == standby
+
+
+def test_microscales_are_planned_for_only_where_they_run():
+    b200 = gpu("B200", (10, 0), 148)
+    assert (
+        make_plan(b200, LARGE, DOMINANT, None, microscales=False).rungs[0].precision.widened is None
+    )
+    assert precisions(b200, LARGE._replace(is_complex=True), DOMINANT)[0] in ("fp8", "fp16")

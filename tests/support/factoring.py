@@ -7,30 +7,32 @@ import torch
 from ssblast_gemm.solver.factorization import lu
 from ssblast_gemm.solver.factorization.twin import TwinOperations
 from ssblast_gemm.solver.gpu.operations import GpuOperations
+from ssblast_gemm.solver.planning.precisions import PRECISIONS
 from ssblast_gemm.solver.scaling.equilibrate import equilibrate
 from ssblast_gemm.solver.scaling.passes import Passes
 
 
 def padded(a):
-    panel = lu.panel_columns(a.is_complex())
     dtype = torch.complex64 if a.is_complex() else torch.float32
+    panel = lu.panel_columns(dtype)
     work = torch.eye(math.ceil(len(a) / panel) * panel, dtype=dtype, device=a.device)
     work[: len(a), : len(a)] = a
     return work
 
 
 def factored(a, precision, method, *, kernels, prepare=lambda operations: None):
-    """Factors with ``.work`` and ``.order``, by the twin or by the kernels of GPU 0.
+    """Returns factors with ``.work`` and ``.order``, by the twin or by the kernels of GPU 0.
 
     ``a`` is scaled to a largest entry near 1 already. ``prepare`` may tamper with the operations.
     """
     profile = equilibrate(a, Passes(), None).profile
     off_diagonal = float((a - a.diagonal().diag()).abs().max()) or 1.0
     profile = profile._replace(largest=float(a.abs().max()), largest_off_diagonal=off_diagonal)
+    job = lu.Job(PRECISIONS[precision], method, profile)
     if kernels:
-        operations = GpuOperations(0, padded(a), precision, method, profile, {})
+        operations = GpuOperations(0, padded(a), job, {})
     else:
-        operations = TwinOperations(padded(a.cpu()), precision, method, profile)
+        operations = TwinOperations(padded(a.cpu()), job)
     prepare(operations)
     inspection = lu.factor(operations, method)
     inspection.check()
@@ -43,14 +45,14 @@ def triangles(factors, like):
 
 
 def factor_error(a, factors, precision):
-    """‖PA − LU‖, over what rounding every product of the updates by 1 would give.
+    """Returns ‖PA − LU‖ over what rounding every product of the updates by 1 would give.
 
     With independent relative errors of size ε in L and U, the figure is about ε. fp16x2 rounds no
     more than the float32 arithmetic inside a panel does, so there those products count too.
     """
     lower, upper = triangles(factors, a)
     permuted = padded(a).to(a.dtype)[factors.order.long().to(a.device)]
-    panel = torch.arange(len(lower), device=a.device) // lu.panel_columns(a.is_complex())
+    panel = torch.arange(len(lower), device=a.device) // lu.panel_columns(factors.work.dtype)
     outside = (panel[:, None] != panel) | (precision == "fp16x2")
     squares = (lower.abs() * outside).square() @ (upper.abs() * outside).square()
     return float(torch.linalg.matrix_norm(permuted - lower @ upper) / squares.sum().sqrt())

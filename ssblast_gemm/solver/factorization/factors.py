@@ -20,6 +20,12 @@ class Breakdown(Exception):
 
 
 class Factors(Protocol):
+    """An approximate inverse of the scaled matrix."""
+
+    @property
+    def real_bytes(self) -> int:
+        """The size of the real type that they are solved in."""
+
     def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         """Applies the inverse, or its plain transpose, to float64 vectors."""
 
@@ -29,7 +35,7 @@ class Factors(Protocol):
 
 
 def substitute(triangle: torch.Tensor, b: torch.Tensor, upper: bool, unit: bool) -> torch.Tensor:
-    """A triangular solve in b's type. A narrower triangle is widened a block of rows at a time."""
+    """Solves with a triangle in b's type, widening it a block of rows at a time if need be."""
     n, x = len(triangle), torch.empty_like(b)
     step = n if triangle.dtype == b.dtype else _WIDENED_ROWS
     for start in range(0, n, step)[:: -1 if upper else 1]:
@@ -42,17 +48,21 @@ def substitute(triangle: torch.Tensor, b: torch.Tensor, upper: bool, unit: bool)
 
 
 def _solving_dtype(factors: torch.Tensor) -> torch.dtype:
-    """On a GPU, torch's float32 solves would obey its process-wide TF32 switch."""
+    """Chooses float64 on a GPU, where torch's float32 solves would obey its TF32 switch."""
     return wide_dtype(factors) if factors.is_cuda else factors.dtype
 
 
 class _AdjointSolver(Factors):
-    """The libraries solve with the conjugate transpose, from which the plain one follows.
+    """A library's factors, which are checked when they are made.
 
-    Their factors are checked when they are made.
+    The libraries solve with the conjugate transpose, from which the plain one follows.
     """
 
     _dtype: torch.dtype
+
+    @property
+    def real_bytes(self) -> int:
+        return self._dtype.to_real().itemsize
 
     def _solve(self, columns: torch.Tensor, adjoint: bool) -> torch.Tensor:
         raise NotImplementedError
@@ -70,7 +80,7 @@ def _info_like(matrix: torch.Tensor) -> torch.Tensor:
     return torch.empty((), dtype=torch.int32, device=matrix.device)
 
 
-def _is_wide(matrix: torch.Tensor) -> bool:
+def _is_float64(matrix: torch.Tensor) -> bool:
     return matrix.dtype == wide_dtype(matrix)
 
 
@@ -82,7 +92,7 @@ class LibraryLu(_AdjointSolver):
         self.pivots = torch.empty(len(matrix), dtype=torch.int32, device=matrix.device)
         info = torch.linalg.lu_factor_ex(matrix, out=(matrix, self.pivots, _info_like(matrix)))[2]
         zero, top = torch.stack([info, matrix.diagonal().abs().amax()]).tolist()
-        if zero and _is_wide(matrix):
+        if zero and _is_float64(matrix):
             raise LinAlgError(f"A is singular: pivot {zero:.0f} of {len(matrix)} is exactly zero")
         if zero:
             raise Breakdown("a pivot is zero")
@@ -112,7 +122,7 @@ class LibraryCholesky(_AdjointSolver):
     def __init__(self, matrix: torch.Tensor) -> None:
         self._lower, self._dtype = matrix, _solving_dtype(matrix)
         order = int(torch.linalg.cholesky_ex(matrix, out=(matrix, _info_like(matrix)))[1])
-        if order and _is_wide(matrix):
+        if order and _is_float64(matrix):
             raise LinAlgError(
                 f"A is not positive definite: its leading minor of order {order} is not; "
                 'use assume_a="gen"'
@@ -126,7 +136,7 @@ class LibraryCholesky(_AdjointSolver):
 
 
 class LibraryQr(_AdjointSolver):
-    """The last resort, which no pivot growth can hurt."""
+    """Factors by QR: the last resort, which no pivot growth can hurt."""
 
     def __init__(self, matrix: torch.Tensor) -> None:
         self._dtype = matrix.dtype
@@ -145,6 +155,10 @@ class Transposed(Factors):
 
     def __init__(self, factors: Factors) -> None:
         self._factors = factors
+
+    @property
+    def real_bytes(self) -> int:
+        return self._factors.real_bytes
 
     def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         return self._factors.solve(vectors, not transposed)

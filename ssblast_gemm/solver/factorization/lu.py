@@ -7,21 +7,30 @@ so each entry of L and U is rounded once. The block then updates the trailing ma
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
 from ssblast_gemm.solver.factorization.factors import Breakdown
-from ssblast_gemm.solver.planning.plan import Method
+from ssblast_gemm.solver.planning.plan import Method, Profile
+from ssblast_gemm.solver.planning.precisions import Precision
 
-#: The floats in one row of a panel.
-PANEL_FLOATS = 128
+#: The 32-bit words in one row of a panel.
+PANEL_WORDS = 128
 #: Without a search, no multiplier may be larger: the threshold pivoting of sparse solvers.
 MULTIPLIER_LIMIT = 16.0
 
 
+class Job(NamedTuple):
+    """What a blocked factorization is asked to do."""
+
+    precision: Precision
+    method: Method
+    profile: Profile
+
+
 class Operations(Protocol):
-    """``j`` is a panel's first row and column."""
+    """The steps that a device supplies. ``j`` is a panel's first row and column."""
 
     work: torch.Tensor
     #: The columns of a panel, and of a block. The last two blocks stay packed.
@@ -29,7 +38,7 @@ class Operations(Protocol):
     block: int
 
     def update(self, rows: range, columns: range, inner: range, beside_panel: bool) -> None:
-        """work[rows, columns] -= packed L[rows, inner] @ packed U[inner, columns].
+        """Subtracts packed L[rows, inner] @ packed U[inner, columns] from work[rows, columns].
 
         With ``beside_panel``, it needs nothing of the panel just started and may run during it.
         """
@@ -47,14 +56,14 @@ class Operations(Protocol):
         """Solves for what is missing of L below the diagonal block and U beside it; packs both."""
 
     def look_ahead_columns(self, rows: int) -> int:
-        """How many columns a block can update in the time of one panel."""
+        """Returns how many columns a block can update in the time of one panel."""
 
     def too_large(self) -> torch.Tensor:
-        """One element, which is nonzero if a multiplier has been over the limit."""
+        """Returns one element, which is nonzero if a multiplier has been over the limit."""
 
 
 class Inspection:
-    """Whether the first ``end`` columns broke down, to be asked when it suits."""
+    """Keeps the evidence of whether the first ``end`` columns broke down, to be read later."""
 
     def __init__(self, operations: Operations, method: Method, end: int) -> None:
         self._method = method
@@ -74,8 +83,8 @@ class Inspection:
         self._evidence = None
 
 
-def panel_columns(is_complex: bool) -> int:
-    return PANEL_FLOATS // (1 + is_complex)
+def panel_columns(work: torch.dtype) -> int:
+    return 4 * PANEL_WORDS // work.itemsize
 
 
 def factor(operations: Operations, method: Method) -> Inspection:

@@ -7,17 +7,18 @@ import math
 import torch
 
 from ssblast_gemm.gemm.updates import rounded_to
-from ssblast_gemm.solver.planning.plan import Profile
+from ssblast_gemm.solver.factorization.lu import Job
 
 
-def outer_scales(precision: str, profile: Profile, is_cholesky: bool) -> tuple[float, float]:
-    """Powers of two that put L and U inside a narrow format's range.
+def outer_scales(job: Job) -> tuple[float, float]:
+    """Returns powers of two that put L and U inside a small format's range.
 
     fp16 gets room for U to grow 2048 times, which leaves even the low term of fp16x2 a spacing
     below float32's at A's largest entry. nvfp4's scales span less, so they follow the off-diagonal
     entries, with less room where the diagonal leads. An overflow gives Inf or NaN, which ends the
     attempt.
     """
+    precision, profile = job.precision.name, job.profile
     if precision in ("fp16", "fp16x2"):
         lower, upper = 2.0**10, 32 / profile.largest
     elif precision == "nvfp4":
@@ -26,11 +27,11 @@ def outer_scales(precision: str, profile: Profile, is_cholesky: bool) -> tuple[f
     else:
         return 1.0, 1.0
     lower, upper = (2.0 ** min(math.floor(math.log2(s)), 40) for s in (lower, upper))
-    return lower, lower if is_cholesky else upper
+    return lower, lower if job.method.is_cholesky else upper
 
 
 def rounded_terms(lines: torch.Tensor, precision: str) -> torch.Tensor:
-    """(terms, rows, 128) float32 values of the format, whose sum stands for ``lines``."""
+    """Rounds lines to (terms, rows, 128) values of the format, whose sum stands for them."""
     if precision in ("fp16", "fp16x2"):
         high = lines.half().float()
         terms = [high] if precision == "fp16" else [high, (lines - high).half().float()]

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from ssblast_gemm.solver.factorization.factors import Factors
-from ssblast_gemm.solver.factorization.lu import MULTIPLIER_LIMIT, PANEL_FLOATS, panel_columns
+from ssblast_gemm.solver.factorization.lu import MULTIPLIER_LIMIT, PANEL_WORDS, Job, panel_columns
 from ssblast_gemm.solver.factorization.rounding import outer_scales, rounded_terms
-from ssblast_gemm.solver.planning.plan import Method, Profile
+from ssblast_gemm.solver.planning.plan import Method
 from ssblast_gemm.solver.scaling.passes import parts
 
 
@@ -22,34 +22,35 @@ def _span(indices: range, times: int = 1) -> slice:
 class TwinOperations(Factors):
     """Implements ``lu.Operations``, and is then the ``Factors``."""
 
-    def __init__(
-        self, work: torch.Tensor, precision: str, method: Method, profile: Profile
-    ) -> None:
-        self.work, self._precision, self._method = work, precision, method
-        self.panel = panel_columns(work.is_complex())
+    real_bytes = 4
+
+    def __init__(self, work: torch.Tensor, job: Job) -> None:
+        self.work, self._precision, self._method = work, job.precision.name, job.method
+        self.panel = panel_columns(work.dtype)
         self.block = 2 * self.panel
         self.order = torch.arange(len(work))
-        self._is_cholesky = method.is_cholesky
-        self._scales = outer_scales(precision, profile, self._is_cholesky)
-        self._parts = 1 + work.is_complex()
-        terms, self._ring = 1 + (precision == "fp16x2"), 2 * self.block * self._parts
+        self._is_cholesky = job.method.is_cholesky
+        self._scales = outer_scales(job)
+        self._reals = 1 + work.is_complex()
+        assert job.precision.storage is not None
+        terms, self._ring = job.precision.storage.planes, 2 * self.block * self._reals
         self._lower = parts(work).new_zeros((terms, len(work), self._ring))
-        self._upper = parts(work).new_zeros((terms, len(work) * self._parts, self._ring))
+        self._upper = parts(work).new_zeros((terms, len(work) * self._reals, self._ring))
         self._too_large = False
 
     def _in_ring(self, inner: range) -> slice:
-        start = inner.start * self._parts % self._ring
-        return slice(start, start + len(inner) * self._parts)
+        start = inner.start * self._reals % self._ring
+        return slice(start, start + len(inner) * self._reals)
 
     def update(self, rows: range, columns: range, inner: range, beside_panel: bool) -> None:
         # NumPy multiplies, as a process-wide switch can lower the precision of torch's float32.
         lower = self._lower[:, _span(rows), self._in_ring(inner)].numpy()
-        upper = self._upper[:, _span(columns, self._parts), self._in_ring(inner)].numpy()
+        upper = self._upper[:, _span(columns, self._reals), self._in_ring(inner)].numpy()
         with np.errstate(all="ignore"):
             product = lower[0] @ upper[0].T
             if len(lower) == 2:
                 product += lower[1] @ upper[0].T + lower[0] @ upper[1].T
-        target = parts(self.work)[_span(rows), _span(columns, self._parts)]
+        target = parts(self.work)[_span(rows), _span(columns, self._reals)]
         target.sub_(torch.from_numpy(product), alpha=1 / (self._scales[0] * self._scales[1]))
 
     def factor_panel(self, j: int) -> None:
@@ -96,7 +97,7 @@ class TwinOperations(Factors):
         for packed, values, scale in zip(
             (self._lower, self._upper), (lower, lines), self._scales, strict=True
         ):
-            floats = parts(values * scale).reshape(-1, PANEL_FLOATS)
+            floats = parts(values * scale).reshape(-1, PANEL_WORDS)
             packed[:, -len(floats) :, self._in_ring(own)] = rounded_terms(floats, self._precision)
 
     def _watch(self, multipliers: torch.Tensor) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from ctypes import Structure
 
 from ssblast_gemm.gemm.updates import Operand, Scale
-from ssblast_gemm.solver.gpu.sources import Packed, Storage
+from ssblast_gemm.solver.gpu.params import Packed
+from ssblast_gemm.solver.planning.precisions import Storage
 
 #: An array of words for swap.cuh: address, row stride, word stride, width, and if it is blocked.
 Words = tuple[int, int, int, int, bool]
@@ -22,11 +23,11 @@ def _scale_count(storage: Storage, depth: int) -> int:
 def ring_bytes(storage: Storage, rows: int, depth: int) -> int:
     scales = _scale_count(storage, depth)
     # fp8's scales are float32, [K block][row]; block scales are bytes, in the 128x4 layout.
-    return rows * (_code_bytes(storage, depth) + scales * (1 if storage.has_blocked_scales else 4))
+    return rows * (_code_bytes(storage, depth) + scales * (1 if storage.has_microscales else 4))
 
 
 class PackedRing:
-    """Positions along K count floats, and wrap around at ``depth``."""
+    """One packed operand. Positions along K count real numbers, and wrap around at ``depth``."""
 
     def __init__(
         self, address: int, storage: Storage, rows: int, depth: int, outer_scale: float
@@ -43,27 +44,27 @@ class PackedRing:
 
     def _scales_at(self, row: int, k: int) -> int:
         block = k % self.depth // (self._storage.scale_block or 1)
-        if self._storage.has_blocked_scales:
+        if self._storage.has_microscales:
             return self._scales + row // 128 * self._scale_pitch + block // 4 * 512
         return self._scales + 4 * (block * self._rows + row)
 
     def operand(self) -> Operand:
         codes, scales, pitch, storage = self._codes, self._scales, self._pitch, self._storage
-        if storage.has_blocked_scales:
+        if storage.has_microscales:
             return Operand(codes, pitch, microscales=scales, microscale_pitch=self._scale_pitch)
         if storage.scale_block:
             return Operand(codes, pitch, Scale(scales, 1, self._rows))
         return Operand(codes, pitch, low=codes + pitch // 2 if storage.planes == 2 else 0)
 
     def target(self, first_row: int, k: int) -> Structure:
-        """Where the border kernel packs the panel at ``k``."""
+        """Returns where the border kernel packs the panel at ``k``."""
         codes, scales = self._codes_at(0, k), self._scales_at(0, k)
         return Packed(codes, scales, self._pitch, self._scale_pitch, first_row, self._outer_scale)
 
     def words(self, row: int) -> list[Words]:
-        """All that belongs to the rows from ``row`` down."""
+        """Lists all that belongs to the rows from ``row`` down."""
         width, scales = self._pitch // 4, self._scales_at(row, 0)
         codes = (self._codes_at(row, 0), width, 1, width, False)
-        if self._storage.has_blocked_scales:
+        if self._storage.has_microscales:
             return [codes, (scales, self._scale_pitch // 4, 128, self._scale_count // 4, True)]
         return [codes, (scales, 1, self._rows, self._scale_count, False)]

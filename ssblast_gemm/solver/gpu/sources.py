@@ -1,288 +1,235 @@
-"""The solver's kernels, and the mirrors of their parameter structs."""
+"""The solver's kernels: each one's source, threads and shared memory.
+
+A kernel fails to build if it uses more shared memory than it is launched with, or if a constant
+that Python assumes differs from its own.
+"""
 
 from __future__ import annotations
 
 import functools
-from ctypes import Structure, c_float, c_int, c_longlong, c_void_p
+from ctypes import Structure
 from typing import Any, NamedTuple
 
 import torch
 
-from ssblast_gemm.runtime import KernelSource, current_stream, entry_point, load_kernel
+from ssblast_gemm.runtime import KernelSource, Launch, current_stream, entry_point, load_kernel
+from ssblast_gemm.solver.factorization.lu import PANEL_WORDS, panel_columns
+from ssblast_gemm.solver.gpu import params
+from ssblast_gemm.solver.planning.precisions import PRECISIONS, Storage
+from ssblast_gemm.solver.scaling.powers import MODERATE, NO_EXPONENT
 
+THREADS, WIDE_THREADS = 256, 512
+#: The rows that one warp takes in a survey, a product and a sweep, and the starts of the sweeps.
+SURVEY_ROWS, PRODUCT_ROWS, BALANCED_ROWS, STARTS = 4, 2, 4, 3
+LARGEST_TEAM, MAILBOX_WORDS, LONGEST_BASIS = 16, 4 + 2 * 256 * 4, 64
 
-def _struct(name: str, *groups: tuple[Any, str]) -> type[Structure]:
-    fields = [(field, kind) for kind, names in groups for field in names.split()]
-    return type(name, (Structure,), {"_fields_": fields})
-
-
-ScanParams = _struct(
-    "ScanParams", (c_void_p, "matrix found scales"), (c_longlong, "pitch"), (c_int, "n width")
-)
-SurveyParams = _struct(
-    "SurveyParams",
-    (c_void_p, "matrix row_scale column_scale narrow found exponents summary"),
-    (c_longlong, "pitch narrow_pitch"),
-    (c_int, "n"),
-)
-BalanceParams = _struct(
-    "BalanceParams",
-    (c_void_p, "matrix row_scale rows columns exponents scales"),
-    (c_longlong, "pitch"),
-    (c_int, "n"),
-)
-AsymmetryParams = _struct(
-    "AsymmetryParams", (c_void_p, "matrix weights largest"), (c_longlong, "pitch"), (c_int, "n")
-)
-ProductParams = _struct(
-    "ProductParams",
-    (c_void_p, "matrix vectors input_scale output_scale products magnitudes"),
-    (c_longlong, "pitch"),
-    (c_int, "n count"),
-)
-PanelParams = _struct(
-    "PanelParams",
-    (c_void_p, "corner columns moves mailbox"),
-    (c_longlong, "work_pitch"),
-    (c_int, "column_pitch rows"),
-)
-RowArray = _struct(
-    "RowArray",
-    (c_void_p, "words"),
-    (c_longlong, "row_stride"),
-    (c_int, "word_stride width blocked end_block"),
-)
-SwapParams = _struct("SwapParams", (c_void_p, "moves"), (RowArray * 6, "arrays"))
-DiagonalParams = _struct(
-    "DiagonalParams",
-    (c_void_p, "corner too_large"),
-    (c_longlong, "work_pitch"),
-    (c_float, "multiplier_limit"),
-)
-Packed = _struct(
-    "Packed",
-    (c_void_p, "codes scales"),
-    (c_int, "pitch scale_pitch first_row"),
-    (c_float, "outer_scale"),
-)
-BorderParams = _struct(
-    "BorderParams",
-    (c_void_p, "corner columns too_large"),
-    (c_longlong, "work_pitch"),
-    (c_int, "column_pitch tiles method"),
-    (c_float, "multiplier_limit"),
-    (Packed, "lower upper"),
-)
-InvertParams = _struct("InvertParams", (c_void_p, "work inverses"), (c_longlong, "work_pitch"))
-SubstituteParams = _struct(
-    "SubstituteParams",
-    (c_void_p, "work inverses order input output progress"),
-    (c_longlong, "work_pitch"),
-    (c_int, "n panels columns"),
-)
-ScaleParams = _struct(
-    "ScaleParams", (c_void_p, "input output exponents shifts largest"), (c_int, "n")
-)
-KrylovParams = _struct(
-    "KrylovParams",
-    (c_void_p, "basis directions coefficients triangle input direction output aims progress"),
-    (c_int, "n room steps"),
-)
-MeasureParams = _struct(
-    "MeasureParams",
-    (c_void_p, "residual solution correction right_side magnitudes"),
-    (c_void_p, "row_exponents column_exponents found"),
-    (c_int, "n lowest_row highest_column"),
-)
-
-THREADS = 256
-WIDE_THREADS = 512
-#: Shared memory enough for the kernels that only reduce.
-_REDUCTION_BYTES = 4096
-
-
-def addresses(*tensors: torch.Tensor | None) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-
-
-def launch(
-    device: int,
-    source: KernelSource,
-    params: Structure,
-    grid: int | tuple[int, ...],
-    threads: int = THREADS,
-    shared_bytes: int = _REDUCTION_BYTES,
-) -> None:
-    """Queues a kernel once, on torch's current stream."""
-    kernel = load_kernel(source, device)
-    kernel.prepare(params, grid, threads, shared_bytes=shared_bytes)(current_stream(device))
-
-
-class Storage(NamedTuple):
-    """How packed operands of a precision are kept."""
-
-    #: The operand type of the GEMM that multiplies them.
-    dtype: str
-    #: The packing struct in pack.cuh.
-    packer: str
-    bits: int
-    planes: int = 1
-    #: The values that share a scale, where scales are stored.
-    scale_block: int = 0
-
-    @property
-    def has_blocked_scales(self) -> bool:
-        return self.dtype in ("mxfp8", "nvfp4")
-
-
-_MXFP8 = "<small_floats::E4M3, small_floats::UE8M0>"
-_NVFP4 = "<small_floats::E2M1, small_floats::UE4M3>"
-STORAGE = {
-    "fp16": Storage("f16", "HalfFormat<1>", 16),
-    "fp16x2": Storage("f16x2", "HalfFormat<2>", 16, planes=2),
-    "fp8": Storage("e4m3", "Fp8Format", 8, scale_block=128),
-    "mxfp8": Storage("mxfp8", "BlockScaledFormat" + _MXFP8, 8, scale_block=32),
-    "nvfp4": Storage("nvfp4", "BlockScaledFormat" + _NVFP4, 4, scale_block=16),
-    "mxfp8_widened": Storage("bf16", "WidenedFormat" + _MXFP8, 16),
-    "nvfp4_widened": Storage("bf16", "WidenedFormat" + _NVFP4, 16),
+_CONSTANTS = {
+    "survey": {"kSurveyRows": SURVEY_ROWS, "kModerate": MODERATE},
+    "product": {"kProductRows": PRODUCT_ROWS},
+    "balance": {"kBalancedRows": BALANCED_ROWS, "kStarts": STARTS},
+    "vectors": {"kReducingThreads": WIDE_THREADS, "kNoExponent": NO_EXPONENT},
+    "krylov": {"kLongestBasis": LONGEST_BASIS},
+    "panel": {
+        "kLargestTeam": LARGEST_TEAM,
+        "kMailboxWords": MAILBOX_WORDS,
+        "kPanelThreads": THREADS,
+    },
+    "border": {"kLineThreads": THREADS, "kPanelWords": PANEL_WORDS},
+    "substitute": {"kSubstituteThreads": WIDE_THREADS},
 }
+#: The C++ name for each type of work array, and the suffix of its kernels' names.
+_FIELDS = {torch.float32: ("RealField", ""), torch.complex64: ("ComplexField", "_complex")}
+
+
+class Kernel(NamedTuple):
+    """A kernel of the solver, with what every launch of it needs."""
+
+    source: KernelSource
+    threads: int
+    shared_bytes: int
+
+    def prepare(
+        self, device: int, arguments: Structure, grid: int | tuple[int, ...], **options: Any
+    ) -> Launch:
+        """Returns a launch to queue any number of times."""
+        loaded = load_kernel(self.source, device)
+        return loaded.prepare(
+            arguments, grid, self.threads, shared_bytes=self.shared_bytes, **options
+        )
+
+    def launch(self, device: int, arguments: Structure, grid: int | tuple[int, ...]) -> None:
+        """Queues the kernel once, on torch's current stream."""
+        loaded = load_kernel(self.source, device)
+        launch = loaded.prepare(arguments, grid, self.threads, shared_bytes=self.shared_bytes)
+        launch(current_stream(device))
+
+
+class _Function(NamedTuple):
+    """A device function in kernels/, from which kernels are made."""
+
+    header: str
+    name: str
+    params: type[Structure]
+    threads: int = THREADS
+    #: The blocks that an SM should hold, which limits the registers.
+    resident: int | None = None
+
+    def kernel(
+        self, work: torch.dtype | None, shared_bytes: int = 4096, **arguments: object
+    ) -> Kernel:
+        """Instantiates it for a type of work array. Each keyword is a part of the kernel's name,
+        and its value a template argument. The default shared memory suffices to reduce."""
+        name, call = self.name, f"solver::{self.name}"
+        if work is not None:
+            field, suffix = _FIELDS[work]
+            name += suffix + "".join(f"_{part}" for part in arguments)
+            call += f"<{', '.join([f'solver::{field}', *map(str, arguments.values())])}>"
+        bounds = f"{self.threads}, {self.resident}" if self.resident else str(self.threads)
+        header, constants = f"solver/kernels/{self.header}.cuh", _CONSTANTS.get(self.header)
+        text = entry_point(name, header, call, self.params, bounds, constants).text
+        launched = f"constexpr int kLaunchedSharedBytes = {shared_bytes};\n"
+        return Kernel(KernelSource(name, launched + text), self.threads, shared_bytes)
+
+
+def _field(is_complex: bool) -> torch.dtype:
+    """Kernels that touch no work array are those of a float32 one."""
+    return torch.complex64 if is_complex else torch.float32
 
 
 @functools.cache
-def _source(
-    header: str,
-    function: str,
-    params: type[Structure],
-    bounds: str,
-    is_complex: bool | None = None,
-    variant: str = "",
-    arguments: str = "",
-) -> KernelSource:
-    name, call = function, f"solver::{function}"
-    if is_complex is not None:
-        name += "_complex" * is_complex + variant
-        call += f"<solver::{'Complex' if is_complex else 'Real'}Field{arguments}>"
-    return entry_point(name, f"solver/kernels/{header}.cuh", call, params, bounds)
-
-
-def scan() -> KernelSource:
-    return _source("survey", "scan_rows", ScanParams, f"{THREADS}")
-
-
-def survey(is_complex: bool) -> KernelSource:
-    return _source("survey", "survey", SurveyParams, f"{THREADS}", is_complex)
-
-
-def summarize_survey() -> KernelSource:
-    return _source("survey", "summarize_survey", SurveyParams, f"{WIDE_THREADS}")
+def scan() -> Kernel:
+    return _Function("survey", "scan_rows", params.ScanParams).kernel(None)
 
 
 @functools.cache
-def balance_kernels(is_complex: bool) -> tuple[KernelSource, ...]:
-    """Those that make the starts, sweep the rows, sweep the columns, and choose."""
-    wide = f"{WIDE_THREADS}"
-    first, columns = (
-        _source("balance", "balance_columns", BalanceParams, wide, is_complex, *variant)
-        for variant in (("_first", ", true"), ("", ", false"))
+def survey(work: torch.dtype) -> Kernel:
+    return _Function("survey", "survey", params.SurveyParams).kernel(work)
+
+
+@functools.cache
+def summarize_survey() -> Kernel:
+    return _Function("survey", "summarize_survey", params.SurveyParams, WIDE_THREADS).kernel(None)
+
+
+@functools.cache
+def asymmetry(is_complex: bool) -> Kernel:
+    function = _Function("survey", "measure_asymmetry", params.AsymmetryParams)
+    return function.kernel(_field(is_complex), 32 * 33 * (16 if is_complex else 8))
+
+
+@functools.cache
+def balance_kernels(is_complex: bool) -> tuple[Kernel, ...]:
+    """Returns the kernels that make the starts, sweep the rows, sweep the columns, and choose."""
+    field, sums = _field(is_complex), WIDE_THREADS * STARTS * 8
+    columns = _Function("balance", "balance_columns", params.BalanceParams, WIDE_THREADS)
+    return (
+        columns.kernel(field, sums, first="true"),
+        columns._replace(name="balance_rows", threads=THREADS).kernel(field),
+        columns.kernel(field, sums, later="false"),
+        columns._replace(name="choose_balance").kernel(None),
     )
-    rows = _source("balance", "balance_rows", BalanceParams, f"{THREADS}", is_complex)
-    return first, rows, columns, _source("balance", "choose_balance", BalanceParams, wide)
-
-
-def asymmetry(is_complex: bool) -> KernelSource:
-    return _source("survey", "measure_asymmetry", AsymmetryParams, f"{THREADS}", is_complex)
 
 
 @functools.cache
-def product(is_complex: bool, transposed: bool, vectors: int, magnitudes: bool) -> KernelSource:
-    function = "multiply_transposed" if transposed else "multiply"
-    variant = f"_{vectors}" + "_magnitudes" * magnitudes
-    arguments = f", {vectors}, {str(magnitudes).lower()}"
-    return _source(
-        "product", function, ProductParams, f"{THREADS}, 2", is_complex, variant, arguments
+def product(is_complex: bool, transposed: bool, vectors: int, magnitudes: bool) -> Kernel:
+    name = "multiply_transposed" if transposed else "multiply"
+    variant = {f"{vectors}" + "_magnitudes" * magnitudes: f"{vectors}, {str(magnitudes).lower()}"}
+    function = _Function("product", name, params.ProductParams, resident=2)
+    return function.kernel(_field(is_complex), 0, **variant)
+
+
+@functools.cache
+def vector_kernels(is_complex: bool) -> dict[str, Kernel]:
+    functions = (
+        _Function("vectors", "scale_vectors", params.ScaleParams, WIDE_THREADS),
+        _Function("vectors", "unscale_vectors", params.ScaleParams, WIDE_THREADS),
+        _Function("vectors", "measure_vectors", params.MeasureParams, WIDE_THREADS),
+        _Function("krylov", "orthogonalize", params.KrylovParams, WIDE_THREADS),
+        _Function("krylov", "fit_directions", params.KrylovParams, LONGEST_BASIS),
+        _Function("krylov", "combine_directions", params.KrylovParams, WIDE_THREADS),
     )
+    return {function.name: function.kernel(_field(is_complex)) for function in functions}
 
 
 @functools.cache
-def vector_kernels(is_complex: bool) -> dict[str, KernelSource]:
-    functions = {
-        "scale_vectors": ("vectors", ScaleParams),
-        "unscale_vectors": ("vectors", ScaleParams),
-        "measure_vectors": ("vectors", MeasureParams),
-        "orthogonalize": ("krylov", KrylovParams),
-        "fit_directions": ("krylov", KrylovParams),
-        "combine_directions": ("krylov", KrylovParams),
-    }
-    return {
-        function: _source(header, function, params, f"{WIDE_THREADS}", is_complex)
-        for function, (header, params) in functions.items()
-    }
-
-
-@functools.cache
-def pass_kernels(is_complex: bool) -> tuple[KernelSource, ...]:
-    """What every solve needs, whatever the factors."""
+def pass_sources(is_complex: bool) -> tuple[KernelSource, ...]:
+    """Lists what every solve needs, whatever the factors."""
     products = (product(is_complex, False, 2, magnitudes) for magnitudes in (False, True))
-    surveys = scan(), survey(is_complex), summarize_survey()
-    return *surveys, *products, *vector_kernels(is_complex).values()
-
-
-def transpose_panel() -> KernelSource:
-    return _source("panel", "transpose_panel", PanelParams, f"{THREADS}")
-
-
-def panel(is_complex: bool, rows: int, in_cluster: bool) -> KernelSource:
-    """Each thread holds ``rows`` rows of a strip, in at most 128 registers."""
-    strip = min(32, 128 // rows) // (1 + is_complex)
-    team = "Cluster" if in_cluster else "Grid"
-    variant, arguments = f"_{rows}x{strip}_{team.lower()}", f", {rows}, {strip}, solver::{team}Team"
-    return _source(
-        "panel", "factor_panel", PanelParams, f"{THREADS}, 1", is_complex, variant, arguments
+    surveys = scan(), survey(_field(is_complex)), summarize_survey()
+    return tuple(
+        each.source for each in (*surveys, *products, *vector_kernels(is_complex).values())
     )
-
-
-def swap(is_complex: bool) -> KernelSource:
-    return _source("swap", "swap_rows", SwapParams, f"{WIDE_THREADS}", is_complex)
-
-
-def diagonal(is_complex: bool) -> KernelSource:
-    return _source("diagonal", "factor_diagonal", DiagonalParams, f"{THREADS}, 1", is_complex)
-
-
-def border(is_complex: bool, storage: str, lines: int) -> KernelSource:
-    variant, arguments = f"_{storage}_{lines}", f", solver::{STORAGE[storage].packer}, {lines}"
-    return _source(
-        "border", "finish_border", BorderParams, f"{THREADS}, 3", is_complex, variant, arguments
-    )
-
-
-def invert(is_complex: bool) -> KernelSource:
-    return _source("border", "invert_diagonal", InvertParams, f"{THREADS}", is_complex)
 
 
 @functools.cache
-def substitute(is_complex: bool, columns: int, transposed: bool) -> KernelSource:
-    variant = f"_{columns}" + "_transposed" * transposed
-    arguments = f", {columns}, {str(transposed).lower()}"
-    bounds = f"{WIDE_THREADS}, 1"
-    return _source(
-        "substitute", "substitute", SubstituteParams, bounds, is_complex, variant, arguments
-    )
+def transpose_panel() -> Kernel:
+    function = _Function("panel", "transpose_panel", params.PanelParams)
+    return function.kernel(None, 32 * (PANEL_WORDS + 1) * 4)
 
 
-def panel_heights(is_complex: bool) -> tuple[int, ...]:
-    """The choices of rows to a thread."""
-    return (1, 2, 4, 8, 16) if is_complex else (1, 2, 4, 8, 16, 32)
+def panel_heights(work: torch.dtype) -> tuple[int, ...]:
+    """Lists the choices of rows to a thread."""
+    return tuple(rows for rows in (1, 2, 4, 8, 16, 32) if rows * work.itemsize <= 128)
+
+
+@functools.cache
+def panel(work: torch.dtype, rows: int, in_cluster: bool) -> Kernel:
+    """Returns the panel whose threads hold ``rows`` rows of a strip, in at most 128 registers."""
+    strip, team = min(32, 128 // rows) * 4 // work.itemsize, "Cluster" if in_cluster else "Grid"
+    variant = {f"{rows}x{strip}_{team.lower()}": f"{rows}, {strip}, solver::{team}Team"}
+    function = _Function("panel", "factor_panel", params.PanelParams, resident=1)
+    return function.kernel(work, 48 << 10, **variant)
+
+
+@functools.cache
+def swap(work: torch.dtype) -> Kernel:
+    return _Function("swap", "swap_rows", params.SwapParams, WIDE_THREADS).kernel(work, 0)
+
+
+@functools.cache
+def diagonal(work: torch.dtype) -> Kernel:
+    function = _Function("diagonal", "factor_diagonal", params.DiagonalParams, resident=1)
+    return function.kernel(work, 2048)
+
+
+def line_tile_bytes(work: torch.dtype, lines: int) -> int:
+    """Returns the size of lines.cuh's LineTile."""
+    columns = panel_columns(work)
+    return (36 * (columns // 8) ** 2 + lines * (columns + 1)) * work.itemsize
+
+
+@functools.cache
+def border(work: torch.dtype, storage: Storage, lines: int) -> Kernel:
+    variant = {f"{storage.dtype}_{lines}": f"solver::{storage.packer}, {lines}"}
+    function = _Function("border", "finish_border", params.BorderParams, resident=3)
+    return function.kernel(work, line_tile_bytes(work, lines), **variant)
+
+
+@functools.cache
+def invert(work: torch.dtype) -> Kernel:
+    function = _Function("border", "invert_diagonal", params.InvertParams)
+    return function.kernel(work, line_tile_bytes(work, 32))
+
+
+@functools.cache
+def substitute(work: torch.dtype, columns: int, transposed: bool) -> Kernel:
+    variant = {f"{columns}" + "_transposed" * transposed: f"{columns}, {str(transposed).lower()}"}
+    function = _Function("substitute", "substitute", params.SubstituteParams, WIDE_THREADS, 1)
+    return function.kernel(work, 18 * 512 * columns + 272, **variant)
 
 
 def all_sources(has_clusters: bool) -> list[KernelSource]:
+    """Lists every kernel, for the tests that build them."""
     both = (False, True)
+    storages = [each for row in PRECISIONS.values() for each in (row.storage, row.widened) if each]
     found = [transpose_panel(), *(product(False, t, 3, True) for t in both)]
     for c in both:
-        found += [asymmetry(c), swap(c), diagonal(c), invert(c)]
+        found += [asymmetry(c), *balance_kernels(c)]
         found += [product(c, transposed, 2, sizes) for transposed in both for sizes in both]
-        found += [*pass_kernels(c), *balance_kernels(c)]
-        found += [panel(c, rows, has_clusters) for rows in panel_heights(c)]
-        found += [border(c, storage, lines) for storage in STORAGE for lines in (32, 64)]
-        found += [substitute(c, columns, transposed) for columns in (2, 8) for transposed in both]
-    return list(dict.fromkeys(found))
+    for work in _FIELDS:
+        found += [survey(work), swap(work), diagonal(work), invert(work)]
+        found += [panel(work, rows, has_clusters) for rows in panel_heights(work)]
+        found += [border(work, storage, lines) for storage in storages for lines in (32, 64)]
+        found += [substitute(work, columns, t) for columns in (2, 8) for t in both]
+    passes = (source for c in both for source in pass_sources(c))
+    return list(dict.fromkeys([*passes, *(kernel.source for kernel in found)]))

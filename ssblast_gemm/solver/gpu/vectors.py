@@ -8,29 +8,24 @@ from ctypes import Structure
 import numpy as np
 import torch
 
-from ssblast_gemm.solver.gpu import sources
+from ssblast_gemm.solver.gpu import params, sources
 from ssblast_gemm.solver.refinement.krylov import KrylovSpace, Progress
 from ssblast_gemm.solver.refinement.vectors import Exponents, Sizes, Vectors
-
-# As in krylov.cuh.
-_LONGEST_BASIS = 64
 
 
 class GpuVectors(Vectors):
     def __init__(self, device: int, is_complex: bool) -> None:
-        self._device, self._sources = device, sources.vector_kernels(is_complex)
+        self._device, self._kernels = device, sources.vector_kernels(is_complex)
 
-    def _launch(
-        self, function: str, params: Structure, count: int, threads: int = sources.WIDE_THREADS
-    ) -> None:
+    def _launch(self, function: str, arguments: Structure, count: int) -> None:
         if count:
-            sources.launch(self._device, self._sources[function], params, count, threads)
+            self._kernels[function].launch(self._device, arguments, count)
 
     def scale(self, b: torch.Tensor, exponents: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         count, n = b.shape
         scaled, shifts = torch.empty_like(b), exponents.new_empty((count, 1))
-        params = sources.ScaleParams(*sources.addresses(b, scaled, exponents, shifts, None), n)
-        self._launch("scale_vectors", params, count)
+        arguments = params.ScaleParams(*params.addresses(b, scaled, exponents, shifts, None), n)
+        self._launch("scale_vectors", arguments, count)
         return scaled, shifts
 
     def unscale(
@@ -38,8 +33,8 @@ class GpuVectors(Vectors):
     ) -> tuple[torch.Tensor, np.ndarray]:
         count, n = y.shape
         x, largest = torch.empty_like(y), y.new_empty((2, count), dtype=torch.float64)
-        params = sources.ScaleParams(*sources.addresses(y, x, exponents, shifts, largest), n)
-        self._launch("unscale_vectors", params, count)
+        arguments = params.ScaleParams(*params.addresses(y, x, exponents, shifts, largest), n)
+        self._launch("unscale_vectors", arguments, count)
         return x, largest.numpy(force=True)
 
     def krylov_space(self, residual: torch.Tensor, length: int) -> KrylovSpace:
@@ -56,8 +51,8 @@ class GpuVectors(Vectors):
     ) -> Sizes:
         count, n = y.shape
         found = magnitudes.new_empty((len(Sizes._fields), count))
-        arrays = sources.addresses(residual, y, correction, b, magnitudes, *exponents[:2], found)
-        self._launch("measure_vectors", sources.MeasureParams(*arrays, n, *exponents[2:]), count)
+        arrays = params.addresses(residual, y, correction, b, magnitudes, *exponents[:2], found)
+        self._launch("measure_vectors", params.MeasureParams(*arrays, n, *exponents[2:]), count)
         return Sizes(*found.numpy(force=True))
 
 
@@ -66,14 +61,14 @@ class _GpuKrylovSpace(KrylovSpace):
         self._count, n = residual.shape
         self._launch = launch
         self._triangle = residual.new_empty((self._count, length + 1, length + 1))
-        self._params = sources.KrylovParams(
+        self._arguments = params.KrylovParams(
             triangle=self._triangle.data_ptr(), n=n, room=length + 1
         )
         super().__init__(residual, length)
 
     def _orthogonalize(self, w: torch.Tensor, direction: torch.Tensor | None) -> None:
-        p = self._params
-        arrays = sources.addresses(self.basis, self._directions, self._coefficients, w, direction)
+        p = self._arguments
+        arrays = params.addresses(self.basis, self._directions, self._coefficients, w, direction)
         p.basis, p.directions, p.coefficients, p.input, p.direction = arrays
         p.steps = self.steps
         self._launch("orthogonalize", p, self._count)
@@ -81,14 +76,14 @@ class _GpuKrylovSpace(KrylovSpace):
     def fit(self, aims: np.ndarray) -> Progress:
         on_device = torch.from_numpy(aims).to(self.basis.device, non_blocking=True)
         found = on_device.new_empty((4 + self.steps, self._count))
-        self._params.aims, self._params.progress = sources.addresses(on_device, found)
-        self._launch("fit_directions", self._params, self._count, _LONGEST_BASIS)
+        self._arguments.aims, self._arguments.progress = params.addresses(on_device, found)
+        self._launch("fit_directions", self._arguments, self._count)
         rows = found.numpy(force=True)
         return Progress(rows[0], rows[1], rows[2].astype(int), rows[3:])
 
     def combine(self, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         results = y.new_empty((2, *y.shape))
-        self._params.input, self._params.output = sources.addresses(y, results)
-        self._launch("combine_directions", self._params, self._count)
+        self._arguments.input, self._arguments.output = params.addresses(y, results)
+        self._launch("combine_directions", self._arguments, self._count)
         candidate, correction = results.unbind()
         return candidate, correction

@@ -24,7 +24,7 @@ struct BorderParams {
 
 template <class Field, class Format, int kLines>
 class Border {
-  using T = typename Field::Narrow;
+  using T = typename Field::Work;
   using Tile = LineTile<T, kLines>;
   static constexpr int kWidth = kPanel<T>;
 
@@ -43,7 +43,7 @@ class Border {
   __device__ __forceinline__ void finish_lower() {
     if (p_.method == Method::pivoted) {
       Tile::template for_each<Line::column>([&](int n, int i) {
-        const float* plane = p_.columns + i * kFloats<T> * p_.column_pitch;
+        const float* plane = p_.columns + i * kWords<T> * p_.column_pitch;
         tile_.at[n][i] = load_parts<T>(plane + kWidth + first_ + n, p_.column_pitch);
       });
       __syncthreads();
@@ -97,7 +97,7 @@ class Border {
 #pragma unroll 2
     for (int n = threadIdx.x / 32; n < kLines; n += kLineWarps) {
       const int row = to.first_row + first_ + n;
-      if constexpr (kFloats<T> == 1) {
+      if constexpr (kWords<T> == 1) {
         Format::pack(to, row, {value(n, 0), value(n, 1), value(n, 2), value(n, 3)});
       } else if (const T a = value(n, 0), b = value(n, 1); kLine == Line::row) {
         Format::pack(to, row, {a.re, a.im, b.re, b.im});
@@ -137,7 +137,7 @@ __device__ __forceinline__ void invert_triangle(const InvertParams& p) {
   const int block = blockIdx.x, first = blockIdx.y * 32;
   Tile::template for_each<kLine>(
       [&](int n, int i) { tile.at[n][i] = T{first + n == i ? 1.f : 0.f}; });
-  tile.template load_triangle<kLine>(p.work + block * (kWidth * p.work_pitch + kPanelFloats),
+  tile.template load_triangle<kLine>(p.work + block * (kWidth * p.work_pitch + kPanelWords),
                                      p.work_pitch);
   tile.template solve<kLine>();
   auto& inverse = reinterpret_cast<T(*)[kWidth][kWidth]>(p.inverses)[2 * block + blockIdx.z];
@@ -150,9 +150,9 @@ __device__ __forceinline__ void invert_triangle(const InvertParams& p) {
 template <class Field>
 __device__ __forceinline__ void invert_diagonal(const InvertParams& p) {
   if (blockIdx.z == 0) {
-    invert_triangle<typename Field::Narrow, Line::column>(p);
+    invert_triangle<typename Field::Work, Line::column>(p);
   } else {
-    invert_triangle<typename Field::Narrow, Line::row>(p);
+    invert_triangle<typename Field::Work, Line::row>(p);
   }
 }
 

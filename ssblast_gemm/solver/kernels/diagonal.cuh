@@ -17,7 +17,7 @@ struct DiagonalParams {
 // through shared memory.
 template <class Field>
 __device__ __forceinline__ void factor_diagonal(const DiagonalParams& p) {
-  using T = typename Field::Narrow;
+  using T = typename Field::Work;
   constexpr int kEach = kPanel<T> / 16;
   struct alignas(16) Cross {
     T row[16][kEach], column[16][kEach];

@@ -69,7 +69,7 @@ struct Quantized {
 struct Fp8Format {
   __device__ static void pack(const Packed& to, int row, float4 v) {
     using Scale = small_floats::UE8M0;
-    const Quantized<small_floats::E4M3, Scale, kPanelFloats> rounded(v);
+    const Quantized<small_floats::E4M3, Scale, kPanelWords> rounded(v);
     to.word<unsigned>(row) = rounded.codes;
     if (threadIdx.x % 32 == 0) {
       reinterpret_cast<float*>(to.scales)[row] = Scale::decode(rounded.scale_code);

@@ -21,11 +21,11 @@ struct PanelParams {
 
 // Makes the column-major copy, 32 rows to a block, so that the few SMs of the team read in bursts.
 __device__ inline void transpose_panel(const PanelParams& p) {
-  auto& tile = shared_as<float[32][kPanelFloats + 1]>();
+  auto& tile = shared_as<float[32][kPanelWords + 1]>();
   const int lane = threadIdx.x % 32, first = blockIdx.x * 32;
 #pragma unroll
   for (int turn = 0; turn < 16; ++turn) {
-    const int row = 2 * turn + threadIdx.x / kPanelFloats, column = threadIdx.x % kPanelFloats;
+    const int row = 2 * turn + threadIdx.x / kPanelWords, column = threadIdx.x % kPanelWords;
     tile[row][column] = p.corner[(first + row) * p.work_pitch + column];
   }
   __syncthreads();
@@ -57,7 +57,6 @@ class PanelFactorization {
     Inbox<Candidate> inbox;
     int pivots[kWidth], step_of_row[kWidth];
   };
-  static_assert(sizeof(Shared) <= 48 * 1024);
 
  public:
   __device__ explicit PanelFactorization(const PanelParams& p)
@@ -91,7 +90,7 @@ class PanelFactorization {
   __device__ bool is_live(int r) const { return live_ >> r & 1; }
 
   __device__ float* place(int row, int column) const {
-    return p_.columns + (column * kFloats<T> * p_.column_pitch + row);
+    return p_.columns + (column * kWords<T> * p_.column_pitch + row);
   }
   // The copy has room for every thread's rows, so retired and absent ones are read harmlessly.
   __device__ T load(int row, int column) const {
@@ -109,7 +108,7 @@ class PanelFactorization {
 
   // Reads the strip, and applies all the earlier strips to it.
   __device__ __forceinline__ void load_strip(int start) {
-    constexpr int kWanted = 32 / (kRows * kFloats<T>);
+    constexpr int kWanted = 32 / (kRows * kWords<T>);
     constexpr int kAhead = kWanted < kStrip ? kWanted : kStrip;
     T ahead[kAhead][kRows];
     const auto read_ahead = [&](int k, int slot) {
@@ -279,7 +278,7 @@ class PanelFactorization {
 
 template <class Field, int kRows, int kStrip, template <class> class Team>
 __device__ __forceinline__ void factor_panel(const PanelParams& p) {
-  PanelFactorization<typename Field::Narrow, kRows, kStrip, Team>(p).run();
+  PanelFactorization<typename Field::Work, kRows, kStrip, Team>(p).run();
 }
 
 }  // namespace solver

@@ -8,6 +8,8 @@ namespace solver {
 
 constexpr int kPanelThreads = 256;
 constexpr int kLargestTeam = 16;
+// A counter, and two sets of 16 bytes for each thread.
+constexpr int kMailboxWords = 4 + 2 * kPanelThreads * 4;
 
 // Two sets of slots take turns: a block can be at most one column ahead of the slowest.
 template <class Message>

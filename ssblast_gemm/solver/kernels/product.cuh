@@ -26,7 +26,7 @@ class DotProducts {
  public:
   __device__ __forceinline__ void add(Wide a, const Wide (&x)[kVectors],
                                       const double (&sizes)[kVectors]) {
-    const double size = kMagnitudes ? magnitude(a) : 0.0;
+    const double size = kMagnitudes ? rough_magnitude(a) : 0.0;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       run_[v] = multiply_add(a, x[v], run_[v]);
@@ -97,7 +97,7 @@ __device__ __forceinline__ void sum_terms(const ProductParams& p,
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
         x[v] = vectors[v][j] * scale;
-        sizes[v] = kMagnitudes ? magnitude(x[v]) : 0.0;
+        sizes[v] = kMagnitudes ? rough_magnitude(x[v]) : 0.0;
       }
 #pragma unroll
       for (int line = 0; line < kLines; ++line) dots[line].add(a[t][line], x, sizes);

@@ -6,8 +6,8 @@
 namespace solver {
 
 constexpr unsigned kAllLanes = 0xFFFFFFFFu;
-// The floats in one row of a panel: 128 real columns, or 64 complex ones.
-constexpr int kPanelFloats = 128;
+// The 32-bit words in one row of a panel: 128 float32 columns, or fewer of a larger type.
+constexpr int kPanelWords = 128;
 // As powers.py has them.
 constexpr int kModerate = 300, kNoExponent = -10000;
 
@@ -25,18 +25,18 @@ struct alignas(2 * sizeof(Real)) Complex {
 
 // An element of the work array, and of A.
 struct RealField {
-  using Narrow = float;
+  using Work = float;
   using Wide = double;
 };
 struct ComplexField {
-  using Narrow = Complex<float>;
+  using Work = Complex<float>;
   using Wide = Complex<double>;
 };
 
 template <class T>
-constexpr int kFloats = sizeof(T) / sizeof(float);
+constexpr int kWords = sizeof(T) / sizeof(float);
 template <class T>
-constexpr int kPanel = kPanelFloats / kFloats<T>;
+constexpr int kPanel = kPanelWords / kWords<T>;
 
 // As many elements as one 16-byte access moves.
 template <class T>
@@ -80,6 +80,20 @@ __device__ inline float pivot_size(Complex<float> z) { return fabsf(z.re) + fabs
 __device__ inline double magnitude(double x) { return fabs(x); }
 __device__ inline double magnitude(Complex<double> z) { return sqrt(z.re * z.re + z.im * z.im); }
 
+// The magnitude to about 19 bits, with no float64 arithmetic, which is slow on most GPUs.
+__device__ inline double rough_magnitude(double x) { return fabs(x); }
+__device__ inline double rough_magnitude(Complex<double> z) {
+  const unsigned re = __double2hiint(z.re) & 0x7FFFFFFF, im = __double2hiint(z.im) & 0x7FFFFFFF;
+  // The high words become float32 values whose larger is in [1, 2).
+  const int exponent = max(re, im) & 0x7FF00000;
+  const auto relative = [&](int word) {
+    return __int_as_float(max(word - exponent + (127 << 20), 0) << 3);
+  };
+  const float root = sqrtf(relative(re) * relative(re) + relative(im) * relative(im));
+  const unsigned word = exponent + (__float_as_uint(root) >> 3) - (127 << 20);
+  return __hiloint2double(exponent ? min(word, 0x7FF00000u) : max(re, im), 0);
+}
+
 // Unlike `magnitude`, it neither overflows nor underflows.
 __device__ inline double modulus(double x) { return fabs(x); }
 __device__ inline double modulus(Complex<double> z) { return hypot(z.re, z.im); }
@@ -101,7 +115,7 @@ __device__ inline Complex<double> widened(Complex<float> z) { return {z.re, z.im
 // An element whose real and imaginary parts lie `stride` floats apart.
 template <class T>
 __device__ __forceinline__ T load_parts(const float* place, int stride) {
-  if constexpr (kFloats<T> == 1) {
+  if constexpr (kWords<T> == 1) {
     return __ldcg(place);
   } else {
     return {__ldcg(place), __ldcg(place + stride)};
@@ -139,8 +153,10 @@ __device__ __forceinline__ unsigned warp_max(unsigned bits) {
   return bits;
 }
 
+// The kernel's source defines kLaunchedSharedBytes.
 template <class Layout>
 __device__ __forceinline__ Layout& shared_as() {
+  static_assert(sizeof(Layout) <= kLaunchedSharedBytes);
   return *reinterpret_cast<Layout*>(dynamic_shared_memory());
 }
 

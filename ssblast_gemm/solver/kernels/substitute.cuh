@@ -19,7 +19,7 @@ struct SubstituteParams {
   const int* order;  // row i of the factors is row order[i] of the matrix
   const void* input;
   void* output;  // like the input, float64 with one right-hand side to a row
-  // All kPending: a ticket counter, then [group][triangle][panel][column][kPanelFloats].
+  // All kPending: a ticket counter, then [group][triangle][panel][column][kPanelWords].
   unsigned* progress;
   long long work_pitch;
   int n, panels, columns;
@@ -27,10 +27,10 @@ struct SubstituteParams {
 
 template <class Field, int kColumns, bool kTransposed>
 class Substitution {
-  using T = typename Field::Narrow;
+  using T = typename Field::Work;
   using Wide = typename Field::Wide;
   static constexpr int kWidth = kPanel<T>, kVector = Vector<T>::kSize, kSlices = 16;
-  static constexpr int kLoads = kWidth / kSlices, kWords = kColumns * kPanelFloats;
+  static constexpr int kLoads = kWidth / kSlices, kSlotWords = kColumns * kPanelWords;
   // Each thread looks after this many elements of a panel of the solution.
   static constexpr int kOwned = (kColumns * kWidth + kSubstituteThreads - 1) / kSubstituteThreads;
 
@@ -44,7 +44,7 @@ class Substitution {
   };
   union Element {
     T value;
-    unsigned words[kFloats<T>];
+    unsigned words[kWords<T>];
   };
 
  public:
@@ -105,18 +105,18 @@ class Substitution {
 
   __device__ unsigned* slot(bool backward, int panel, int index) const {
     const long long row = (2LL * group_ + backward) * p_.panels + panel;
-    return p_.progress + 32 + row * kWords + index * kFloats<T>;
+    return p_.progress + 32 + row * kSlotWords + index * kWords<T>;
   }
 
   __device__ static Element peek(const unsigned* place) {
     Element seen;
 #pragma unroll
-    for (int w = 0; w < kFloats<T>; ++w) seen.words[w] = ptx::poll(place + w);
+    for (int w = 0; w < kWords<T>; ++w) seen.words[w] = ptx::poll(place + w);
     return seen;
   }
 
   __device__ static T await(const unsigned* place, Element seen) {
-    while (seen.words[0] == kPending || seen.words[kFloats<T> - 1] == kPending) seen = peek(place);
+    while (seen.words[0] == kPending || seen.words[kWords<T> - 1] == kPending) seen = peek(place);
     return seen.value;
   }
 
@@ -134,7 +134,7 @@ class Substitution {
   __device__ void write(int index, T x) const {
     const Element element{x};
 #pragma unroll
-    for (int w = 0; w < kFloats<T>; ++w) {
+    for (int w = 0; w < kWords<T>; ++w) {
       // The minimum turns the one NaN that reads as pending into another NaN.
       ptx::publish(slot(backward_, panel(steps_), index) + w, min(element.words[w], kPending - 1));
     }
@@ -149,12 +149,12 @@ class Substitution {
   __device__ __forceinline__ Tile load_tile(int step) const {
     const int own = panel(steps_), other = panel(step);
     const float* corner =
-        p_.inverses + (2 * own + (backward_ != kTransposed)) * kWidth * kPanelFloats;
-    long long pitch = kPanelFloats;
+        p_.inverses + (2 * own + (backward_ != kTransposed)) * kWidth * kPanelWords;
+    long long pitch = kPanelWords;
     if (step < steps_) {
       pitch = p_.work_pitch;
       corner = p_.work + (kTransposed ? other : own) * kWidth * pitch +
-               (kTransposed ? own : other) * kPanelFloats;
+               (kTransposed ? own : other) * kPanelWords;
     }
     Tile tile;
 #pragma unroll

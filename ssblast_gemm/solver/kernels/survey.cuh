@@ -7,6 +7,7 @@ namespace solver {
 
 struct ScanParams {
   const unsigned long long* matrix;
+  const unsigned long long* weights;  // of the columns in the checksum, or null
   unsigned long long* found;  // [2][n]: each row's largest part as a float64, then its checksum
   // If not null, each row's scale. `found` then gets its exponent, and 0 for the column's.
   double* scales;
@@ -24,7 +25,7 @@ __device__ inline void scan_rows(const ScanParams& p) {
   for (int j = lane; j < p.width; j += 32) {
     const Word bits = __ldg(p.matrix + row * p.pitch + j), size = bits & ~0ull >> 1;
     largest = size > largest ? size : largest;
-    checksum += (bits ^ bits >> 32) * (2u * j + 1);
+    if (p.weights) checksum += (bits ^ bits >> 32) * __ldg(p.weights + j);
   }
   for (int step = 16; step; step /= 2) {
     const Word other = __shfl_xor_sync(kAllLanes, largest, step);
@@ -46,13 +47,13 @@ struct SurveyParams {
   const void* matrix;
   const double* row_scale;
   const double* column_scale;  // or null
-  void* narrow;                // the float32 copy to write, or null
+  void* work;                  // the float32 copy to write, or null
   // [5][n], zeroed: rows' 1-norms; their off-diagonal 2-norms and maxima; columns' maxima, to 20
   // bits; the diagonal's magnitudes.
   double* found;
-  const long long* exponents;     // [2][n], of the rows and the columns
-  double* summary;                // as the fields of passes.py's Survey
-  long long pitch, narrow_pitch;  // in elements
+  const long long* exponents;   // [2][n], of the rows and the columns
+  double* summary;              // as the fields of passes.py's Survey
+  long long pitch, work_pitch;  // in elements
   int n;
 };
 
@@ -93,9 +94,8 @@ __device__ __forceinline__ void survey(const SurveyParams& p) {
 #pragma unroll
       for (int r = 0; r < kSurveyRows; ++r) {
         const Wide value = a[t][r] * (scales[r] * column_scale);
-        if (p.narrow) {
-          static_cast<typename Field::Narrow*>(p.narrow)[row(r) * p.narrow_pitch + j] =
-              narrowed(value);
+        if (p.work) {
+          static_cast<typename Field::Work*>(p.work)[row(r) * p.work_pitch + j] = narrowed(value);
         }
         const double size = magnitude(value);
         const float off_diagonal = j == row(r) ? 0.0f : narrowed(size);

@@ -27,7 +27,7 @@ struct SwapParams {
 // A block of 16 warps moves 32 words of every row: all are read before any is written.
 template <class Field>
 __device__ __forceinline__ void swap_rows(const SwapParams& p) {
-  constexpr int kWidth = kPanel<typename Field::Narrow>, kEach = 2 * kWidth / 16;
+  constexpr int kWidth = kPanel<typename Field::Work>, kEach = 2 * kWidth / 16;
   int index = 0, first_block = 0;
   while (blockIdx.x >= p.arrays[index].end_block) first_block = p.arrays[index++].end_block;
   const RowArray array = p.arrays[index];

@@ -75,14 +75,14 @@ struct MeasureParams {
   void* magnitudes;  // |A||x|, which is real
   const long long* row_exponents;
   const long long* column_exponents;
-  double* found;  // [8][count], as the fields of vectors.py's Sizes
+  double* found;  // [9][count], as the fields of vectors.py's Sizes
   int n, lowest_row, highest_column;
 };
 
 template <class Field>
 __device__ __forceinline__ void measure_vectors(const MeasureParams& p) {
   using Wide = typename Field::Wide;
-  double largest[6] = {}, squares[2] = {};
+  double largest[7] = {0, 0, 0, 0, 0, 0, -1}, squares[2] = {};
 #pragma unroll 2
   for (int i = threadIdx.x; i < p.n; i += kReducingThreads) {
     const auto size = [&](void* vectors) { return modulus(own_vector<Wide>(vectors, p.n)[i]); };
@@ -91,7 +91,7 @@ __device__ __forceinline__ void measure_vectors(const MeasureParams& p) {
     const double given_r = times_power_of_two(r, p.lowest_row - p.row_exponents[i]);
     const double given_x = times_power_of_two(x, p.column_exponents[i] - p.highest_column);
     const double relative = r / Larger{}(terms, 0x1p-1022);
-    keep_larger(largest, {r, x, size(p.correction), given_r, given_x, relative});
+    keep_larger(largest, {r, x, size(p.correction), given_r, given_x, relative, -terms});
     squares[0] += r * r;
     squares[1] += x * x;
   }
@@ -99,8 +99,8 @@ __device__ __forceinline__ void measure_vectors(const MeasureParams& p) {
   reduce_over_block(squares, Sum{});
   if (threadIdx.x != 0) return;
 #pragma unroll
-  for (int k = 0; k < 8; ++k) {
-    p.found[k * gridDim.x + blockIdx.x] = k < 6 ? largest[k % 6] : sqrt(squares[k % 2]);
+  for (int k = 0; k < 9; ++k) {
+    p.found[k * gridDim.x + blockIdx.x] = k < 7 ? fabs(largest[k % 7]) : sqrt(squares[1 - k % 2]);
   }
 }
 

@@ -13,7 +13,7 @@ from ssblast_gemm.solver.scaling.passes import Scaled, parts, row_chunks
 
 
 def _leading(rows: torch.Tensor, bits: int) -> torch.Tensor:
-    """Each row rounded to that many bits of its largest entry."""
+    """Rounds each row to that many bits of its largest entry."""
     values = parts(rows)
     largest = values.abs().amax(1, keepdim=True).clamp_(min=2.0**-400)
     # Adding a number whose last place is the one wanted makes the adder round.
@@ -24,7 +24,7 @@ def _leading(rows: torch.Tensor, bits: int) -> torch.Tensor:
 def extended_residual(
     scaled: Scaled, vectors: torch.Tensor, b: torch.Tensor, transposed: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """b − Ax and |A||x|. The leading parts are so short that their product has no rounding."""
+    """Returns b − Ax and |A||x|. The leading bits are so few that their product is exact."""
     if transposed:
         columns = torch.ones_like(scaled.rows) if scaled.columns is None else scaled.columns
         scaled = Scaled(scaled.matrix.T, columns, scaled.rows)

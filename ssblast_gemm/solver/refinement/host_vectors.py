@@ -13,7 +13,7 @@ _MOST_ENTRIES = 8192
 
 
 def _parts(vectors: torch.Tensor) -> np.ndarray:
-    """The real part, and the imaginary one if there is one, along a third axis."""
+    """Views the real part, and the imaginary one if there is one, along a third axis."""
     return vectors.numpy(force=True)[..., None].view(np.float64)
 
 
@@ -60,6 +60,8 @@ class HostVectors(Vectors):
             r, x, step, right = np.abs([v.numpy() for v in (residual, y, correction, b)])
             given_r = r * np.exp2(lowest_row - rows.numpy())
             given_x = x * np.exp2(columns.numpy() - highest_column)
-            relative = r / np.maximum(right + magnitudes.numpy(), 2.0**-1022)
+            terms = right + magnitudes.numpy()
+            relative = r / np.maximum(terms, 2.0**-1022)
             largest = np.array([r, x, step, given_r, given_x, relative]).max(2)
-            return Sizes(*largest, *np.sqrt(np.square([r, x]).sum(2)))
+            norms = np.sqrt(np.square([r, x]).sum(2))
+            return Sizes._make([*largest, terms.min(1, initial=1), *norms])

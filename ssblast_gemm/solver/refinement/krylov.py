@@ -12,7 +12,7 @@ import torch
 
 
 class Progress(NamedTuple):
-    """One figure, or one column, for each right-hand side."""
+    """How far GMRES has come: one figure, or one column, for each right-hand side."""
 
     first_norms: np.ndarray
     targets: np.ndarray
@@ -27,7 +27,7 @@ class Progress(NamedTuple):
 
 
 class KrylovSpace:
-    """A @ directions[:steps] = basis[:steps + 1] @ Hessenberg, with room for ``length`` steps."""
+    """Keeps A @ directions[:steps] = basis[:steps + 1] @ Hessenberg, for ``length`` steps."""
 
     def __init__(self, residual: torch.Tensor, length: int) -> None:
         count, n = residual.shape
@@ -39,7 +39,7 @@ class KrylovSpace:
         self._orthogonalize(residual, None)
 
     def extend(self, direction: torch.Tensor, product: torch.Tensor) -> None:
-        """``direction`` is M⁻¹ times the last basis vector, and ``product`` is A times that."""
+        """Adds a step: ``direction`` is M⁻¹ times the last basis vector, ``product`` A times it."""
         self.steps += 1
         self._orthogonalize(product, direction)
 
@@ -88,14 +88,14 @@ class KrylovSpace:
         return Progress(first_norms, targets, taken, np.take_along_axis(reductions, last_taken, 0))
 
     def combine(self, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """y plus the correction that ``fit`` found, and that correction."""
+        """Returns y plus the correction that ``fit`` found, and that correction."""
         weights = torch.from_numpy(self._weights).to(y.device).transpose(0, 1)
         # Directions past a breakdown have no weight, and may not be finite.
         correction = (self._directions[: self.steps] * weights).masked_fill_(weights == 0, 0).sum(0)
         return y + correction, correction
 
     def has_negative_curvature(self, which: int, j: int) -> bool:
-        """Whether zᴴAz < 0 for some z among the first j directions of one right-hand side."""
+        """Tells whether zᴴAz < 0 for some z spanned by one right-hand side's first j directions."""
         if j == 0:
             return False
         directions, basis = self._directions[:j, which], self.basis[: j + 1, which]

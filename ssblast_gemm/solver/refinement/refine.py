@@ -10,13 +10,16 @@ import torch
 
 from ssblast_gemm.solver.factorization.factors import Factors
 from ssblast_gemm.solver.planning.plan import Patience
-from ssblast_gemm.solver.refinement.krylov import Progress
-from ssblast_gemm.solver.refinement.system import Errors, System
+from ssblast_gemm.solver.refinement.krylov import KrylovSpace, Progress
+from ssblast_gemm.solver.refinement.system import UNIT_ROUNDOFF, Errors, System
 
-UNIT_ROUNDOFF = 2.0**-53
 _COMPONENTWISE_GOAL = 4 * UNIT_ROUNDOFF
-#: A singular matrix leaves about 1 of an N(0, 1) right-hand side; 1e-4 has let some through.
-_PROBE_GOAL = 1e-6
+#: A singular matrix leaves |N(0, 1)| of the probe, so the probe's residual, with its own rounding
+#: error, is about the chance that one would get this far. The residual is brought to the goal or
+#: to that rounding error, and a probe that leaves a larger chance than the limit has failed.
+_PROBE_GOAL, _PROBE_LIMIT = 1e-6, 0.03
+#: Definiteness shows only within one Krylov space, which must take the probe's residual this far.
+_DEFINITE_RESIDUAL = 1e-3
 #: For GMRES's two bases.
 BASIS_BYTES = 512 << 20
 _LONGEST_CYCLE, _SHORTEST_CYCLE = 60, 10
@@ -27,18 +30,27 @@ def default_bound(n: int) -> float:
 
 
 class Request(NamedTuple):
+    """How far to refine, and how."""
+
     tol: float | None
     #: None for float64 factors, whose solves need no GMRES around them.
     patience: Patience | None
+    transposed: bool = False
     #: Whether the last right-hand side is the probe, a random one that shows if A is regular.
     has_probe: bool = False
     #: Whether the probe must also find A positive definite.
-    is_positive: bool = False
+    checks_definiteness: bool = False
     #: The GMRES steps to queue before the first look at their progress, and the most between looks.
     run: int = 1
+    #: Whether a doubt about x should lead to better factors, and not to a warning.
+    may_give_up: bool = False
+    #: Whether the forward error is wanted even where it is surely small.
+    wants_estimates: bool = False
 
 
 class Refined(NamedTuple):
+    """Solutions of the scaled system, and how they were reached. Only ``y`` includes the probe."""
+
     y: torch.Tensor
     backward_error: float
     history: list[float]
@@ -46,17 +58,23 @@ class Refined(NamedTuple):
     last_correction: float
     #: Why the contract is not met, or None.
     failure: str | None
+    #: As in ``Errors``.
+    sensitivity: np.ndarray
+    smallest_terms: np.ndarray
+    #: The largest entry of the probe's solution, and how often a singular A would do as well.
+    probe_size: float
+    probe_chance: float
 
 
 def refine(system: System, factors: Factors, b: torch.Tensor, request: Request) -> Refined:
-    """Right-hand sides go in batches that bound the memory; the probe's is first."""
-    batch = BASIS_BYTES // (system.n * b.itemsize * 2)
+    """Solves the scaled system, in slabs of right-hand sides. The probe's slab is first."""
+    slab = BASIS_BYTES // (system.n * b.itemsize * 2)
     if request.patience:
-        batch = min(batch // _SHORTEST_CYCLE, 1024)
-    if len(b) <= batch:
+        slab = min(slab // _SHORTEST_CYCLE, 1024)
+    if len(b) <= slab:
         return _Refinement(system, factors, b, request).run()
     done: list[Refined] = []
-    for some in reversed(b.tensor_split(math.ceil(len(b) / max(batch, 1)))):
+    for some in reversed(b.tensor_split(math.ceil(len(b) / max(slab, 1)))):
         done.append(_Refinement(system, factors, some, request).run())
         if done[-1].failure and request.patience:
             return done[-1]
@@ -67,18 +85,22 @@ def refine(system: System, factors: Factors, b: torch.Tensor, request: Request) 
         max((part.history for part in done), key=len),
         max(part.last_correction for part in done),
         next((part.failure for part in done if part.failure), None),
+        np.concatenate([part.sensitivity for part in reversed(done)]),
+        np.concatenate([part.smallest_terms for part in reversed(done)]),
+        done[0].probe_size,
+        done[0].probe_chance,
     )
 
 
 def _selection(indices: np.ndarray, device: torch.device) -> slice | torch.Tensor:
-    """For ascending indices. A slice needs neither a transfer nor a copy."""
+    """Turns ascending indices into a slice if it can, which needs no transfer and no copy."""
     if indices[-1] - indices[0] == len(indices) - 1:
         return slice(indices[0], indices[-1] + 1)
     return torch.from_numpy(indices).to(device)
 
 
 def _steps_left(progress: Progress) -> int:
-    """Until every target is met, if each reduction goes on at its last rate."""
+    """Counts the steps until every target is met, if each goes on at its last rate."""
     is_open = progress.is_open
     before, now = progress.reductions[-2:, is_open]
     rate = np.minimum(now / before, 0.9)
@@ -87,8 +109,11 @@ def _steps_left(progress: Progress) -> int:
 
 
 class _Refinement:
-    """Each right-hand side goes on while it halves its error: first normwise, to the bound, and
-    then componentwise. The first stage alone leaves a forward error far above float64 LU's."""
+    """Refines one slab of right-hand sides.
+
+    Each goes on while it halves its error: first normwise, to the bound, and then componentwise.
+    The first stage alone leaves a forward error far above float64 LU's.
+    """
 
     def __init__(self, system: System, factors: Factors, b: torch.Tensor, request: Request):
         self._system, self._factors, self._b, self._request = system, factors, b, request
@@ -97,7 +122,10 @@ class _Refinement:
         self._bound = request.tol or default_bound(system.n)
         #: What each error is held to: a backward error, or the probe's residual norm.
         self._goal = np.where(self._is_probe, _PROBE_GOAL, self._bound)
-        self._error, self._componentwise = np.full((2, count), np.inf)
+        self._error = np.full(count, np.inf)
+        #: The errors of the iterates that were accepted; ``_kept`` has views of these rows.
+        self._figures = np.full((len(Errors._fields), count), np.inf)
+        self._kept = Errors(*self._figures)
         self._last_correction = np.zeros(count)
         self._history: list[float] = []
         self._verdict: str | None = None
@@ -132,18 +160,25 @@ class _Refinement:
             if len(active):
                 residual = residual[_selection(goes_on.nonzero()[0], b.device)]
         wanted = ~self._is_probe
+        probe_size = self._kept.solution_largest[-1] if len(b) else math.nan
+        if self._request.has_probe and not self._request.patience:
+            probe_size = float(y[-1].abs().amax())
         return Refined(
             y,
             float(self._error[wanted].max(initial=0)),
             self._history,
             float(self._last_correction[wanted].max(initial=0)),
             self._failure(),
+            self._kept.sensitivity[wanted],
+            self._kept.smallest_terms[wanted],
+            probe_size,
+            self._probe_chance(),
         )
 
     def _cycle(
         self, y: torch.Tensor, residual: torch.Tensor, active: np.ndarray
     ) -> tuple[torch.Tensor, torch.Tensor, Progress]:
-        """One cycle of right-preconditioned flexible GMRES: y corrected, and the correction."""
+        """Runs a cycle of flexible GMRES. Returns y corrected, the correction, and the progress."""
         system, aims, longest_run = self._system, self._aims(active), self._request.run
         room = BASIS_BYTES // (2 * residual.numel() * residual.itemsize)
         length = min(max(room, _SHORTEST_CYCLE), _LONGEST_CYCLE, system.n)
@@ -159,15 +194,21 @@ class _Refinement:
                 self._verdict = self._hopeless(progress)
                 if not self._verdict and space.steps < length:
                     run = min(_steps_left(progress), longest_run)
-        checks_curvature = self._request.is_positive and self._is_probe[active[-1]]
-        checks_curvature &= not self._verdict
-        if checks_curvature and space.has_negative_curvature(-1, progress.taken[-1]):
-            self._verdict = "A appears to be indefinite"
+        checks_probe = self._request.checks_definiteness and self._is_probe[active[-1]]
+        if checks_probe and (cause := self._indefinite(space, progress)):
+            self._verdict = self._verdict or cause
             self._error[-1] = np.nan  # no later figure compares well with this
         return *space.combine(y), progress
 
+    def _indefinite(self, space: KrylovSpace, progress: Progress) -> str | None:
+        """Says why the probe's cycle has not shown A to be positive definite, if it has not."""
+        if not progress.first_norms[-1] * progress.reductions[-1, -1] <= _DEFINITE_RESIDUAL:
+            return "a random right-hand side converged too slowly to show that A is definite"
+        is_negative = space.has_negative_curvature(-1, progress.taken[-1])
+        return "A appears to be indefinite" if is_negative else None
+
     def _aims(self, active: np.ndarray) -> np.ndarray:
-        """For ``KrylovSpace.fit``: the reductions that should end refinement with this cycle."""
+        """Returns the reductions, for ``KrylovSpace.fit``, that should make this the last cycle."""
         system, tol, is_probe = self._system, self._request.tol, self._is_probe[active]
         if not self._history:
             probe_aim = _PROBE_GOAL / 4 / math.sqrt(system.n)
@@ -176,7 +217,7 @@ class _Refinement:
         with np.errstate(divide="ignore", over="ignore"):
             needed = self._goal[active] / self._error[active]
             if tol is None:
-                second = np.minimum(needed, _COMPONENTWISE_GOAL / self._componentwise[active])
+                second = np.minimum(needed, _COMPONENTWISE_GOAL / self._kept.componentwise[active])
                 needed = np.where(is_probe, needed, second)
         # An extended residual also shows the errors in small entries of y, which may be large in x.
         loosest = 1e-4 * 2.0**-system.column_span if system.has_extended_residual else 0.1
@@ -215,13 +256,17 @@ class _Refinement:
         self._history += figures[:, ~self._is_probe[active]].max(1, initial=settled).tolist()
 
     def _judge(self, errors: Errors, active: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Which candidates replace the iterate, and which go on. NaN fails every comparison."""
-        is_probe, goal = self._is_probe[active], self._goal[active]
+        """Decides which candidates replace the iterate, and which go on. NaN fails each test."""
+        is_probe = self._is_probe[active]
+        if is_probe[-1]:
+            rounding = UNIT_ROUNDOFF * self._system.norm * errors.solution_norm[-1]
+            self._goal[-1] = min(max(_PROBE_GOAL, rounding), _PROBE_LIMIT)
+        goal = self._goal[active]
         error, old_error = (
             np.where(is_probe, errors.residual_norm, errors.normwise),
             self._error[active],
         )
-        componentwise, old_componentwise = errors.componentwise, self._componentwise[active]
+        componentwise, old_componentwise = errors.componentwise, self._kept.componentwise[active]
         meets, met = error <= goal, old_error <= goal
 
         is_no_worse = componentwise <= np.maximum(old_componentwise, _COMPONENTWISE_GOAL)
@@ -236,22 +281,32 @@ class _Refinement:
             goes_on[:] = False
 
         self._error[active[accepted]] = error[accepted]
-        self._componentwise[active[accepted]] = componentwise[accepted]
+        self._figures[:, active[accepted]] = np.array(errors)[:, accepted]
         self._last_correction[active[met]] = np.fmax(errors.correction[met], 0)
         return accepted, goes_on
 
     def _unresolved(self) -> str | None:
-        """Under uneven column scales, the largest entries of x may be the smallest of y. Only the
-        componentwise error speaks for those, and low-precision factors may not resolve them."""
+        """Says why low-precision factors have not resolved every unknown, if they have not.
+
+        Under uneven column scales, the largest entries of x may be the smallest of y, and only the
+        componentwise error speaks for those.
+        """
         if self._request.tol or not self._request.patience or self._system.column_span <= 4:
             return None
         if self._verdict and self._system.has_extended_residual:
             return self._verdict
-        worst = self._componentwise[~self._is_probe].max(initial=0)
+        worst = self._kept.componentwise[~self._is_probe].max(initial=0)
         return f"stalled at a componentwise error of {worst:.1e}" if worst > 2.0**-40 else None
+
+    def _probe_chance(self) -> float:
+        if not self._request.has_probe:
+            return 0.0
+        rounding = UNIT_ROUNDOFF * self._system.norm * self._kept.solution_largest[-1]
+        return float(self._error[-1] + rounding)
 
     def _failure(self) -> str | None:
         missed = ~(self._error <= self._goal)
+        missed |= self._is_probe & (not self._probe_chance() <= _PROBE_LIMIT)
         if self._request.patience is None:
             missed &= ~self._is_probe
         if not missed.any():

@@ -12,9 +12,13 @@ from ssblast_gemm.solver.refinement.vectors import Exponents, Vectors
 from ssblast_gemm.solver.scaling.equilibrate import Equilibrated
 from ssblast_gemm.solver.scaling.passes import Passes
 
+UNIT_ROUNDOFF = 2.0**-53
+#: A bound on what underflow takes from one equation, for an x of size 1.
+UNDERFLOW = 2.0**-1070
+
 
 class Errors(NamedTuple):
-    """One figure for each right-hand side; NaN where the iterate is not finite."""
+    """The errors of an iterate, one for each right-hand side; NaN where it is not finite."""
 
     #: ‖r‖∞ / (‖A‖∞‖x‖∞), as given or as equilibrated, whichever is larger.
     normwise: np.ndarray
@@ -22,12 +26,17 @@ class Errors(NamedTuple):
     componentwise: np.ndarray
     residual_norm: np.ndarray
     solution_norm: np.ndarray
+    solution_largest: np.ndarray
     #: The step that led to x, as a fraction of x.
     correction: np.ndarray
+    #: Times ‖Â⁻¹‖∞, this bounds the forward error in the caller's units.
+    sensitivity: np.ndarray
+    #: See ``Sizes``.
+    smallest_terms: np.ndarray
 
 
 class System:
-    """Â y = b̂, where Â is the equilibrated matrix or its transpose."""
+    """The system Â y = b̂, where Â is the equilibrated matrix or its transpose."""
 
     def __init__(
         self, matrix: Equilibrated, passes: Passes, vectors: Vectors, transposed: bool
@@ -40,7 +49,7 @@ class System:
         column_range = int(survey.lowest_column), int(survey.highest_column)
         if transposed:
             rows, columns, row_range, column_range = columns, rows, column_range, row_range
-        self._exponents = Exponents(rows, columns, row_range[0], column_range[1])
+        self.exponents = Exponents(rows, columns, row_range[0], column_range[1])
         #: The binary logarithm of the ratio of the largest column scale to the smallest.
         self.column_span = column_range[1] - column_range[0]
         if transposed or matrix.given_norm is None:
@@ -49,8 +58,8 @@ class System:
             self.norm, self._given_norm = survey.norm, matrix.given_norm
 
     def _norms(self) -> tuple[float, float]:
-        """‖Â‖∞, and ‖A‖∞ at the lowest row and column exponents, which keep it in range."""
-        rows, columns, *_ = self._exponents
+        """Returns ‖Â‖∞, and ‖A‖∞ at the lowest row and column exponents, to keep it in range."""
+        rows, columns, *_ = self.exponents
         down, across = ((e.min() - e).double().exp2_() for e in (rows, columns))
         vectors = torch.stack([torch.ones_like(across), across]).to(self._scaled.matrix.dtype)
         sums = self._passes.multiply_accurately(self._scaled, vectors, self.transposed)[1]
@@ -59,26 +68,29 @@ class System:
         return norm, given_norm
 
     def scale(self, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """b̂, with each right-hand side near 1 in size, and the exponents that undo that."""
-        return self.vectors.scale(b, self._exponents.rows)
+        """Returns b̂, with each right-hand side near 1, and the exponents that undo that."""
+        return self.vectors.scale(b, self.exponents.rows)
 
     def unscale(self, y: torch.Tensor, shifts: torch.Tensor) -> tuple[torch.Tensor, np.ndarray]:
-        """x, and each solution's largest part in x and in y."""
-        return self.vectors.unscale(y, self._exponents.columns, shifts)
+        """Returns x, and each solution's largest part in x and in y."""
+        return self.vectors.unscale(y, self.exponents.columns, shifts)
 
     def multiply(self, vectors: torch.Tensor) -> torch.Tensor:
         return self._passes.multiply(self._scaled, vectors, self.transposed)
 
+    def residual(self, y: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns b̂ − Ây, recomputed from A, and |Â||y|."""
+        if self.has_extended_residual:
+            return extended_residual(self._scaled, y, b, self.transposed)
+        product, magnitudes = self._passes.multiply_accurately(self._scaled, y, self.transposed)
+        return b - product, magnitudes
+
     def measure(
         self, y: torch.Tensor, b: torch.Tensor, correction: torch.Tensor
     ) -> tuple[torch.Tensor, Errors]:
-        """The residual, recomputed from A, and the errors of y."""
-        if self.has_extended_residual:
-            residual, magnitudes = extended_residual(self._scaled, y, b, self.transposed)
-        else:
-            product, magnitudes = self._passes.multiply_accurately(self._scaled, y, self.transposed)
-            residual = b - product
-        sizes = self.vectors.measure(residual, y, correction, b, magnitudes, self._exponents)
+        """Returns the residual, and the errors of y."""
+        residual, magnitudes = self.residual(y, b)
+        sizes = self.vectors.measure(residual, y, correction, b, magnitudes, self.exponents)
         r, x = sizes.residual, sizes.solution
         with np.errstate(all="ignore"):
             given = sizes.given_residual / sizes.given_solution / self._given_norm
@@ -86,5 +98,8 @@ class System:
             normwise = np.where(r == 0, 0.0, np.maximum(r / x / self.norm, given))
             normwise[~np.isfinite(x)] = np.nan
             step = sizes.correction / x
-        norms = sizes.residual_norm, sizes.solution_norm
-        return residual, Errors(normwise, sizes.componentwise, *norms, step)
+            doubt = r + 2 * UNIT_ROUNDOFF * self.norm * x
+            sensitivity = np.where(doubt == 0, 0.0, doubt / sizes.given_solution)
+        norms = sizes.residual_norm, sizes.solution_norm, x
+        figures = normwise, sizes.componentwise, *norms, step, sensitivity, sizes.smallest_terms
+        return residual, Errors(*figures)

@@ -9,11 +9,11 @@ import torch
 
 from ssblast_gemm.solver.refinement.krylov import KrylovSpace
 from ssblast_gemm.solver.scaling.passes import parts
-from ssblast_gemm.solver.scaling.powers import largest_exponents, times_power_of_two
+from ssblast_gemm.solver.scaling.powers import exponents_of, times_power_of_two
 
 
 class Exponents(NamedTuple):
-    """Of a system's row and column scales."""
+    """The exponents of a system's row and column scales."""
 
     rows: torch.Tensor
     columns: torch.Tensor
@@ -22,7 +22,7 @@ class Exponents(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """One figure for each right-hand side. NaN wins in a maximum."""
+    """The sizes of an iterate, one figure for each right-hand side. NaN wins in a maximum."""
 
     #: Largest entries.
     residual: np.ndarray
@@ -33,23 +33,25 @@ class Sizes(NamedTuple):
     given_solution: np.ndarray
     #: max |r|ᵢ / (|A||x| + |b|)ᵢ
     componentwise: np.ndarray
+    #: min (|A||x| + |b|)ᵢ, or 1 if that is less.
+    smallest_terms: np.ndarray
     #: 2-norms.
     residual_norm: np.ndarray
     solution_norm: np.ndarray
 
 
 class Vectors:
-    """Every argument is contiguous."""
+    """The operations on vectors. Every argument is contiguous."""
 
     def scale(self, b: torch.Tensor, exponents: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """b · 2^(exponents − shifts), and the shifts that bring each vector near 1 in size."""
-        shifts = largest_exponents(b, exponents, dim=1)[:, None]
+        """Returns b · 2^(exponents − shifts), and the shifts that bring each vector near 1."""
+        shifts = exponents_of(b, exponents).amax(1, keepdim=True)
         return times_power_of_two(b, exponents - shifts), shifts
 
     def unscale(
         self, y: torch.Tensor, exponents: torch.Tensor, shifts: torch.Tensor
     ) -> tuple[torch.Tensor, np.ndarray]:
-        """x = y · 2^(exponents + shifts), and each vector's largest part in x and in y."""
+        """Returns x = y · 2^(exponents + shifts), and each vector's largest part in x and in y."""
         x = times_power_of_two(y, exponents + shifts)
         return x, torch.stack([parts(x), parts(y)]).abs_().amax(-1).numpy(force=True)
 
@@ -65,11 +67,12 @@ class Vectors:
         magnitudes: torch.Tensor,
         exponents: Exponents,
     ) -> Sizes:
-        """``magnitudes`` is |A||y|."""
+        """Reduces each vector to its sizes. ``magnitudes`` is |A||y|."""
         sizes = torch.stack([residual, y, correction]).abs()
-        relative = sizes[0] / b.abs().add_(magnitudes).clamp_(min=2.0**-1022)
+        terms = b.abs().add_(magnitudes)
+        relative, smallest = sizes[0] / terms.clamp(min=2.0**-1022), terms.amin(-1).clamp_(max=1)
         rows, columns, lowest_row, highest_column = exponents
         weights = torch.stack([lowest_row - rows, columns - highest_column]).double().exp2_()
         largest = [sizes.amax(-1), (sizes[:2] * weights[:, None]).amax(-1), relative.amax(-1)[None]]
-        found = torch.cat([*largest, torch.linalg.vector_norm(sizes[:2], dim=-1)])
+        found = torch.cat([*largest, smallest[None], torch.linalg.vector_norm(sizes[:2], dim=-1)])
         return Sizes(*found.numpy(force=True))

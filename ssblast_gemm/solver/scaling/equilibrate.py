@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from numpy.linalg import LinAlgError
 
-from ssblast_gemm.solver.planning.placement import memory_for
+from ssblast_gemm.solver.planning.memory import MemoryGuard
 from ssblast_gemm.solver.planning.plan import Profile
+from ssblast_gemm.solver.scaling.matching import matching_exponents
 from ssblast_gemm.solver.scaling.passes import Passes, Scaled, Survey, row_chunks
 from ssblast_gemm.solver.scaling.powers import (
     MODERATE,
     NO_EXPONENT,
-    largest_exponents,
+    exponents_of,
     powers_of_two,
     times_power_of_two,
 )
@@ -23,10 +24,17 @@ from ssblast_gemm.solver.validate import check_finite
 
 #: Columns whose maxima are within 2 to this power of each other are left as they are.
 _EVEN_COLUMNS = 4
+#: Mirrored entries may differ by this much of √(aᵢᵢ aⱼⱼ) in a matrix that is called Hermitian.
+_LARGEST_ASYMMETRY = 1e-3
+#: A larger matrix is matched only if few of its entries matter.
+_LARGEST_DENSE_MATCHED = 512
 
 
 class Equilibrated(NamedTuple):
-    """``scaled`` is diag(2^exponents[0]) @ A @ diag(2^exponents[1])."""
+    """A with its scales and its survey.
+
+    ``scaled`` is diag(2^exponents[0]) @ A @ diag(2^exponents[1]).
+    """
 
     scaled: Scaled
     exponents: torch.Tensor
@@ -53,26 +61,32 @@ def _equilibrated(
 
 
 def _copy_at_scale(matrix: torch.Tensor, exponents: torch.Tensor) -> Scaled:
-    with memory_for("a rescaled copy of A", matrix.numel() * matrix.itemsize, matrix.device):
+    with MemoryGuard("a rescaled copy of A", matrix.numel() * matrix.itemsize, matrix.device):
         copy, (down, across) = matrix.new_empty(matrix.shape), exponents
         for chunk in row_chunks(matrix):
             copy[chunk] = times_power_of_two(matrix[chunk], down[chunk, None] + across)
     return Scaled(copy, torch.ones_like(down, dtype=torch.float64))
 
 
+def _at_scale(matrix: torch.Tensor, exponents: torch.Tensor, largest: int) -> Scaled:
+    if largest > MODERATE // 2:
+        return _copy_at_scale(matrix, exponents)
+    return Scaled(matrix, *powers_of_two(exponents))
+
+
 def _column_exponents(matrix: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """By exponents alone, as the row-scaled entries may underflow."""
-    chunks = [largest_exponents(matrix[c], rows[c, None], dim=0) for c in row_chunks(matrix)]
+    """Scales columns by their maxima. It works on exponents, as scaled entries may underflow."""
+    chunks = [exponents_of(matrix[c], rows[c, None]).amax(0) for c in row_chunks(matrix)]
     largest = torch.stack(chunks).amax(0)
     return (-largest).masked_fill_(largest == NO_EXPONENT, 0)
 
 
-def equilibrate(matrix: torch.Tensor, passes: Passes, narrow: torch.Tensor | None) -> Equilibrated:
-    """Rows by their maxima; then, if the columns are uneven, both by their 1-norms."""
+def equilibrate(matrix: torch.Tensor, passes: Passes, work: torch.Tensor | None) -> Equilibrated:
+    """Scales rows by their maxima; then, if the columns are uneven, both by their 1-norms."""
     scaled, exponents = passes.scale_rows(matrix)
-    survey = first = passes.survey(scaled, exponents, narrow)
+    survey = first = passes.survey(scaled, exponents, work)
     if not math.isfinite(first.norm):
-        check_finite("A", passes.scan(matrix, checksum=False)[0].max())
+        check_finite("A", passes.row_maxima(matrix).max())
     is_extreme = (
         max(first.highest_row, -first.lowest_row) > MODERATE
         or first.smallest_column_maximum < 2.0**-MODERATE
@@ -80,12 +94,12 @@ def equilibrate(matrix: torch.Tensor, passes: Passes, narrow: torch.Tensor | Non
     if is_extreme:
         exponents[1] = _column_exponents(matrix, exponents[0])
         scaled = _copy_at_scale(matrix, exponents)
-        survey = passes.survey(scaled, exponents, narrow)
+        survey = passes.survey(scaled, exponents, work)
     smallest, given_norm = survey.smallest_column_maximum, None
     is_uneven = smallest < 2.0**-_EVEN_COLUMNS or survey.highest_column > _EVEN_COLUMNS
     if is_uneven and smallest > 0 and survey.smallest_row_sum > 0:
         scaled = passes.balance(scaled, exponents)
-        survey = passes.survey(scaled, exponents, narrow)
+        survey = passes.survey(scaled, exponents, work)
         if not is_extreme:
             shift = survey.lowest_row + survey.lowest_column - first.lowest_row
             given_norm = math.ldexp(first.even_norm, int(shift))
@@ -93,28 +107,42 @@ def equilibrate(matrix: torch.Tensor, passes: Passes, narrow: torch.Tensor | Non
 
 
 def equilibrate_positive(
-    matrix: torch.Tensor, passes: Passes, narrow: torch.Tensor | None, input_roundoff: float
+    matrix: torch.Tensor, passes: Passes, work: torch.Tensor | None
 ) -> Equilibrated:
-    """Both sides by the diagonal's inverse root, after checking that A may be definite."""
+    """Scales both sides by the diagonal's inverse root, after checking that A may be definite."""
 
     def refuse(cause: str) -> NoReturn:
         # A NaN or an Inf fails these checks too, so it is looked for only now.
-        check_finite("A", passes.scan(matrix, checksum=False)[0].max())
+        check_finite("A", passes.row_maxima(matrix).max())
         raise LinAlgError(f'A is not {cause}; use assume_a="gen"')
 
     diagonal = matrix.diagonal().real.numpy(force=True)
     if not ((diagonal > 0) & (diagonal < np.inf)).all():
         refuse("positive definite: its diagonal is not positive")
     asymmetry = passes.asymmetry(matrix, torch.from_numpy(diagonal**-0.5).to(matrix.device))
-    if not asymmetry <= max(16 * input_roundoff, max(len(matrix), 256) * 2.0**-51):
+    if not asymmetry <= _LARGEST_ASYMMETRY:
         refuse(f"Hermitian: mirrored entries differ by {asymmetry:.1e} of the diagonal")
     halves = -np.frexp(diagonal)[1] // 2
     exponents = torch.from_numpy(np.array([halves, halves], np.int64)).to(matrix.device)
-    if np.abs(halves).max() > MODERATE // 2:
-        scaled = _copy_at_scale(matrix, exponents)
-    else:
-        scaled = Scaled(matrix, *powers_of_two(exponents))
-    survey = passes.survey(scaled, exponents, narrow)
+    scaled = _at_scale(matrix, exponents, np.abs(halves).max())
+    survey = passes.survey(scaled, exponents, work)
     if not survey.norm < 2 * len(matrix):  # the scaled diagonal is below 1
         refuse("positive definite: entries off its diagonal are too large")
-    return _equilibrated(scaled, exponents, survey)
+    found = _equilibrated(scaled, exponents, survey)
+    is_asymmetric = asymmetry > max(len(matrix), 256) * 2.0**-51
+    return found._replace(profile=found.profile._replace(is_asymmetric=is_asymmetric))
+
+
+def by_matching(matrix: torch.Tensor, passes: Passes, before: Equilibrated) -> Equilibrated | None:
+    """Scales A by a maximum-product matching. Returns None where that would not help."""
+    if len(matrix) > _LARGEST_DENSE_MATCHED and not before.profile.is_sparse:
+        return None
+    exponents = matching_exponents(matrix, before.exponents)
+    if exponents is None:
+        return None
+    change = exponents - before.exponents
+    if (change.amax(1) - change.amin(1)).amax() <= _EVEN_COLUMNS:
+        return None
+    exponents += exponents[1].amin() * exponents.new_tensor([[1], [-1]])
+    scaled = _at_scale(matrix, exponents, int(exponents.abs().amax()))
+    return _equilibrated(scaled, exponents, passes.survey(scaled, exponents, None))

@@ -5,6 +5,7 @@ Vectors are the rows of a (count, n) tensor, here and in all of the solver.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,14 +20,14 @@ _FEW_TERMS = 32
 
 
 class Scaled(NamedTuple):
-    """diag(rows) @ matrix @ diag(columns), which is never formed in float64 unless factored."""
+    """Stands for diag(rows) @ matrix @ diag(columns), which is formed only to be factored."""
 
     matrix: torch.Tensor
     rows: torch.Tensor
     columns: torch.Tensor | None = None
 
     def oriented(self, transposed: bool) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        """The scales of a product's input and of its output."""
+        """Returns the scales of a product's input and of its output."""
         return (self.rows, self.columns) if transposed else (self.columns, self.rows)
 
     def write_to(self, out: torch.Tensor, rows: slice = slice(None)) -> torch.Tensor:
@@ -35,7 +36,7 @@ class Scaled(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """Of the scaled matrix's magnitudes, and of the exponents that it has been scaled by."""
+    """What one pass measures of the scaled matrix's magnitudes, and of its scales' exponents."""
 
     #: The largest row sum. It is not finite if an entry is not.
     norm: float
@@ -69,14 +70,30 @@ def _summary(found: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> Survey
 
 
 def parts(tensor: torch.Tensor) -> torch.Tensor:
-    """Real and imaginary parts side by side along the last axis."""
+    """Views real and imaginary parts side by side along the last axis."""
     return torch.view_as_real(tensor).flatten(-2) if tensor.is_complex() else tensor
 
 
 def row_chunks(matrix: torch.Tensor) -> Iterator[slice]:
-    """Runs of rows whose temporaries stay in a CPU's cache, or small beside a GPU's memory."""
+    """Yields runs of rows whose temporaries fit a CPU's cache, or are small for a GPU."""
     step = max(8, (2**24 if matrix.is_cuda else 2**18) // matrix.shape[1])
     return (slice(start, start + step) for start in range(0, len(matrix), step))
+
+
+@functools.lru_cache(maxsize=16)
+def checksum_weights(width: int, device: torch.device) -> torch.Tensor:
+    """Returns a fixed, random, odd 64-bit number for each column."""
+    weights = np.random.default_rng(0).integers(-(2**63), 2**63, width) | 1
+    with torch.inference_mode(False):
+        return torch.from_numpy(weights).to(device)
+
+
+def take_hermitian_part(matrix: torch.Tensor) -> None:
+    """Replaces a matrix by the mean of itself and its conjugate transpose."""
+    for rows in row_chunks(matrix):
+        right = slice(rows.start, None)
+        mean = (matrix[rows, right] + matrix[right, rows].mH).div_(2)
+        matrix[rows, right], matrix[right, rows] = mean, mean.mH
 
 
 def _times(vectors: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
@@ -88,7 +105,7 @@ def _magnitudes_in_place(values: torch.Tensor) -> torch.Tensor:
 
 
 def _summed_in_blocks(vectors: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    """vectors @ matrix.T, from short dot products that torch then sums pairwise.
+    """Computes vectors @ matrix.T from short dot products that torch then sums pairwise.
 
     Blocks of 2√n terms keep even a sum of equal terms well inside the contract's √n roundings.
     """
@@ -103,10 +120,12 @@ def _summed_in_blocks(vectors: torch.Tensor, matrix: torch.Tensor) -> torch.Tens
 
 
 class Passes:
+    """The operations that read all of A."""
+
     _scratch: torch.Tensor | None = None
 
     def _temporary(self, like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """On a CPU, faulting in new pages takes longer than a pass, so one buffer is kept."""
+        """Returns scratch space. A CPU keeps it, as faulting in pages takes longer than a pass."""
         size = like.numel() * dtype.itemsize
         if like.is_cuda:
             return torch.empty_like(like, dtype=dtype)
@@ -116,36 +135,42 @@ class Passes:
         flat = self._scratch[:size].view(dtype)
         return flat.view(like.shape) if like.stride(1) == 1 else flat.view(like.T.shape).T
 
-    def scan(self, matrix: torch.Tensor, checksum: bool) -> tuple[np.ndarray, np.ndarray | None]:
-        """Each row's largest real or imaginary part, where NaN wins, and maybe its checksum."""
+    def row_maxima(self, matrix: torch.Tensor) -> np.ndarray:
+        """Returns each row's largest real or imaginary part, where NaN wins."""
         values = parts(matrix)
-        chunks = [values[rows] for rows in row_chunks(values)]
+        chunks = (values[rows] for rows in row_chunks(values))
         ends = torch.cat([torch.stack([chunk.amax(1), chunk.amin(1)]) for chunk in chunks], dim=1)
-        largest = abs(ends.numpy(force=True)).max(0)
-        if not checksum:
-            return largest, None
-        weights = torch.arange(1, 2 * values.shape[1], 2, device=matrix.device)
-        words = (chunk.view(torch.int64) for chunk in chunks)
-        sums = [((bits ^ (bits >> 32) & 0xFFFFFFFF) * weights).sum(1) for bits in words]
-        return largest, torch.cat(sums).numpy(force=True)
+        return abs(ends.numpy(force=True)).max(0)
+
+    def checksum(self, matrix: torch.Tensor) -> np.ndarray:
+        """Returns each row's sum of its folded bits times random odd weights, modulo 2⁶⁴.
+
+        The fold moves the sign and the exponent down, where a product keeps at least 33 bits of
+        the weight. So a change to a row is missed with a chance of about 2⁻³² at most.
+        """
+        words = parts(matrix).view(torch.int64)
+        weights, sums = checksum_weights(words.shape[1], matrix.device), []
+        for rows in row_chunks(words):
+            chunk = words[rows]
+            folded = torch.bitwise_right_shift(chunk, 32, out=self._temporary(chunk, chunk.dtype))
+            sums.append(folded.bitwise_and_(0xFFFFFFFF).bitwise_xor_(chunk).mul_(weights).sum(1))
+        return torch.cat(sums).numpy(force=True)
 
     def scale_rows(self, matrix: torch.Tensor) -> tuple[Scaled, torch.Tensor]:
-        """By their maxima, as far as is moderate. Also the rows' and columns' whole exponents."""
-        rows = -np.frexp(self.scan(matrix, checksum=False)[0])[1]
+        """Scales rows by their maxima, as far as is moderate, and returns the exponents too."""
+        rows = -np.frexp(self.row_maxima(matrix))[1]
         scales = np.ldexp(1.0, rows.clip(-MODERATE, MODERATE))
         exponents = torch.from_numpy(np.array([rows, 0 * rows], np.int64)).to(matrix.device)
         return Scaled(matrix, torch.from_numpy(scales).to(matrix.device)), exponents
 
-    def survey(
-        self, scaled: Scaled, exponents: torch.Tensor, narrow: torch.Tensor | None
-    ) -> Survey:
-        """Measures the scaled matrix, and on the way copies it into ``narrow``'s corner."""
+    def survey(self, scaled: Scaled, exponents: torch.Tensor, work: torch.Tensor | None) -> Survey:
+        """Measures the scaled matrix, and on the way copies it into ``work``'s corner."""
         matrix, n = scaled.matrix, len(scaled.matrix)
         found = scaled.rows.new_zeros((5, n))
         for rows in row_chunks(matrix):
             chunk = scaled.write_to(self._temporary(matrix[rows], matrix.dtype), rows)
-            if narrow is not None:
-                narrow[:n, :n][rows] = chunk
+            if work is not None:
+                work[:n, :n][rows] = chunk
             sizes = _magnitudes_in_place(chunk)
             torch.sum(sizes, 1, out=found[0, rows])
             torch.maximum(found[3], sizes.amax(0), out=found[3])
@@ -183,7 +208,7 @@ class Passes:
         return Scaled(matrix, scaled.rows * powers_of_two(more[0]), powers_of_two(more[1]))
 
     def asymmetry(self, matrix: torch.Tensor, weights: torch.Tensor) -> float:
-        """The largest |a_ij − conj(a_ji)| · weights_i · weights_j."""
+        """Returns the largest |a_ij − conj(a_ji)| · weights_i · weights_j."""
         largest = [
             ((matrix[rows] - matrix[:, rows].mH).abs() * weights[rows, None] * weights).amax()
             for rows in row_chunks(matrix)
@@ -198,7 +223,7 @@ class Passes:
     def multiply_accurately(
         self, scaled: Scaled, vectors: torch.Tensor, transposed: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Ax, with an error that hardly grows with n, and |A||x|."""
+        """Returns Ax, with an error that hardly grows with n, and |A||x|."""
         before, after = scaled.oriented(transposed)
         matrix = scaled.matrix.T if transposed else scaled.matrix
         multiply = self._multiply_one if len(vectors) == 1 else self._multiply_many
@@ -208,7 +233,7 @@ class Passes:
     def _multiply_one(
         self, matrix: torch.Tensor, vector: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Both sums are over the same terms, which torch adds pairwise."""
+        """Takes both sums over the same terms, which torch adds pairwise."""
         products, magnitudes = [], []
         for rows in row_chunks(matrix):
             chunk = matrix[rows]

@@ -12,19 +12,18 @@ NO_EXPONENT = -10_000
 
 
 def powers_of_two(exponents: torch.Tensor) -> torch.Tensor:
-    """For exponents of normal numbers."""
+    """Returns 2^exponents, for exponents of normal numbers."""
     return ((exponents + 1023) << 52).view(torch.float64)
 
 
 def times_power_of_two(values: torch.Tensor, exponents: torch.Tensor) -> torch.Tensor:
-    """Exact, also where 2^exponents itself is out of range, unlike ``torch.ldexp``."""
+    """Multiplies exactly, also where 2^exponents is out of range, unlike ``torch.ldexp``."""
     first = exponents.clamp(-1022, 1023)
     powers = powers_of_two(torch.stack([first, (exponents - first).clamp(-1022, 1023)]))
     return values * powers[0] * powers[1]
 
 
-def largest_exponents(values: torch.Tensor, exponents: torch.Tensor, dim: int) -> torch.Tensor:
-    """The exponent of the largest of values · 2^exponents along ``dim``, which may not exist."""
+def exponents_of(values: torch.Tensor, exponents: torch.Tensor) -> torch.Tensor:
+    """Returns the exponents of values · 2^exponents, even where that product is out of range."""
     sizes = torch.view_as_real(values).abs().amax(-1) if values.is_complex() else values
-    own = torch.frexp(sizes).exponent + exponents
-    return own.masked_fill_(sizes == 0, NO_EXPONENT).amax(dim)
+    return (torch.frexp(sizes).exponent + exponents).masked_fill_(sizes == 0, NO_EXPONENT)

@@ -1,0 +1,101 @@
+"""The mirrors of the kernels' argument structs. Each field's place is checked in every build."""
+
+from __future__ import annotations
+
+from ctypes import Structure, c_float, c_int, c_longlong, c_void_p
+from typing import Any
+
+import torch
+
+
+def addresses(*tensors: torch.Tensor | None) -> list[int]:
+    """Returns the tensors' addresses, with 0 for None."""
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+def _struct(name: str, *groups: tuple[Any, str]) -> type[Structure]:
+    fields = [(field, kind) for kind, names in groups for field in names.split()]
+    return type(name, (Structure,), {"_fields_": fields})
+
+
+ScanParams = _struct(
+    "ScanParams",
+    (c_void_p, "matrix weights found scales"),
+    (c_longlong, "pitch"),
+    (c_int, "n width"),
+)
+SurveyParams = _struct(
+    "SurveyParams",
+    (c_void_p, "matrix row_scale column_scale work found exponents summary"),
+    (c_longlong, "pitch work_pitch"),
+    (c_int, "n"),
+)
+BalanceParams = _struct(
+    "BalanceParams",
+    (c_void_p, "matrix row_scale rows columns exponents scales"),
+    (c_longlong, "pitch"),
+    (c_int, "n"),
+)
+AsymmetryParams = _struct(
+    "AsymmetryParams", (c_void_p, "matrix weights largest"), (c_longlong, "pitch"), (c_int, "n")
+)
+ProductParams = _struct(
+    "ProductParams",
+    (c_void_p, "matrix vectors input_scale output_scale products magnitudes"),
+    (c_longlong, "pitch"),
+    (c_int, "n count"),
+)
+PanelParams = _struct(
+    "PanelParams",
+    (c_void_p, "corner columns moves mailbox"),
+    (c_longlong, "work_pitch"),
+    (c_int, "column_pitch rows"),
+)
+RowArray = _struct(
+    "RowArray",
+    (c_void_p, "words"),
+    (c_longlong, "row_stride"),
+    (c_int, "word_stride width blocked end_block"),
+)
+SwapParams = _struct("SwapParams", (c_void_p, "moves"), (RowArray * 6, "arrays"))
+DiagonalParams = _struct(
+    "DiagonalParams",
+    (c_void_p, "corner too_large"),
+    (c_longlong, "work_pitch"),
+    (c_float, "multiplier_limit"),
+)
+Packed = _struct(
+    "Packed",
+    (c_void_p, "codes scales"),
+    (c_int, "pitch scale_pitch first_row"),
+    (c_float, "outer_scale"),
+)
+BorderParams = _struct(
+    "BorderParams",
+    (c_void_p, "corner columns too_large"),
+    (c_longlong, "work_pitch"),
+    (c_int, "column_pitch tiles method"),
+    (c_float, "multiplier_limit"),
+    (Packed, "lower upper"),
+)
+InvertParams = _struct("InvertParams", (c_void_p, "work inverses"), (c_longlong, "work_pitch"))
+SubstituteParams = _struct(
+    "SubstituteParams",
+    (c_void_p, "work inverses order input output progress"),
+    (c_longlong, "work_pitch"),
+    (c_int, "n panels columns"),
+)
+ScaleParams = _struct(
+    "ScaleParams", (c_void_p, "input output exponents shifts largest"), (c_int, "n")
+)
+KrylovParams = _struct(
+    "KrylovParams",
+    (c_void_p, "basis directions coefficients triangle input direction output aims progress"),
+    (c_int, "n room steps"),
+)
+MeasureParams = _struct(
+    "MeasureParams",
+    (c_void_p, "residual solution correction right_side magnitudes"),
+    (c_void_p, "row_exponents column_exponents found"),
+    (c_int, "n lowest_row highest_column"),
+)

@@ -1,0 +1,54 @@
+"""Turns every lack of memory, on the host or a GPU, into a MemoryError that gives the bytes."""
+
+from __future__ import annotations
+
+import re
+
+import psutil
+import torch
+
+#: Asking for the free memory would slow smaller solves; their allocation is the check.
+_SMALLEST_CHECKED = 2 << 30
+#: torch's host allocator, the driver, cuBLAS and cuSOLVER all raise a plain RuntimeError.
+_OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator|out.of.memory|_ALLOC_FAILED", re.IGNORECASE)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Tells whether an error of torch, or of a CUDA library, means that an allocation failed."""
+    return isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
+
+
+def free_bytes(device: torch.device, needed: int) -> int:
+    """Returns the free memory. What torch has cached is counted only if it is needed."""
+    if device.type == "cpu":
+        return psutil.virtual_memory().available + psutil.swap_memory().free
+    free = torch.cuda.mem_get_info(device)[0]
+    if free >= needed:
+        return free
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+# Not a generator: that would tie the error, and the arrays in its frames, into a reference cycle.
+class MemoryGuard:
+    """Raises MemoryError before a block if the device lacks room, or in it if none is found."""
+
+    def __init__(self, purpose: str, needed: int, device: torch.device) -> None:
+        self._purpose, self._needed, self._device = purpose, needed, device
+
+    def __enter__(self) -> None:
+        if self._needed >= _SMALLEST_CHECKED and self._free() < self._needed:
+            raise self._error()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if is_out_of_memory(error):
+            raise self._error() from error
+
+    def _free(self) -> int:
+        return free_bytes(self._device, self._needed)
+
+    def _error(self) -> MemoryError:
+        cure = "free some" if self._device.type == "cpu" else 'free some, or pass device="cpu"'
+        return MemoryError(
+            f"{self._purpose} needs {self._needed:,} bytes on {self._device}, and "
+            f"{self._free():,} are free; {cure}, or raise any limit that is set on this process"
+        )

@@ -1,0 +1,72 @@
+"""Refinement alone, on factors of a known quality."""
+
+import functools
+
+import pytest
+import torch
+
+from benchmarks.accuracy import errors
+from benchmarks.families import make
+from ssblast_gemm.solver.planning.plan import Patience
+from ssblast_gemm.solver.refinement import refine as refine_module
+from ssblast_gemm.solver.refinement.refine import Request
+from ssblast_gemm.solver.refinement.refiner import Refiner
+from ssblast_gemm.solver.refinement.system import System
+from ssblast_gemm.solver.refinement.vectors import Vectors
+from ssblast_gemm.solver.scaling.equilibrate import equilibrate
+from ssblast_gemm.solver.scaling.passes import Passes
+from tests.support.cued import CuedFactors, dense
+
+N = 120
+B = make("gaussian", N, seed=1)[:5]
+GMRES = Request(None, Patience())
+
+
+def refiner_for(a, noise):
+    matrix = equilibrate(a, Passes(), None)
+    factors = CuedFactors(dense(matrix.scaled) + noise * make("uniform", len(a), seed=2))
+    return Refiner(factors, functools.partial(System, matrix, Passes(), Vectors()))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_worse_factors_take_more_steps_to_the_same_contract(transposed):
+    a, steps = make("shifted", N), []
+    for noise in (1e-9, 1e-4, 1e-2):
+        solution = refiner_for(a, noise).solve(B, GMRES._replace(transposed=transposed))
+        assert solution.doubt is None
+        assert errors(a.T if transposed else a, solution.x.T, B.T)["meets_contract"]
+        steps.append(len(solution.refined.history))
+    assert steps == sorted(set(steps))
+
+
+def test_hopeless_factors_are_dropped_after_the_grace():
+    refiner = refiner_for(make("cond1e8", N), 1e-2)
+    solution = refiner.solve(B, Request(None, Patience(steps=20, grace=4)))
+    assert solution.blames_factors and "too slowly" in solution.doubt
+    assert refiner.factors.applications < 10
+
+
+def test_slabs_change_no_result(monkeypatch):
+    a = make("shifted", N)
+    whole = refiner_for(a, 1e-6).solve(B, GMRES)
+    monkeypatch.setattr(refine_module, "BASIS_BYTES", 2 * 20 * 8 * N)
+    torch.testing.assert_close(refiner_for(a, 1e-6).solve(B, GMRES).x, whole.x, atol=1e-14, rtol=0)
+
+
+def test_the_probe_is_solved_once():
+    refiner = refiner_for(make("shifted", N), 1e-6)
+    refiner.solve(B, GMRES)
+    assert refiner.solve(B[:0], GMRES).refined.history == []
+
+
+@pytest.mark.parametrize("noise", [1e-3, 1e-7, 1e-12, 1e-14])
+def test_no_factors_vouch_for_a_singular_matrix_although_b_is_in_its_range(noise):
+    a = make("gaussian", N).mul(8).round()
+    a[:, -1] = a[:, 0] - a[:, 1]
+    assert refiner_for(a, noise).solve(B @ a.T, GMRES).blames_factors
+
+
+def test_further_probes_vouch_where_one_residual_is_all_rounding():
+    solution = refiner_for(make("cond1e12", N), 1e-14).solve(B, GMRES)
+    assert solution.refined.probe_chance > 1e-5
+    assert solution.doubt is None
