@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ _COMMAND_MODULES = (demo, solve, info, kernels)
 
 # What the library raises for bad input, LinAlgError among the ValueErrors. All else is a bug.
 _USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, torch.OutOfMemoryError, CudaError)
+# torch has no exception type for the host's memory.
+_HOST_ALLOCATION = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
 _USAGE_STATUS = 2
 _INTERRUPTED_STATUS = 130
 
@@ -48,10 +51,13 @@ def build_parser() -> argparse.ArgumentParser:
 def _describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
+    if isinstance(error, MemoryError) and "memory" not in str(error):
+        return f"out of memory: {error}".removesuffix(": ")
     return str(error) or type(error).__name__
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command that `argv` names, and returns the exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # reports use symbols that a code page may lack
     argv = sys.argv[1:] if argv is None else argv
@@ -70,6 +76,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except _USER_ERRORS as error:
         say("error", _describe(error))
+        return 1
+    except RuntimeError as error:
+        if not (refusal := _HOST_ALLOCATION.search(str(error))):
+            raise
+        say("error", f"out of memory: the host could not allocate {int(refusal[1]):,} bytes")
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED_STATUS

@@ -1,4 +1,4 @@
-"""What the commands share: messages, option types and the choice of device."""
+"""Gives the commands their messages, shared options and choice of device."""
 
 import argparse
 import sys
@@ -17,12 +17,12 @@ Commands: TypeAlias = "argparse._SubParsersAction"
 
 
 def say(kind: str, message: object) -> None:
-    """One line on standard error, which leaves standard output to the result."""
+    """Prints one line on standard error, which leaves standard output to the result."""
     print(f"{PROGRAM}: {kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
 
 
 def progress(items: Iterable[Item], doing: str, total: int | None = None) -> Iterable[Item]:
-    """With a progress bar, if standard error is a terminal. Print through `tqdm.write`."""
+    """Shows a progress bar, if standard error is a terminal. Print meanwhile with `tqdm.write`."""
     return tqdm(items, doing, total, leave=False, disable=None)
 
 
@@ -58,7 +58,7 @@ def add_device_option(parser: argparse.ArgumentParser, default: str) -> None:
 
 
 def chosen_device(arguments: argparse.Namespace) -> torch.device:
-    """The one named with --device, else the GPU if it is usable, else the CPU."""
+    """Picks the device named with --device, else the GPU if it is usable, else the CPU."""
     if arguments.device:
         return torch.device(arguments.device)
     if problem := detect.gpu_problem():

@@ -1,4 +1,4 @@
-"""`demo`: real solves, their reports, and their time beside float64."""
+"""The `demo` command: solves two random systems, and times them beside float64."""
 
 import argparse
 import textwrap
