@@ -1,10 +1,11 @@
-"""The picture of a solve's convergence."""
+"""Draws a solve's convergence."""
 
+import io
 from pathlib import Path
 
 import numpy as np
 
-from ssblast_gemm.cli.files import FileError, atomic_output
+from ssblast_gemm.cli.files import FileError
 from ssblast_gemm.solver import SolveReport
 
 _FORMATS = ("png", "svg", "pdf")
@@ -17,7 +18,8 @@ def image_format(path: Path) -> str:
     return suffix
 
 
-def draw_history(report: SolveReport, path: Path) -> None:
+def draw_history(report: SolveReport, path: Path) -> bytes:
+    """Draws the backward error at each step, as the content of a file named `path`."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -37,5 +39,6 @@ def draw_history(report: SolveReport, path: Path) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.grid(alpha=0.3)
     axes.legend()
-    with atomic_output(path) as stream:
-        figure.savefig(stream, format=image_format(path), dpi=150)
+    stream = io.BytesIO()
+    figure.savefig(stream, format=image_format(path), dpi=150)
+    return stream.getvalue()

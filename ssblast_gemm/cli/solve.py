@@ -1,4 +1,4 @@
-"""`solve`: a system from files."""
+"""The `solve` command: reads a system from files, solves it, and prints or writes x."""
 
 import argparse
 import dataclasses
@@ -20,6 +20,7 @@ from ssblast_gemm.cli.console import (
     add_precision_option,
     say,
 )
+from ssblast_gemm.runtime.files import write_together
 from ssblast_gemm.solver import solve
 
 _JSON_VERSION = 1
@@ -31,8 +32,8 @@ _PRINTED_COLUMNS = 4
 def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "solve", _run, "solve Ax = b from files")
     add = parser.add_argument
-    add("A", help=".npy, .npz, .mtx, .mat or delimited text; FILE:NAME picks one of several arrays")
-    add("b", nargs="?", help="one or more right-hand sides (default: the row sums of A)")
+    add("A", help=".npy, .npz, .mtx, .mat, .rua or text; FILE:NAME picks one of several arrays")
+    add("b", nargs="?", help="one or more right-hand sides (default: a b stored with A, or A*1)")
     add("-o", "--output", type=Path, metavar="FILE", help="x: .npy .npz .mat .mtx .csv .tsv .txt")
     add("--json", action="store_true", help="print the report as JSON, with x unless -o is given")
     add("--plot", type=Path, metavar="FILE", help="draw the convergence history: .png .svg .pdf")
@@ -51,6 +52,10 @@ def add_commands(commands: Commands) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     _check_outputs(arguments)
     a, b, notes = _read_system(arguments)
+    expects_ones = b is None
+    if b is None:
+        b = _row_sums(a)
+        notes.append("no b was given, so b = A*1 and x should be all ones")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         x, report = solve(
@@ -62,11 +67,12 @@ def _run(arguments: argparse.Namespace) -> int:
             tol=arguments.tol,
             return_report=True,
         )
+    contents = {}
     if arguments.output:
-        with files.atomic_output(arguments.output) as stream:
-            files.writer_for(arguments.output)(stream, x)
+        contents[arguments.output] = files.encoder_for(arguments.output)(x)
     if arguments.plot:
-        plot.draw_history(report, arguments.plot)
+        contents[arguments.plot] = plot.draw_history(report, arguments.plot)
+    write_together(contents)
 
     # Only now, so that a failure stays one line.
     cautions = [str(warning.message) for warning in caught]
@@ -80,7 +86,7 @@ def _run(arguments: argparse.Namespace) -> int:
         print(json.dumps(_plain(document)))
     else:
         print(report)
-        if arguments.b is None:
+        if expects_ones:
             print(f"largest |x - 1|: {np.abs(x - 1).max():.1e}")
         print(f"wrote x to {arguments.output}" if arguments.output else _excerpt(x))
     return 0
@@ -90,7 +96,7 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
     inputs = [files.split_source(source)[0] for source in (arguments.A, arguments.b) if source]
     if arguments.output:
         files.check_destination(arguments.output, inputs)
-        files.writer_for(arguments.output)
+        files.encoder_for(arguments.output)
     if arguments.plot:
         files.check_destination(arguments.plot, inputs)
         plot.image_format(arguments.plot)
@@ -98,23 +104,28 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
             raise ValueError("--plot needs matplotlib: pip install matplotlib")
 
 
-def _read_system(arguments: argparse.Namespace) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    notes: list[str] = []
+def _read_system(arguments: argparse.Namespace) -> tuple[np.ndarray, np.ndarray | None, list[str]]:
+    """Reads A and, if there is one, b. Also returns the notes on what was assumed."""
+    decimal = _DECIMAL_MARKS.get(arguments.decimal)
+    request = files.Request(decimal=decimal)
+    if arguments.b is None:
+        a, b = files.read_system(arguments.A, request)
+        return a, b, [f"{arguments.A}: {note}" for note in request.notes]
+    a = files.read_operand(arguments.A, request)
+    notes = [f"{arguments.A}: {note}" for note in request.notes]
+    request = files.Request(len(a), decimal, arguments.b_index)
+    b = files.read_operand(arguments.b, request)
+    if np.array_equal(a, b.reshape(len(a), -1)):
+        request.notes.append("b is the same array as A, so x should be the identity")
+    return a, b, notes + [f"{arguments.b}: {note}" for note in request.notes]
 
-    def read(source: str, **expected: Any) -> np.ndarray:
-        request = files.Request(decimal=_DECIMAL_MARKS.get(arguments.decimal), **expected)
-        operand = files.read_operand(source, request)
-        notes.extend(f"{source}: {note}" for note in request.notes)
-        return operand
 
-    a = read(arguments.A)
-    if arguments.b is not None:
-        return a, read(arguments.b, rows=len(a), index_column=arguments.b_index), notes
+def _row_sums(a: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore", invalid="ignore"):
         b = a.sum(axis=1)
     if not np.isfinite(b).all():
         raise ValueError("no b was given, and A*1 overflows float64")
-    return a, b, [*notes, "no b was given, so b = A*1 and x should be all ones"]
+    return b
 
 
 def _excerpt(x: np.ndarray) -> str:
@@ -127,14 +138,15 @@ def _excerpt(x: np.ndarray) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """`value` in strict JSON's types, which have no complex numbers, NaN or infinity."""
+    """Converts `value` to strict JSON's types, which have no complex numbers, NaN or infinity."""
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, np.ndarray):
-        is_complex = np.iscomplexobj(value)
-        return _plain({"real": value.real, "imag": value.imag}) if is_complex else value.tolist()
+        if np.iscomplexobj(value):
+            return _plain({"real": value.real, "imag": value.imag})
+        return value.tolist() if np.isfinite(value).all() else _plain(value.tolist())
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

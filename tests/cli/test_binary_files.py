@@ -2,9 +2,11 @@ import gzip
 import io
 import os
 import pickle
+import struct
 import sys
 import threading
 import zipfile
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -67,6 +69,7 @@ FILES_OF_M = {
     "lower-case.npz": saved(np.savez, a=M, B=V),
     "sparse.npz": saved(scipy.sparse.save_npz, scipy.sparse.csr_array(M)),
     "system.mat": saved(scipy.io.savemat, {"A": M, "b": V}, do_compression=True),
+    "other-name.npz": saved(np.savez, K=M, b=V),
     "with-text.mat": saved(scipy.io.savemat, {"K": M, "title": "stiffness"}),
     "sparse.mat": saved(scipy.io.savemat, {"K": scipy.sparse.csc_array(M)}),
     "struct.mat": saved(
@@ -90,6 +93,43 @@ def test_truncated_files_are_refused(read, name):
     content = FILES_OF_M[name]
     with pytest.raises(FileError):
         read(content[: len(content) * 2 // 3], name)
+
+
+def element(kind, content):
+    """A data element of a version 5 .mat file."""
+    return struct.pack("<II", kind, len(content)) + content + bytes(-len(content) % 8)
+
+
+def mat_array(matlab_class, name, *parts, shape=(1, 1)):
+    flags = element(6, struct.pack("<II", matlab_class, 0))
+    dimensions = element(5, struct.pack("<ii", *shape)) if shape else b""
+    return element(14, flags + dimensions + element(1, name) + b"".join(parts))
+
+
+def string_object(name):
+    handle = mat_array(13, b"", element(6, bytes(4)))
+    return mat_array(17, name, element(1, b"MCOS"), element(1, b"string"), handle, shape=None)
+
+
+@pytest.mark.parametrize("in_struct", [False, True])
+def test_matlab_objects_beside_the_matrix(read, in_struct):
+    def matrix(name):
+        return mat_array(6, name, element(9, M.tobytes("F")), shape=(2, 2))
+
+    content = string_object(b"title") + string_object(b"unit") + matrix(b"K")
+    if in_struct:
+        names = struct.pack("<HHi", 5, 4, 8) + element(1, b"title\0\0\0K\0\0\0\0\0\0\0")
+        content = mat_array(2, b"model", names, string_object(b""), matrix(b""))
+    workspace = mat_array(9, b"", element(2, bytes(1)))
+    header = b"MATLAB 5.0 MAT-file".ljust(124) + b"\0\1IM"
+    assert_array_equal(read(header + content + workspace), M)
+
+
+def test_the_hdf5_file_of_matlab_74():
+    path = Path(scipy.io.matlab.__file__).parent / "tests" / "data" / "testhdf5_7.4_GLNX86.mat"
+    if not path.exists():
+        pytest.skip("SciPy was installed without its test data")
+    assert_array_equal(read_operand(str(path), Request(rows=9)), np.pi / 4 * np.arange(9))
 
 
 def test_complex_values(read):
@@ -173,6 +213,8 @@ BROKEN = {
         b"\x09\0\0\0\x20",
         b"\x13\0\0\0\x20",  # the values' type code
     ),
+    "Octave's binary format": b"Octave-1-L\0",
+    "HDF5 file is not from MATLAB": b"\x89HDF\r\n\x1a\n",
     "holds no numeric array": saved(scipy.io.savemat, {"title": "stiffness"}),
     "sparse matrix is damaged": saved(
         np.savez, format="csr", shape=(2, 2), data=[1.0], indices=[10**9], indptr=[0, 1, 1]

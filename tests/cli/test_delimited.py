@@ -2,6 +2,7 @@ import bz2
 import gzip
 import io
 import lzma
+import time
 
 import numpy as np
 import pytest
@@ -55,6 +56,29 @@ SPELLINGS_OF_M = {
     "R write.table": '"V1" "V2"\n"1" 4.5 -1\n"2" 2 3000.25\n',
     "named rows": "node,a,b\na,4.5,-1\nb,2,3000.25\n",
     "named rows, numbered columns": ",0,1\na,4.5,-1\nb,2,3000.25\n",
+    "title as wide as a row": "Case 1\n4.5 -1\n2 3000.25\nRun 2\n",
+    "title that starts with a number": "2 x 2 matrix\n4.5 -1\n2 3000.25\n",
+    "title over the size": "Case 1\n2 2\n4.5 -1\n2 3000.25\n",
+    "long preamble": "no number here\n" * 6000 + "4.5 -1\n2 3000.25\n",
+    "comments after rows": "4.5,-1 # note, 7\n2,3000.25#note\n",
+    "other comments after rows": "4.5 -1; % first\n2 3000.25 ! 2nd\n",
+    "names with a hash": "Node #1,4.5,-1\nNode #2,2,3000.25 # last\n",
+    "names last": "x,y,name\n4.5,-1,a\n2,3000.25,b\n",
+    "names of two words last": "4.5 -1 left end\n2 3000.25 tip\n",
+    "pandas with names last": ",x,y,name\n0,4.5,-1,a\n1,2,3000.25,b\n",
+    "fields that touch": " 4.5E+00-1.00E+00\n 2.0D+00+3.00025D+03\n",
+    "fixed-point fields that touch": "4.50-1.00\n2.00 3000.25\n",
+    "no-break thousands between spaces": "4,5 -1\n2 3\xa0000,25\n",
+    "R printed": "     [,1]    [,2]\n[1,]  4.5   -1.00\n[2,]  2.0 3000.25\n",
+    "NumPy printed": "[[ 4.5 -1. ]\n [ 2.\n   3000.25]]\n",
+    "torch printed": "A is\ntensor([[4.5, -1.],\n        [2., 3000.25]], dtype=torch.float64)\n",
+    "JSON": "[[4.5,-1],[2,3000.25]]",
+    "indented JSON": "[\n [\n  4.5,\n  -1\n ],\n [\n  2,\n  3000.25\n ]\n]\n",
+    "a list for each row": "[4.5, -1]\n[2, 3000.25]\n",
+    "braces": "{{4.5, -1}, {2, 3000.25}}",
+    "MATLAB code": "A = [4.5 -1; 2 3000.25];\n",
+    "MATLAB code on two lines": "A = [4.5, -1\n     2, 3000.25]\n",
+    "comments like Octave's": "# name: K\n# type: stiffness\n4.5 -1\n2 3000.25\n",
     "named index": "equation,x,y\n1,4.5,-1\n2,2,3000.25\n",
 }
 
@@ -64,12 +88,30 @@ def test_spellings_of_a_matrix(read, spelling):
     assert_array_equal(read(SPELLINGS_OF_M[spelling]), M)
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
+UNICODE = ["utf-8", "utf-8-sig", *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be"))]
+
+
+@pytest.mark.parametrize("encoding", [*UNICODE, "cp1252"])
 @pytest.mark.parametrize("header", ["", "Größe;Maß\n"])
 def test_encodings(read, encoding, header):
     assert_array_equal(read(f"{header}4,5;-1\n2;3000,25\n".encode(encoding)), M)
+
+
+@pytest.mark.parametrize("encoding", UNICODE)
+@pytest.mark.parametrize(
+    ("text", "b"), [("4", [4]), ("6\n8", [6, 8]), ("6\r\n−8\r\n\x1a", [6, -8])]
+)
+def test_tiny_files_in_any_encoding(read, encoding, text, b):
+    assert_array_equal(read(text.encode(encoding), rows=len(b)), b)
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("Узел", "cp1251"), ("节点", "gbk"), ("節点", "shift_jis"), ("Ü", "cp437")],
+)
+def test_labels_in_a_code_page(read, name, encoding):
+    text = f"{name}\n{name},4.5,-1\n{name},2,3000.25\n"
+    assert_array_equal(read(text.encode(encoding)), M)
 
 
 @pytest.mark.parametrize("module", [gzip, bz2, lzma])
@@ -93,6 +135,14 @@ def test_compressed_whatever_the_name(read, module):
         '"x"\n"1" 1.5\n"2" -2\n"3" 7\n',
         "u,1.5\nv,-2\nw,7\n",
         "u,v,w\n1.5,-2,7\n",
+        "3\n1.5 -2 7\n",
+        "3 1\n1.5 -2 7\n",
+        "3;1\n1.5\n-2\n7\n",
+        "Load case 1\n1.5 -2 7\n",
+        "1.5 u\n-2 v\n7 w\n",
+        "[ 1.5 -2.\n  7. ]\n",
+        "[[1.5]\n [-2]\n [7]]\n",
+        "b = [1.5; -2; 7];\n",
     ],
 )
 def test_spellings_of_a_vector(read, text):
@@ -109,15 +159,84 @@ def test_spellings_of_a_vector(read, text):
         "1.0 + 2.0im\t3\n-0.5im\t4.0 - 10.0im\n",
         "( 1.0, 2.0) (3.0,0.0)\n(0.0,-0.5D0) (4.0,-10.0)\n",
         "1+2i;3\n-0,5i;4-10i\n",
+        "1 + 2*I,3\n-0.5*I,4 - 10*I\n",
+        "1.0E+00+2.0E+00j 3\n-0.5j 4.0E+00-1.0E+01j\n",
+        "[[1. +2.j  3. +0.j ]\n [0. -0.5j 4.-10.j ]]\n",
     ],
 )
 def test_spellings_of_complex_numbers(read, text):
     assert_array_equal(read(text), [[1 + 2j, 3], [-0.5j, 4 - 10j]])
 
 
+def test_an_imaginary_unit_needs_no_digit(read):
+    assert_array_equal(read("i,j\n1+i,i\n-j,1 - i\n"), [[1 + 1j, 1j], [-1j, 1 - 1j]])
+
+
+def test_a_title_over_as_many_columns_as_it_has_words(read):
+    b = [[4, 1, 0], [2, 3, 1]]
+    assert_array_equal(read("Load case 1\n4 1 0\n2 3 1\n", rows=2), b)
+    assert_array_equal(read("Load case 1\n4 1 0\n2 3 1\n5 6 7\n"), [*b, [5, 6, 7]])
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "b", "note"),
+    [
+        ("1.000\n2.500", {"decimal": ","}, [1000, 2500], "points as grouping thousands"),
+        ("1.000;2.500", {"decimal": ","}, [1000, 2500], "points as grouping thousands"),
+        ("1.000\n2.500", {}, [1, 2.5], "if it groups thousands, pass --decimal comma"),
+        ("1,000;2,500", {}, [1, 2.5], "if it groups thousands, pass --decimal point"),
+        ("0.500\n2.500", {"decimal": ","}, [0.5, 2.5], "in spite of --decimal comma"),
+        ("1.000.000\n2.500", {}, [1e6, 2500], "comma as the decimal mark"),
+        ("1,000\n2,500", {"decimal": "."}, [1000, 2500], "commas as grouping thousands"),
+        ("4,000.50\n2,500.25", {}, [4000.5, 2500.25], "commas as grouping thousands"),
+        ("4,00,000.5\n2,50,000.0", {}, [400000.5, 250000], "commas as grouping thousands"),
+        ("1 000\n2 500", {}, [1000, 2500], "spaces as grouping thousands"),
+        ("999\n2 500", {}, [999, 2500], "spaces as grouping thousands"),
+        ("6 600\n8 800", {}, [[6, 600], [8, 800]], "or group the thousands of one column"),
+        ("999.5\n2,500.25", {}, [999.5, 2500.25], None),
+        ("1\u202f200\n2\u202f500", {}, [1200, 2500], None),
+        ("1.000\n2.500", {"decimal": "."}, [1, 2.5], None),
+        ("6,60,600\n8,80,800", {}, [[6, 60, 600], [8, 80, 800]], None),
+        ("4,200.5\n2,500.5", {"index_column": False}, [[4, 200.5], [2, 500.5]], None),
+        ("[[4,200],[2,500]]", {}, [[4, 200], [2, 500]], None),
+    ],
+)
+def test_grouped_thousands(read, text, options, b, note):
+    request = Request(rows=2, **options)
+    assert_array_equal(read(text, request=request), b)
+    assert [note in each for each in request.notes] == [True] * bool(note)
+
+
+@pytest.mark.parametrize("decimal", [None, ".", ","])
+@pytest.mark.parametrize("text", ["4,200.50\n2,500.25", "b\n-4,200,100\n2,500,100", "1 200\n2 500"])
+def test_thousands_or_columns_names_both_readings(read, text, decimal):
+    with pytest.raises(FileError, match="separate two columns, or group the thousands of one"):
+        read(text, rows=2, decimal=decimal)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "the quick brown fox jumps, over the lazy dog\n" * 200_000,
+        "on day 12 the fox jumps, over 3,5 or 1 200 lazy dogs\n" * 200_000,
+        "4,1\n2," + "1" * 100_000 + "x\n",
+        "4 1\n2 1.5-" + "1" * 100_000 + "x\n",
+        "," * 100_000 + "1x,2\n",
+        "[1]" + ", a=1" * 20_000,
+    ],
+    ids=["prose", "prose with numbers", "digits", "digits that touch", "margin", "keywords"],
+)
+def test_refusals_take_linear_time(read, text):
+    start = time.process_time()
+    with pytest.raises(FileError):
+        read(text, rows=2)
+    assert time.process_time() - start < 15  # under a second; minutes if it were quadratic
+
+
 def test_a_square_table_is_all_data_even_if_it_counts(read):
     assert_array_equal(read("0,1,2\n1,5,6\n2,7,9\n"), [[0, 1, 2], [1, 5, 6], [2, 7, 9]])
     assert_array_equal(read("4,1\n2,3\n"), [[4, 1], [2, 3]])
+    assert_array_equal(read("1,1\n2,3\n"), [[1, 1], [2, 3]])
     assert_array_equal(read("4\n"), [[4]])
 
 
@@ -153,6 +272,9 @@ def test_a_counting_first_column_of_b_needs_the_option(read):
         ("0,1\n4,1\n2,3\n", "took line 1 as a header"),
         ("1,4,1\n2,2,3\n", "took the first column as row numbers"),
         ("u,4,1\nv,2,3\n", "took the first column as row labels"),
+        ("4,1,u\n2,3,v\n", "took the last column as row labels"),
+        ("Case 1\n4 1\n2 3\n", "took line 1 as a header"),
+        ("4,1\n2,3\nthe\nend\n", "skipped the text on line 3 to line 4"),
         ("4,1\n2,3\nend\n", "skipped the text on line 3"),
     ],
 )
@@ -183,6 +305,18 @@ def test_what_is_dropped_on_a_guess_is_noted(read, text, note):
         ("5,5;2\n3.5;4\n", "line 2, column 1: '3.5'"),
         ("5,2\n3,NaN\n", "A has NaN at row 2, column 2"),
         ("5,-1e999\n3,4\n", "A has Inf at row 1, column 2"),
+        ("x 1\n2 3\n", "line 1, column 1: 'x'"),
+        ("5,2,NA\n3,4,NA\n", "line 1, column 3: 'NA'"),
+        ("5 2 %\n3 4 %\n", "line 1, column 3: '%'"),
+        ("5,2\n3,1.#INF\n", "'1.#INF' is not a number"),
+        ("5,2,#REF!\n3,4,#REF!\n", "'#REF!' is not a number"),
+        ("1.0e+03 *\n4 1\n2 3\n", r"'\*' is not a number"),
+        (b"4;1\n2;3\xa0000\n", "save the file as UTF-8"),
+        ("[[4 1]\n [2 3]\n", "do not pair up"),
+        ("[4 1; 2 3]'", "follows the closing bracket"),
+        ("[[4 ... 1]\n [2 ... 3]]", r"line 1, column 2: '\.\.\.'"),
+        ("[[[4 1]]\n [[2 3]]]", "other than one vector or matrix"),
+        ("[[4, 1],\n [2]]", "line 2 has 1 fields"),
         (",x\n0,4\n1,2\n", "must be square"),
         ("\x7fELF\x02\x01\x01\0\0\0", "binary file"),
     ],
@@ -228,7 +362,7 @@ def test_every_bit_survives(read, a, delimiter, decimal_comma, exponent):
 
 
 @settings(PROPERTY, max_examples=500)
-@given(text=st.text('0123.,;-+ \t\n\n"ejx#()', max_size=24), rows=st.none() | st.integers(1, 3))
+@given(text=st.text('0123.,;-+ \t\n\n"ejx#()[]|', max_size=24), rows=st.none() | st.integers(1, 3))
 def test_any_text_gives_an_operand_or_one_line(read, text, rows):
     try:
         operand = read(text, rows=rows)

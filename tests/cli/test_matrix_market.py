@@ -50,6 +50,38 @@ def test_spellings(read, text):
     assert_array_equal(read(text), [[1500, -2], [0, 0]])
 
 
+def test_a_title_above_the_banner(read):
+    assert_array_equal(read(f"My matrix\n{GENERAL}2 2 2\n1 1 4\n2 2 3\n"), [[4, 0], [0, 3]])
+
+
+@pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.coo_array])
+@pytest.mark.parametrize(
+    ("a", "symmetry"),
+    [
+        (np.array([[4, 1], [2, 2**32 - 1]], np.uint32), "general"),
+        (np.array([[2 + 4e-18j, 1j], [-1j, 3]]), "hermitian"),
+    ],
+    ids=["unsigned", "rounding on the diagonal"],
+)
+def test_scipys_own_extensions(read, layout, a, symmetry):
+    file = io.BytesIO()
+    scipy.io.mmwrite(file, layout(a), symmetry=symmetry)
+    assert_array_equal(read(file.getvalue()), a)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "array real general\n3\n6\n0\n8\n",
+        "array integer\n3 1\n6\n0\n8\n",
+        "coordinate real general\n3 2\n3 8\n1 6\n",
+        "coordinate complex general\n3 2\n1 6 0\n3 8 0\n",
+    ],
+)
+def test_vectors(read, text):
+    assert_array_equal(read(f"%%MatrixMarket vector {text}", rows=3), [6, 0, 8])
+
+
 def test_decimal_commas_need_the_option(read):
     text = GENERAL + "1 1 1\n1 1 1,5\n"
     with pytest.raises(FileError, match=r"line 3.*--decimal comma"):
@@ -99,6 +131,7 @@ def test_a_file_with_no_entries_is_zero(read):
         (GENERAL + "2 2 1\n1 1 1+2j\n", "two real ones"),
         (GENERAL + "2 2 1\n2 1 nan\n", "NaN at row 2, column 1"),
         (SYMMETRIC + "2 2 2\n1 2 1\n2 1 1\n", "line 3.*mirror image is listed too"),
+        (GENERAL.replace("real general", "complex hermitian") + "1 1 1\n1 1 2 1\n", "impossible"),
         (SYMMETRIC.replace("sym", "skew-sym") + "2 2 1\n1 1 1\n", "diagonal entry is impossible"),
     ],
 )

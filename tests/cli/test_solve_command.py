@@ -2,14 +2,17 @@ import json
 import os
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
 import scipy.io
 import scipy.linalg
+import torch
 from numpy.testing import assert_allclose
 
 import ssblast_gemm as sg
+from ssblast_gemm.cli import solve as solve_command
 
 M = np.array([[4.0, 1], [2, 3]])
 V = np.array([6.0, 8])
@@ -33,6 +36,54 @@ def test_without_b_it_uses_the_row_sums_and_says_so(cli):
     assert_allclose(json.loads(out)["x"], [1, 1], rtol=1e-15)
     assert "b = A*1" in err
     assert "b = A*1" in json.loads(out)["notes"][0]
+
+
+OCTAVE_SYSTEM = (
+    "# name: A\n# type: matrix\n# rows: 2\n# columns: 2\n 4 1\n 2 3\n\n\n"
+    "# name: b\n# type: double_range\n# base, limit, increment\n6 8 2\n"
+)
+
+
+@pytest.mark.parametrize("source", ["Ab.npz", "Kb.npz:K", "Ab.mat", "Ab.txt"])
+def test_without_b_it_uses_the_one_stored_beside_a(cli, folder, source):
+    np.savez("Ab.npz", A=M, b=V, B=2 * V)
+    np.savez("Kb.npz", K=M, A=2 * M, b=V)
+    scipy.io.savemat("Ab.mat", {"Problem": {"A": M, "b": V}, "b": 2 * V})
+    (folder / "Ab.txt").write_text(OCTAVE_SYSTEM)
+    out, err = cli.succeeds(f"solve {source}")
+    assert_allclose([float(line) for line in out.split("x =\n")[1].split()], [1, 2], rtol=1e-15)
+    assert "b is used" in err
+    assert "|x - 1|" not in out
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_and_b_from_one_pipe(cli, folder):
+    os.mkfifo("pipe")
+    threading.Thread(target=(folder / "pipe").write_text, args=[OCTAVE_SYSTEM], daemon=True).start()
+    assert_allclose(json.loads(cli.succeeds("solve pipe --json")[0])["x"], [1, 2], rtol=1e-15)
+
+
+def test_a_stored_b_must_fit_and_is_never_a_itself(cli):
+    np.savez("long.npz", A=M, b=np.ones(3))
+    assert "long.npz: b must have 2 rows" in cli.fails("solve long.npz")
+    np.savez("only.npz", b=M)
+    assert "b = A*1" in cli.succeeds("solve only.npz")[1]
+
+
+@pytest.mark.parametrize("name", ["A.npz", "A.npy"])
+def test_a_taken_as_b_is_noted(cli, name):
+    np.savez("A.npz", A=M)
+    assert f"note: {name}: b is the same array as A" in cli.succeeds(f"solve {name} {name}")[1]
+
+
+@pytest.mark.parametrize(
+    "allocate",
+    [lambda size: np.empty(size, np.uint8), lambda size: torch.empty(size // 4), bytearray],
+    ids=["NumPy", "torch", "Python"],
+)
+def test_the_host_out_of_memory_is_one_line(cli, monkeypatch, allocate):
+    monkeypatch.setattr(solve_command, "solve", lambda *_, **__: allocate(2**60))
+    assert "error: out of memory" in cli.fails("solve A.npy")
 
 
 def test_a_long_x_is_cut_short(cli):

@@ -1,22 +1,17 @@
-"""Reading and writing matrix files."""
+"""Reads and writes matrix files."""
 
-from ssblast_gemm.cli.files.reading import read_operand, split_source
+from ssblast_gemm.cli.files.reading import read_operand, read_system, split_source
 from ssblast_gemm.cli.files.request import FileError, Request, check_fits
-from ssblast_gemm.cli.files.writing import (
-    atomic_output,
-    check_destination,
-    format_number,
-    writer_for,
-)
+from ssblast_gemm.cli.files.writing import check_destination, encoder_for, format_number
 
 __all__ = [
     "FileError",
     "Request",
-    "atomic_output",
     "check_destination",
     "check_fits",
+    "encoder_for",
     "format_number",
     "read_operand",
+    "read_system",
     "split_source",
-    "writer_for",
 ]

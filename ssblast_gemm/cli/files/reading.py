@@ -6,19 +6,26 @@ import io
 import lzma
 import zipfile
 import zlib
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from ssblast_gemm.cli.files.delimited import read_delimited
-from ssblast_gemm.cli.files.matlab import is_matlab, read_matlab
-from ssblast_gemm.cli.files.matrix_market import is_matrix_market, read_matrix_market
-from ssblast_gemm.cli.files.npy import read_npy, read_npz
+from ssblast_gemm.cli.files.delimited.dialects import read_delimited
+from ssblast_gemm.cli.files.formats.harwell_boeing import (
+    harwell_boeing_variables,
+    is_harwell_boeing,
+)
+from ssblast_gemm.cli.files.formats.matlab import is_matlab, matlab_variables
+from ssblast_gemm.cli.files.formats.matrix_market import is_matrix_market, read_matrix_market
+from ssblast_gemm.cli.files.formats.npy import npz_variables, read_npy
+from ssblast_gemm.cli.files.formats.octave import is_octave, octave_variables
 from ssblast_gemm.cli.files.request import FileError, Request
 from ssblast_gemm.cli.files.text import read_lines
+from ssblast_gemm.cli.files.variables import Variables, choose_variable, stored_b
 
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -26,30 +33,54 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\xfd7zXZ\x00": lzma.open,
 }
 _DAMAGE = (EOFError, gzip.BadGzipFile, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
-_PICKLE_MAGIC = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
+_REFUSED = {
+    tuple(bytes([0x80, protocol]) for protocol in range(2, 6)): (
+        "this is a pickle, which could run code if loaded; use numpy.save"
+    ),
+    (b"Octave-1-",): "this is Octave's binary format; save with -text or -v7",
+    (b"\x89HDF",): "this HDF5 file is not from MATLAB; use numpy.save, or in Octave, save -v7",
+}
 
 
 def read_operand(source: str, request: Request) -> np.ndarray:
-    """Read A or b, as float64 or complex128, from `PATH` or `PATH:VARIABLE`."""
-    path, variable = split_source(source)
+    """Reads A or b, as float64 or complex128, from `PATH` or `PATH:VARIABLE`."""
+    path, asked = split_source(source)
+    with _opened(path) as variables:
+        return _read(variables, choose_variable(variables, asked, request), request)
+
+
+def read_system(source: str, request: Request) -> tuple[np.ndarray, np.ndarray | None]:
+    """Reads A, and the b that is stored beside it, if any. A pipe can be opened only once."""
+    path, asked = split_source(source)
+    with _opened(path) as variables:
+        name = choose_variable(variables, asked, request)
+        a = _read(variables, name, request)
+        if (side := stored_b(variables, name)) is None:
+            return a, None
+        request.notes.append(f"no b was given, so the file's {side} is used")
+        return a, _read(variables, side, Request(rows=len(a), notes=request.notes))
+
+
+def split_source(source: str) -> tuple[Path, str | None]:
+    """Splits `PATH:VARIABLE`, unless a file has that whole name."""
+    path, _, variable = source.rpartition(":")
+    if path and not Path(source).exists() and Path(path).exists() and not Path(path).is_dir():
+        return Path(path), variable
+    return Path(source), None
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Variables]:
+    """Opens a file and lists its arrays. Any fault until it closes is reported with its path."""
     try:
         with ExitStack() as stack:
-            array = _read(_open(path, stack), path, variable, request)
-        request.check_shape(array.shape)
-        return _as_operand(array, request)
+            yield _list_variables(_open(path, stack), path, stack)
     except FileError as error:
         raise FileError(f"{path}: {error}") from error
     except _DAMAGE as error:
         raise FileError(f"{path}: the file is truncated or damaged ({error})") from error
     except OSError as error:
         raise FileError(f"{path}: {error.strerror or error}") from error
-
-
-def split_source(source: str) -> tuple[Path, str | None]:
-    path, _, variable = source.rpartition(":")
-    if path and not Path(source).exists() and Path(path).is_file():
-        return Path(path), variable
-    return Path(source), None
 
 
 def _open(path: Path, stack: ExitStack) -> IO[bytes]:
@@ -69,29 +100,34 @@ def _peek(stream: IO[bytes]) -> bytes:
     return start
 
 
-def _read(stream: IO[bytes], path: Path, variable: str | None, request: Request) -> np.ndarray:
+def _list_variables(stream: IO[bytes], path: Path, stack: ExitStack) -> Variables:
     start = _peek(stream)
     suffixes = {suffix.lower() for suffix in path.suffixes}
     if not start:
         raise FileError("the file is empty")
     if start.startswith(b"PK\x03\x04"):
-        return read_npz(stream, variable, request)
-    if is_matlab(start, suffixes):
-        return read_matlab(stream, variable, request)
-    if variable is not None:
-        raise FileError(f"':{variable}' picks an array from a .npz or .mat file; this is neither")
+        return npz_variables(stream)
     if start.startswith(np.lib.format.MAGIC_PREFIX):
-        return read_npy(stream)
-    if start.startswith(_PICKLE_MAGIC):
-        raise FileError("this is a pickle, which could run code if loaded; use numpy.save")
+        return {"": lambda _: read_npy(stream)}
+    if is_matlab(start, suffixes):
+        return matlab_variables(stream, stack)
+    for magic, refusal in _REFUSED.items():
+        if start.startswith(magic):
+            raise FileError(refusal)
     lines = read_lines(stream)
+    if is_octave(lines):
+        return octave_variables(lines)
+    if is_harwell_boeing(lines):
+        return harwell_boeing_variables(lines)
     # Without its banner, a list of (row, column, value) could pass for a table of three columns.
     if is_matrix_market(lines) or ".mtx" in suffixes:
-        return read_matrix_market(lines, request)
-    return read_delimited(lines, request)
+        return {"": partial(read_matrix_market, lines)}
+    return {"": partial(read_delimited, lines)}
 
 
-def _as_operand(array: np.ndarray, request: Request) -> np.ndarray:
+def _read(variables: Variables, name: str, request: Request) -> np.ndarray:
+    array = variables[name](request)
+    request.check_shape(array.shape)
     with np.errstate(over="ignore"):  # a long double that overflows is reported just below
         array = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False)
     for row, values in enumerate(np.atleast_2d(array)):

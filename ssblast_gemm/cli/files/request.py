@@ -1,9 +1,10 @@
-"""What every reader is asked for, and the limits that they share."""
+"""Describes the operand that a reader is asked for, and checks that it fits in memory."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import psutil
 
 
@@ -13,7 +14,7 @@ class FileError(ValueError):
 
 @dataclass(frozen=True)
 class Request:
-    """The operand to read. Its expected shape settles most of what a text file leaves open."""
+    """Describes the operand to read. Its shape settles most of what a text file leaves open."""
 
     rows: int | None = None
     """None for the square matrix A; for b, the order of A."""
@@ -44,8 +45,13 @@ class Request:
         raise FileError(f"{self.name} must {need}, but its shape is {tuple(shape)}{remark}")
 
 
+def dense_itemsize(dtype: np.dtype) -> int:
+    """Counts the bytes that an entry takes once it is float64 or complex128."""
+    return max(dtype.itemsize, 16 if dtype.kind == "c" else 8)
+
+
 def check_fits(shape: Sequence[int], itemsize: int) -> None:
-    """Refuse an array that a header announces, before anything is allocated for it."""
+    """Refuses an array that a header announces, before anything is allocated for it."""
     if any(extent < 0 for extent in shape):
         raise FileError(f"the header gives the impossible shape {tuple(shape)}")
     needed = math.prod(map(int, shape)) * itemsize

@@ -1,11 +1,9 @@
-"""Writes results at full precision, so that a file is either complete or left as it was."""
+"""Encodes x at full precision, and checks the path that it is to be written to."""
 
 import gzip
+import io
 import os
-import shutil
-import uuid
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -19,7 +17,7 @@ Writer = Callable[[Any, np.ndarray], None]
 
 
 def format_number(value: float | complex) -> str:
-    """The shortest text that reads back as the same bits."""
+    """Spells a number with the fewest digits, in a way that reads back as the same bits."""
     if isinstance(value, complex):
         return f"{value.real}{value.imag:+}j"
     return repr(value)
@@ -58,16 +56,26 @@ _WRITERS: dict[str, Writer] = {
 }
 
 
-def writer_for(path: Path) -> Writer:
+def _encode(write: Writer, x: np.ndarray) -> bytes:
+    # In memory: given a real file, NumPy writes past Python's buffer and can miss a full disk.
+    stream = io.BytesIO()
+    write(stream, x)
+    return stream.getvalue()
+
+
+def encoder_for(path: Path) -> Callable[[np.ndarray], bytes]:
+    """Picks the function that turns x into a file's content, by the path's suffix."""
     for suffix, write in _WRITERS.items():
         if path.name.lower().endswith(suffix):
-            return write
+            return partial(_encode, write)
     raise FileError(f"{path}: the name must end in one of {', '.join(_WRITERS)}")
 
 
 def check_destination(path: Path, inputs: Iterable[Path] = ()) -> None:
-    """Refuse, before any long work, a path that cannot be written or would destroy an input."""
-    target = path.resolve()
+    """Refuses, before any long work, a path that cannot be written or would destroy an input."""
+    target = Path(os.path.realpath(path))
+    if any(part.is_symlink() for part in (target, *target.parents)):
+        raise FileError(f"{path}: the symbolic links form a loop")
     if not target.parent.is_dir():
         raise FileError(f"{path}: the folder {path.parent} does not exist")
     if not os.access(target.parent, os.W_OK):
@@ -80,23 +88,3 @@ def check_destination(path: Path, inputs: Iterable[Path] = ()) -> None:
         raise FileError(f"{path}: the file is read-only")
     if any(source.exists() and target.samefile(source) for source in inputs):
         raise FileError(f"{path}: this is also an input, and would be overwritten")
-
-
-@contextmanager
-def atomic_output(path: Path) -> Iterator[IO[bytes]]:
-    """A stream whose content replaces `path`, or the file that it links to, on a clean exit."""
-    target = path.resolve()
-    # Not tempfile, whose files are private to their owner whatever the umask says.
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    except OSError as error:
-        raise FileError(f"{path}: {error.strerror or error}") from error
-    finally:
-        draft.unlink(missing_ok=True)

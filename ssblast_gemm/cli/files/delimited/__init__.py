@@ -1,0 +1,1 @@
+"""Reads plain tables of text, whose layout has to be worked out."""

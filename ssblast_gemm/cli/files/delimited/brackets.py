@@ -1,0 +1,58 @@
+"""Reads an array in brackets, as NumPy and torch print it, or as JSON and MATLAB code spell it."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from ssblast_gemm.cli.files.numerals import join_complex, parse_rows
+from ssblast_gemm.cli.files.request import FileError, Request
+from ssblast_gemm.cli.files.text import Line, excerpt
+
+_OPENING = re.compile(r"\s*(?:\w+\s*=\s*)?(?:[\w.]+\()?(?=[\[{][\s\[{]*(?:[-+.(\d]|$))")
+_ENDING = re.compile(r"(?:(?:,\s*\w+=.*)?\))?[;\s]*")
+_INNERMOST = re.compile(r"\[([^\[\]]*)\]")
+_SQUARE = str.maketrans("{}", "[]")
+# NumPy pads a real part so that the signs line up: 3. +0.5j.
+_PADDED_COMPLEX = re.compile(r"(\.\d*) +(?=[+-]\d+\.\d*j)")
+
+
+def find_brackets(lines: Sequence[Line]) -> list[Line]:
+    """Returns the lines from the opening bracket on, or none if more than titles come before it."""
+    for index, line in enumerate(lines):
+        if opening := _OPENING.match(line.text):
+            return [Line(line.number, line.text[opening.end() :]), *lines[index + 1 :]]
+        if not line.text.lstrip()[:1].isalpha():
+            break
+    return []
+
+
+def read_brackets(lines: Sequence[Line], request: Request) -> np.ndarray:
+    """Reads a row from each pair of inner brackets, or else from each line or up to a semicolon."""
+    text = "\n".join(line.text for line in lines).translate(_SQUARE)
+    end = text.rfind("]") + 1
+    if text.count("[") != text.count("]"):
+        raise FileError(f"the brackets from line {lines[0].number} on do not pair up")
+    if not _ENDING.fullmatch(text, end):
+        raise FileError(f"{excerpt(text[end:])} follows the closing bracket")
+    # Even parts lie between the innermost brackets, and odd parts within them.
+    parts = _INNERMOST.split(text[:end])
+    if any(part.strip("[],; \t\n") for part in parts[::2]) or parts[0].count("[") > 1:
+        raise FileError("the brackets hold something other than one vector or matrix")
+    if len(parts) == 3 and not parts[0]:
+        # NumPy wraps a long vector.
+        is_vector = ";" not in text[:end] and len(_split(Line(0, parts[1]))) == request.rows
+        parts = ["", parts[1]] if is_vector else re.split(r"([^;\n]+)", parts[1])
+    rows, index = [], 0
+    for position, part in enumerate(parts):
+        if position % 2 and part.strip():
+            rows.append(Line(lines[index].number, part))
+        index += part.count("\n")
+    if not rows:
+        raise FileError("found no rows of numbers")
+    return parse_rows(rows, _split, len(_split(rows[0])))
+
+
+def _split(line: Line) -> list[str]:
+    text = _PADDED_COMPLEX.sub(r"\1", join_complex(line.text)).strip().removesuffix(",")
+    return " ".join(text.split()).split("," if "," in text else " ")

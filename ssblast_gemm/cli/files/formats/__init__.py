@@ -1,0 +1,1 @@
+"""Reads the formats that say what they hold, one to a module."""
