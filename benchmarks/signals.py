@@ -114,6 +114,8 @@ def judge(a, b, x, has_signal):
     exact = inverse @ b
     size = abs(exact).max()
     is_determined = (abs(inverse) @ (abs(a) @ abs(exact) + abs(b))).max() / 2**53 <= size / 10**8
+    # That bound is of first order, so A must also be far from singular, under any scaling.
+    is_determined &= (abs(inverse) @ abs(a)).trace() < 10**12
     if x is None:
         is_in_range = Fraction(2) ** -1000 < size < 2**1000
         return "REFUSED WITHOUT CAUSE" if is_determined and is_in_range else "wrong, with a signal"

@@ -64,7 +64,7 @@ class Kernel(NamedTuple):
         launch(current_stream(device))
 
 
-class _Function(NamedTuple):
+class Function(NamedTuple):
     """A device function in kernels/, from which kernels are made."""
 
     header: str
@@ -98,22 +98,22 @@ def _field(is_complex: bool) -> torch.dtype:
 
 @functools.cache
 def scan() -> Kernel:
-    return _Function("survey", "scan_rows", params.ScanParams).kernel(None)
+    return Function("survey", "scan_rows", params.ScanParams).kernel(None)
 
 
 @functools.cache
 def survey(work: torch.dtype) -> Kernel:
-    return _Function("survey", "survey", params.SurveyParams).kernel(work)
+    return Function("survey", "survey", params.SurveyParams).kernel(work)
 
 
 @functools.cache
 def summarize_survey() -> Kernel:
-    return _Function("survey", "summarize_survey", params.SurveyParams, WIDE_THREADS).kernel(None)
+    return Function("survey", "summarize_survey", params.SurveyParams, WIDE_THREADS).kernel(None)
 
 
 @functools.cache
 def asymmetry(is_complex: bool) -> Kernel:
-    function = _Function("survey", "measure_asymmetry", params.AsymmetryParams)
+    function = Function("survey", "measure_asymmetry", params.AsymmetryParams)
     return function.kernel(_field(is_complex), 32 * 33 * (16 if is_complex else 8))
 
 
@@ -121,7 +121,7 @@ def asymmetry(is_complex: bool) -> Kernel:
 def balance_kernels(is_complex: bool) -> tuple[Kernel, ...]:
     """Returns the kernels that make the starts, sweep the rows, sweep the columns, and choose."""
     field, sums = _field(is_complex), WIDE_THREADS * STARTS * 8
-    columns = _Function("balance", "balance_columns", params.BalanceParams, WIDE_THREADS)
+    columns = Function("balance", "balance_columns", params.BalanceParams, WIDE_THREADS)
     return (
         columns.kernel(field, sums, first="true"),
         columns._replace(name="balance_rows", threads=THREADS).kernel(field),
@@ -134,19 +134,19 @@ def balance_kernels(is_complex: bool) -> tuple[Kernel, ...]:
 def product(is_complex: bool, transposed: bool, vectors: int, magnitudes: bool) -> Kernel:
     name = "multiply_transposed" if transposed else "multiply"
     variant = {f"{vectors}" + "_magnitudes" * magnitudes: f"{vectors}, {str(magnitudes).lower()}"}
-    function = _Function("product", name, params.ProductParams, resident=2)
+    function = Function("product", name, params.ProductParams, resident=2)
     return function.kernel(_field(is_complex), 0, **variant)
 
 
 @functools.cache
 def vector_kernels(is_complex: bool) -> dict[str, Kernel]:
     functions = (
-        _Function("vectors", "scale_vectors", params.ScaleParams, WIDE_THREADS),
-        _Function("vectors", "unscale_vectors", params.ScaleParams, WIDE_THREADS),
-        _Function("vectors", "measure_vectors", params.MeasureParams, WIDE_THREADS),
-        _Function("krylov", "orthogonalize", params.KrylovParams, WIDE_THREADS),
-        _Function("krylov", "fit_directions", params.KrylovParams, LONGEST_BASIS),
-        _Function("krylov", "combine_directions", params.KrylovParams, WIDE_THREADS),
+        Function("vectors", "scale_vectors", params.ScaleParams, WIDE_THREADS),
+        Function("vectors", "unscale_vectors", params.ScaleParams, WIDE_THREADS),
+        Function("vectors", "measure_vectors", params.MeasureParams, WIDE_THREADS),
+        Function("krylov", "orthogonalize", params.KrylovParams, WIDE_THREADS),
+        Function("krylov", "fit_directions", params.KrylovParams, LONGEST_BASIS),
+        Function("krylov", "combine_directions", params.KrylovParams, WIDE_THREADS),
     )
     return {function.name: function.kernel(_field(is_complex)) for function in functions}
 
@@ -163,7 +163,7 @@ def pass_sources(is_complex: bool) -> tuple[KernelSource, ...]:
 
 @functools.cache
 def transpose_panel() -> Kernel:
-    function = _Function("panel", "transpose_panel", params.PanelParams)
+    function = Function("panel", "transpose_panel", params.PanelParams)
     return function.kernel(None, 32 * (PANEL_WORDS + 1) * 4)
 
 
@@ -177,18 +177,18 @@ def panel(work: torch.dtype, rows: int, in_cluster: bool) -> Kernel:
     """Returns the panel whose threads hold ``rows`` rows of a strip, in at most 128 registers."""
     strip, team = min(32, 128 // rows) * 4 // work.itemsize, "Cluster" if in_cluster else "Grid"
     variant = {f"{rows}x{strip}_{team.lower()}": f"{rows}, {strip}, solver::{team}Team"}
-    function = _Function("panel", "factor_panel", params.PanelParams, resident=1)
+    function = Function("panel", "factor_panel", params.PanelParams, resident=1)
     return function.kernel(work, 48 << 10, **variant)
 
 
 @functools.cache
 def swap(work: torch.dtype) -> Kernel:
-    return _Function("swap", "swap_rows", params.SwapParams, WIDE_THREADS).kernel(work, 0)
+    return Function("swap", "swap_rows", params.SwapParams, WIDE_THREADS).kernel(work, 0)
 
 
 @functools.cache
 def diagonal(work: torch.dtype) -> Kernel:
-    function = _Function("diagonal", "factor_diagonal", params.DiagonalParams, resident=1)
+    function = Function("diagonal", "factor_diagonal", params.DiagonalParams, resident=1)
     return function.kernel(work, 2048)
 
 
@@ -201,20 +201,20 @@ def line_tile_bytes(work: torch.dtype, lines: int) -> int:
 @functools.cache
 def border(work: torch.dtype, storage: Storage, lines: int) -> Kernel:
     variant = {f"{storage.dtype}_{lines}": f"solver::{storage.packer}, {lines}"}
-    function = _Function("border", "finish_border", params.BorderParams, resident=3)
+    function = Function("border", "finish_border", params.BorderParams, resident=3)
     return function.kernel(work, line_tile_bytes(work, lines), **variant)
 
 
 @functools.cache
 def invert(work: torch.dtype) -> Kernel:
-    function = _Function("border", "invert_diagonal", params.InvertParams)
+    function = Function("border", "invert_diagonal", params.InvertParams)
     return function.kernel(work, line_tile_bytes(work, 32))
 
 
 @functools.cache
 def substitute(work: torch.dtype, columns: int, transposed: bool) -> Kernel:
     variant = {f"{columns}" + "_transposed" * transposed: f"{columns}, {str(transposed).lower()}"}
-    function = _Function("substitute", "substitute", params.SubstituteParams, WIDE_THREADS, 1)
+    function = Function("substitute", "substitute", params.SubstituteParams, WIDE_THREADS, 1)
     return function.kernel(work, 18 * 512 * columns + 272, **variant)
 
 
