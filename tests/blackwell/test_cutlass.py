@@ -11,7 +11,7 @@ import torch
 from ssblast_gemm.gemm import DTYPES, to_blocked
 from ssblast_gemm.gemm.emit.run import find_nvcc
 from ssblast_gemm.runtime.source import PACKAGE_ROOT
-from tests.blackwell.modelled import MODEL
+from tests.support.blackwell import MODEL
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ssblast_gemm.detect import describe_gpu
-from tests.blackwell.faults import FAULTS, outcome
+from tests.support.blackwell.faults import FAULTS, outcome
 from tests.support.emulator import KernelError
 
 pytestmark = pytest.mark.timeout(120)
@@ -30,7 +30,7 @@ def test_on_hopper(name):
     if describe_gpu(0).capability != (9, 0):
         pytest.skip("the model runs on a Hopper GPU")
     child = subprocess.run(
-        [sys.executable, "-m", "tests.blackwell.faults", name],
+        [sys.executable, "-m", "tests.support.blackwell.faults", name],
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,

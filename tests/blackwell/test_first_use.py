@@ -13,7 +13,7 @@ from ssblast_gemm.gemm.descriptors.operands import Operand, Output
 from ssblast_gemm.gemm.frontend.launch import launch_gemm
 from ssblast_gemm.gemm.selection.targets import device_target
 from ssblast_gemm.runtime import CompileError
-from tests.blackwell.modelled import HOSTS, modelled_blackwell, random_product
+from tests.support.blackwell import HOSTS, modelled_blackwell, random_product
 from tests.support.emulator import emulated_gpu
 
 pytestmark = pytest.mark.timeout(120)
@@ -129,7 +129,7 @@ def test_other_families_are_not_checked(child, monkeypatch, arch, family):
 @pytest.mark.parametrize("host", HOSTS)
 @pytest.mark.parametrize("fault", ["", "wrong_swizzle"])
 def test_the_real_check_on_the_model(monkeypatch, host, fault):
-    command = [sys.executable, "-m", "tests.blackwell.modelled_check", host, fault]
+    command = [sys.executable, "-m", "tests.support.blackwell.check", host, fault]
     monkeypatch.setattr(first_use, "_CHILD", command)
     monkeypatch.setattr(first_use, "read_entry", lambda _: None)
     monkeypatch.setattr(first_use, "write_entry", lambda *_: None)

@@ -4,8 +4,8 @@ import pytest
 
 from ssblast_gemm.gemm.formats.table import DTYPES, TYPE_NAMES
 from ssblast_gemm.gemm.selection.catalog import sum_type
-from tests.blackwell.modelled import HOSTS, kernel_of, modelled_blackwell, ragged, wrong_elements
-from tests.gemm.backend.products import WINDOWED_SHAPE, WINDOWS, Product
+from tests.support.blackwell import HOSTS, kernel_of, modelled_blackwell, ragged, wrong_elements
+from tests.support.operands import WINDOWED_SHAPE, WINDOWS, Product
 
 pytestmark = pytest.mark.timeout(120)
 

@@ -9,7 +9,7 @@ from ssblast_gemm.gemm.selection.cost_model import ranked, select
 from ssblast_gemm.gemm.selection.targets import arch_target, device_target
 from ssblast_gemm.gemm.selection.widening import feed_for
 from ssblast_gemm.gemm.tuning.trial import Trial
-from tests.blackwell.modelled import HOSTS, modelled_blackwell, random_product
+from tests.support.blackwell import HOSTS, modelled_blackwell, random_product
 
 pytestmark = pytest.mark.timeout(120)
 

@@ -8,7 +8,7 @@ from ssblast_gemm import solve
 from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.solver import api
 from ssblast_gemm.solver.planning.plan import Method
-from tests.blackwell.modelled import HOSTS, modelled_blackwell
+from tests.support.blackwell import HOSTS, modelled_blackwell
 from tests.support.factoring import factor_error, factored
 
 pytestmark = pytest.mark.timeout(240)

@@ -28,7 +28,7 @@ from ssblast_gemm.gemm.descriptors.operands import ALIGNMENT
 from ssblast_gemm.gemm.emit.source_text import Tag
 from ssblast_gemm.gemm.emit.writer import File, source_path_of
 from ssblast_gemm.gemm.formats.table import DTYPES, TYPE_NAMES
-from ssblast_gemm.gemm.frontend.product import apart_from
+from ssblast_gemm.gemm.frontend.eager import apart_from
 from ssblast_gemm.gemm.frontend.validation import Product, ShapeError, check_dtypes, check_product
 from ssblast_gemm.gemm.selection.targets import FAMILY_SETTING, arch_target
 from ssblast_gemm.gemm.selection.widening import feed_for

@@ -13,7 +13,7 @@ from ssblast_gemm.gemm.conversion.exchange import (
 )
 from ssblast_gemm.gemm.formats.table import torch_dtype_of
 from ssblast_gemm.gemm.frontend import recent, tracing
-from ssblast_gemm.gemm.frontend.product import gemm_on_tensors
+from ssblast_gemm.gemm.frontend.eager import gemm_on_tensors
 from ssblast_gemm.runtime.arrays import array_kind, on_stream_of
 from ssblast_gemm.runtime.tracing import is_traced
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ssblast_gemm.gemm.frontend.product import gemm_on_tensors
+from ssblast_gemm.gemm.frontend.eager import gemm_on_tensors
 from ssblast_gemm.gemm.frontend.validation import check_format
 
 _ARGUMENTS = (

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gemm/kernels/fragment.cuh"
-#include "gemm/kernels/ptx/narrow.cuh"
+#include "gemm/kernels/ptx/convert.cuh"
 #include "gemm/kernels/small_floats.cuh"
 
 namespace conversion {

@@ -6,7 +6,7 @@
 
 #include "gemm/kernels/elements.cuh"
 #include "gemm/kernels/params.cuh"
-#include "gemm/kernels/ptx/narrow.cuh"
+#include "gemm/kernels/ptx/convert.cuh"
 
 namespace gemm {
 

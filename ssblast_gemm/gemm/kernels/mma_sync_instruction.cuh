@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gemm/kernels/ptx/mma_sync.cuh"
-#include "gemm/kernels/ptx/narrow.cuh"
+#include "gemm/kernels/ptx/convert.cuh"
 
 namespace gemm {
 

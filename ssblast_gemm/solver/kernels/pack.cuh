@@ -3,7 +3,7 @@
 // A warp packs the 128 floats together, four consecutive ones to a lane. rounding.py is the twin.
 #pragma once
 
-#include "gemm/kernels/ptx/narrow.cuh"
+#include "gemm/kernels/ptx/convert.cuh"
 #include "gemm/kernels/small_floats.cuh"
 #include "solver/kernels/scalar.cuh"
 

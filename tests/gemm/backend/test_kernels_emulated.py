@@ -5,8 +5,8 @@ import pytest
 from ssblast_gemm.gemm.descriptors.records import LaunchSpec
 from ssblast_gemm.gemm.selection.catalog import family_for, kernels_for
 from ssblast_gemm.gemm.selection.targets import FAMILY_SETTING, device_target
-from tests.gemm.backend.products import WINDOWED_SHAPE, WINDOWS, Product
 from tests.support.emulator import emulated_gpu
+from tests.support.operands import WINDOWED_SHAPE, WINDOWS, Product
 
 pytestmark = pytest.mark.timeout(120, method="thread")
 

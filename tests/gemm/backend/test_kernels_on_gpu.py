@@ -9,7 +9,7 @@ from ssblast_gemm.gemm.frontend.launch import launch_gemm
 from ssblast_gemm.gemm.selection.catalog import core_sources, family_for, kernels_for
 from ssblast_gemm.gemm.selection.targets import device_target
 from ssblast_gemm.runtime import current_stream
-from tests.gemm.backend.products import WINDOWED_SHAPE, WINDOWS, Matrix, Product
+from tests.support.operands import WINDOWED_SHAPE, WINDOWS, Matrix, Product
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(120, method="thread")]
 

@@ -1,7 +1,7 @@
 // Checks and carries out mma and cp, from nothing but the bits that the hardware would get.
 #pragma once
 
-#include "gemm/kernels/ptx/narrow.cuh"
+#include "gemm/kernels/ptx/convert.cuh"
 #include "gemm/kernels/small_floats.cuh"
 #include "gemm/kernels/tcgen05_descriptors.cuh"
 #include "model/tensor_memory.cuh"

@@ -25,7 +25,7 @@ from ssblast_gemm.gemm.selection.targets import device_target
 from ssblast_gemm.runtime import launch, source
 from tests.support.emulator import emulated_gpu, forget_devices
 
-MODEL = Path(__file__).with_name("model")
+MODEL = Path(__file__).with_name("include")
 BLACKWELL = FAMILIES["blackwell"]
 #: Where the model can run.
 HOSTS = ["emulator", pytest.param("hopper", marks=pytest.mark.gpu)]

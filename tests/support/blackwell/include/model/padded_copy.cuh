@@ -5,7 +5,8 @@
 
 namespace model {
 
-// What modelled.py puts in place of such a tensor map. A box is 128 values wide and swizzled.
+// What tests.support.blackwell puts in place of such a tensor map. A box is 128 values wide and
+// swizzled.
 struct PaddedMap {
   const unsigned char* address;
   long long pitch;

@@ -1,11 +1,11 @@
 """Faults to plant in the Blackwell kernel, each with what the model must then report.
 
-A trap ends a CUDA context, so on a GPU each runs as ``python -m tests.blackwell.faults NAME``.
+A trap ends a CUDA context, so on a GPU each runs as ``python -m tests.support.blackwell.faults NAME``.
 """
 
 import sys
 
-from tests.blackwell.modelled import Fault, kernel_of, modelled_blackwell, ragged, wrong_elements
+from tests.support.blackwell import Fault, kernel_of, modelled_blackwell, ragged, wrong_elements
 
 WRONG = "elements are wrong"
 _LOOP, _WRITER = "tcgen05_main_loop.cuh", "tcgen05_writer.cuh"

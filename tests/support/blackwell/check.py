@@ -5,8 +5,8 @@ from unittest import mock
 
 from ssblast_gemm.gemm.backend import exact_check
 from ssblast_gemm.gemm.backend.first_use import Types
-from tests.blackwell.faults import FAULTS
-from tests.blackwell.modelled import modelled_blackwell
+from tests.support.blackwell import modelled_blackwell
+from tests.support.blackwell.faults import FAULTS
 
 if __name__ == "__main__":
     host, fault, _, dtype, out, block_scaled = sys.argv[1:]
