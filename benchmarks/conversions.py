@@ -13,7 +13,7 @@ import torch
 import ssblast_gemm as sg
 from ssblast_gemm.gemm.conversion import launches as conversion
 from ssblast_gemm.gemm.conversion.launches import DecodeJob, Rows
-from ssblast_gemm.gemm.diagnostics.samples import random_problem
+from ssblast_gemm.gemm.diagnostics.samples import random_sample
 from ssblast_gemm.gemm.formats.table import TYPE_NAMES
 from ssblast_gemm.runtime import current_stream
 
@@ -50,15 +50,15 @@ def host_seconds(call, calls=200, repeats=7):
 
 def widening(name, packed, scales, dtype):
     """The launch by which gemm() widens an operand, and its output."""
-    entry, (rows, columns) = sg.DTYPES[name], packed.shape
-    wide = torch.empty(rows, entry.k_of(columns), dtype=dtype, device="cuda")
+    fmt, (rows, columns) = sg.DTYPES[name], packed.shape
+    wide = torch.empty(rows, fmt.k_of(columns), dtype=dtype, device="cuda")
     device = wide.get_device()
     blocked = None if scales is None else sg.to_blocked(scales)
 
     def call():
         factors = Rows() if scales is None else Rows.blocked(blocked.data_ptr(), scales.shape[1])
         job = DecodeJob(Rows.of(packed), Rows.of(wide), factors, rows)
-        launch = conversion.decode(device, entry, TYPE_NAMES.get(dtype, "e4m3"), job, DecodeJob())
+        launch = conversion.decode(device, fmt, TYPE_NAMES.get(dtype, "e4m3"), job, DecodeJob())
         launch(current_stream(device))
 
     return call, wide
@@ -89,7 +89,7 @@ def conversions(size):
 
 def host_calls():
     for name in ("bf16", "e4m3", "nvfp4"):
-        arguments = random_problem(name, 256, 256, 256).arguments
+        arguments = random_sample(name, 256, 256, 256).arguments
         yield f"gemm {name}", partial(sg.gemm, **arguments)
         yield f"gemm {name}, out=", partial(sg.gemm, **arguments, out=sg.gemm(**arguments))
     a = torch.randn(256, 256, device="cuda").bfloat16()

@@ -14,7 +14,7 @@ import torch
 
 from ssblast_gemm.gemm import gemm
 from ssblast_gemm.gemm.diagnostics.comparison import TURNS, compare_with_cublas
-from ssblast_gemm.gemm.diagnostics.samples import random_problem
+from ssblast_gemm.gemm.diagnostics.samples import random_sample
 from ssblast_gemm.gemm.selection.targets import FAMILY_SETTING
 
 FORMATS = ("bf16", "f16", "tf32", "e4m3", "s8")
@@ -104,7 +104,7 @@ def mma_sync(_, turns):
 
 
 def host_time(*_):
-    sample = random_problem("bf16", 128, 128, 128)
+    sample = random_sample("bf16", 128, 128, 128)
     out = gemm(sample.a, sample.b)
     print("\n### Host time of a warm call\n")
     print_row("call", "µs")

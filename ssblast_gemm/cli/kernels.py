@@ -22,7 +22,7 @@ from ssblast_gemm.cli.console import (
 )
 from ssblast_gemm.gemm import DTYPES, emit_kernel, gemm, prebuild, run_kernel
 from ssblast_gemm.gemm.diagnostics.comparison import compare_with_cublas
-from ssblast_gemm.gemm.diagnostics.samples import Sample, random_problem
+from ssblast_gemm.gemm.diagnostics.samples import Sample, random_sample
 from ssblast_gemm.gemm.diagnostics.selftest import selftest, selftest_cases
 from ssblast_gemm.gemm.emit.run import read_tag
 from ssblast_gemm.gemm.emit.writer import DEFAULT_ARCH, emitted_paths, source_path_of
@@ -188,7 +188,7 @@ def _emitted_file(arguments: argparse.Namespace) -> Path:
 def _check_and_time(name: str, shape: Shape, multiply: Multiply) -> bool:
     """Print one row of the table. A wrong result is not timed."""
     for integers in (True, False):
-        sample = random_problem(name, *shape, integers=integers)
+        sample = random_sample(name, *shape, integers=integers)
         # Poisoned, so that an element that is never written fails.
         out = sample.a.new_full(shape[:2], 2**30, dtype=DTYPES[name].out)
         multiply(sample, out)

@@ -33,7 +33,7 @@ MNEMONICS = {
 }
 # Each format with its default output, then the solver's products.
 TYPES = [
-    *((name, TYPE_NAMES[entry.out], False) for name, entry in DTYPES.items()),
+    *((name, TYPE_NAMES[fmt.out], False) for name, fmt in DTYPES.items()),
     ("f16x2", "f32", False),
     ("e4m3", "f32", True),
     ("mxfp8", "f32", False),
@@ -82,9 +82,9 @@ def check_instructions(found, dtype, pair):
 
 
 @pytest.mark.compile
-@pytest.mark.parametrize(("dtype", "out", "block_scaled"), TYPES)
-def test_every_variant_for_b200(dtype, out, block_scaled, tmp_path):
-    sources = sources_for(arch_target("sm_100a"), dtype, out, block_scaled)
+@pytest.mark.parametrize(("dtype", "out", "scales_along_k"), TYPES)
+def test_every_variant_for_b200(dtype, out, scales_along_k, tmp_path):
+    sources = sources_for(arch_target("sm_100a"), dtype, out, scales_along_k)
     cubins = in_parallel(lambda source: build_cleanly(source, "sm_100a"), sources)
     # Those with TMA stores are the shortest to disassemble.
     check_instructions(instructions(cubins[0], tmp_path), dtype, pair=True)

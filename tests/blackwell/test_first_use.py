@@ -109,7 +109,7 @@ def test_a_kernel_that_does_not_compile_fails(child, monkeypatch):
         assert checked_target(0, "f16").family == "ada"
 
 
-def test_an_unchecked_narrow_type_is_refused(child):
+def test_an_unchecked_blackwell_type_is_refused(child):
     child(IS_WRONG)
     operand = Operand(1024, 32, microscales=2048)
     with new_process(), warnings.catch_warnings(), pytest.raises(ValueError, match="widen it"):

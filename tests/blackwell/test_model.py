@@ -28,12 +28,12 @@ def test_every_format(device, name, tile_n, ctas):
 
 @pytest.mark.parametrize(("tile_n", "ctas"), TILES)
 @pytest.mark.parametrize(
-    ("dtype", "block_scaled"),
+    ("dtype", "scales_along_k"),
     [("f16x2", False), ("e4m3", True), ("mxfp8", False), ("nvfp4", False)],
 )
-def test_the_solvers_updates(device, dtype, block_scaled, tile_n, ctas):
+def test_the_solvers_updates(device, dtype, scales_along_k, tile_n, ctas):
     """They add to a strided float32 C, and go round the rings of stages and of accumulators."""
-    desc = ragged(dtype, 100, 2 * tile_n + 4, 3, block_scaled=block_scaled, accumulates=True)
+    desc = ragged(dtype, 100, 2 * tile_n + 4, 3, scales_along_k=scales_along_k, accumulates=True)
     assert wrong_elements(desc, kernel_of(desc, tile_n, ctas, 1), device, sms=ctas) == 0
 
 
@@ -60,8 +60,8 @@ def test_unaligned_output_on_several_sms(device, dtype, out, tile_n, ctas, swapp
     assert wrong_elements(desc, kernel, device, sms=4, swapped=swapped) == 0
 
 
-@pytest.mark.parametrize(("dtype", "block_scaled"), [("nvfp4", False), ("e4m3", True)])
-def test_threads_in_the_opposite_order(dtype, block_scaled):
-    desc = ragged(dtype, 200, 260, 3, block_scaled=block_scaled, accumulates=True)
+@pytest.mark.parametrize(("dtype", "scales_along_k"), [("nvfp4", False), ("e4m3", True)])
+def test_threads_in_the_opposite_order(dtype, scales_along_k):
+    desc = ragged(dtype, 200, 260, 3, scales_along_k=scales_along_k, accumulates=True)
     with modelled_blackwell("emulator", reverse_threads=True) as device:
         assert wrong_elements(desc, kernel_of(desc, 256, 2, 1), device) == 0

@@ -56,7 +56,7 @@ def test_gemm_meets_its_bound_on_random_values(host, name, m, k):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["nvfp4", "e3m2"])
-def test_tuning_can_try_the_narrow_types(name):
+def test_tuning_can_try_the_blackwell_types(name):
     desc = GemmDesc(name, 128, 128, 128)
     with modelled_blackwell("hopper"):
         best = ranked(desc, device_target(0))[:1]

@@ -13,7 +13,7 @@ from ssblast_gemm.gemm import (
 from ssblast_gemm.gemm.conversion import launches as conversion
 from ssblast_gemm.gemm.conversion.launches import DecodeJob, Rows
 from ssblast_gemm.gemm.diagnostics.precompile import sources_to_prebuild
-from ssblast_gemm.gemm.diagnostics.samples import random_problem
+from ssblast_gemm.gemm.diagnostics.samples import random_sample
 from ssblast_gemm.gemm.formats.table import TYPE_NAMES
 from ssblast_gemm.gemm.frontend import recent
 from ssblast_gemm.gemm.frontend import steps as dispatch
@@ -53,7 +53,7 @@ def same_values(found, expected):
     ],
 )
 def test_the_kernels_give_the_bits_of_their_twins(name, dtype):
-    entry, generator = DTYPES[name], torch.Generator().manual_seed(0)
+    fmt, generator = DTYPES[name], torch.Generator().manual_seed(0)
     with emulated_gpu("sm_75"):
         for k, margin in [(256, 16), (77, 3)]:
             sizes = torch.randint(-16, 10, (37, 1), generator=generator).float().exp2()
@@ -61,7 +61,7 @@ def test_the_kernels_give_the_bits_of_their_twins(name, dtype):
             values = (steps * sizes / 8).to(dtype)
             values[:4, 5] = torch.tensor([torch.nan, -torch.inf, 1e-40, 3000])
             values[4] = 0
-            if entry.block:
+            if fmt.block:
                 expected, expected_scales = quantize(values, name)
                 restored = dequantize(expected, expected_scales, name)[:, :k]
             else:
@@ -71,13 +71,13 @@ def test_the_kernels_give_the_bits_of_their_twins(name, dtype):
             codes, codes_intact = guarded(*expected.shape, margin)
             scales, scales_intact = guarded(*expected_scales.shape, margin)
             targets = Rows.of(codes), Rows.of(scales)
-            conversion.encode(0, entry, TYPE_NAMES[dtype], values, *targets)(0)
+            conversion.encode(0, fmt, TYPE_NAMES[dtype], values, *targets)(0)
             assert torch.equal(codes, expected.view(torch.uint8))
             assert torch.equal(scales, expected_scales.view(torch.uint8))
 
             decoded, decoded_intact = guarded(37, 4 * k, 4 * margin)
             job = DecodeJob(Rows.of(codes), Rows.of(decoded), Rows.of(scales), 37)
-            conversion.decode(0, entry, "f32", job, DecodeJob())(0)
+            conversion.decode(0, fmt, "f32", job, DecodeJob())(0)
             assert same_values(decoded.view(torch.float32), restored)
             assert codes_intact() and scales_intact() and decoded_intact()
 
@@ -104,7 +104,7 @@ def test_align_copies_any_view_and_pads_it_with_zeros(dtype):
     ],
 )
 def test_operands_are_widened_or_aligned_on_their_way_to_the_kernel(name, arch, widened_to):
-    sample = random_problem(name, 131, 40, 140, "cpu", integers=True)
+    sample = random_sample(name, 131, 40, 140, "cpu", integers=True)
     transposed = sample.b.view(torch.uint8 if widened_to else torch.int16).T.contiguous().T
     options = {"scale_a": torch.arange(131.0), "scale_b": torch.tensor([0.5])}
     out = torch.full((131, 40), torch.nan)
@@ -135,8 +135,8 @@ def test_formats_stay_on_tensor_cores_wherever_an_exact_type_has_them(arch):
     target = arch_target(arch)
     on_simt = {
         name
-        for name, entry in DTYPES.items()
-        if feed_for(entry, 96, target).dtype not in target.tensor_core_types
+        for name, fmt in DTYPES.items()
+        if feed_for(fmt, 96, target).dtype not in target.tensor_core_types
     }
     assert on_simt == ({"bf16", "tf32", "mxfp8", "mxfp4"} if arch == "sm_75" else set())
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ssblast_gemm.gemm import DTYPES, emit_kernel, gemm, run_kernel
-from ssblast_gemm.gemm.diagnostics.samples import random_problem
+from ssblast_gemm.gemm.diagnostics.samples import random_sample
 from ssblast_gemm.gemm.emit import run
 from ssblast_gemm.gemm.emit.run import find_nvcc, read_tag
 from ssblast_gemm.gemm.emit.source_text import Tag
@@ -38,13 +38,13 @@ def run_on(sample, **options):
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_format_emits_a_pair_that_stands_alone(tmp_path, arch):
-    for name, entry in DTYPES.items():
+    for name, fmt in DTYPES.items():
         source, header = emit_kernel(**SHAPE, atype=name, arch=arch)
         stem = f"{name}_256_384_512"
         assert (tmp_path / f"{stem}.cu").read_text() == source
         assert (tmp_path / f"{stem}.cuh").read_text() == header
         assert re.findall(r'#include "(.*)"', source + header) == [f"{stem}.cuh"]
-        assert f'extern "C" void {entry.impl}_{stem}(' in source
+        assert f'extern "C" void {fmt.impl}_{stem}(' in source
         assert read_tag(stem) == Tag(name, 256, 384, 512, arch)
 
 
@@ -144,16 +144,16 @@ def test_bad_input_is_explained_and_nothing_is_written(tmp_path, arguments, erro
 
 
 def test_run_kernel_says_what_the_file_takes(tmp_path):
-    sample = random_problem("f16", 8, 8, 8, "cpu")
+    sample = random_sample("f16", 8, 8, 8, "cpu")
     with pytest.raises(FileNotFoundError):
         run_on(sample)
     source, _ = emit_for(sample)
     with pytest.raises(TypeError, match="on a GPU"):
         run_on(sample)
     with pytest.raises(TypeError, match=r"\(8, 8, 8\), not f16 with \(9, 8, 8\)"):
-        run_on(random_problem("f16", 9, 8, 8, "cpu"))
+        run_on(random_sample("f16", 9, 8, 8, "cpu"))
     with pytest.raises(TypeError, match=r"must be torch\.float16"):
-        run_on(random_problem("bf16", 8, 8, 8, "cpu"))
+        run_on(random_sample("bf16", 8, 8, 8, "cpu"))
     (tmp_path / "k.cu").write_text(source.replace("version 1", "version 2"))
     with pytest.raises(ValueError, match="later ssblast_gemm"):
         run_on(sample)
@@ -209,10 +209,10 @@ def test_a_build_is_cached_by_content(tmp_path, monkeypatch, name, arch, k):
     ],
 )
 def test_an_emitted_kernel_matches_gemm(name, shape, arch):
-    exact = random_problem(name, *shape, integers=True)
+    exact = random_sample(name, *shape, integers=True)
     emit_for(exact, arch=arch)
     assert torch.equal(run_on(exact), gemm(**exact.arguments))
-    rounded = random_problem(name, *shape)
+    rounded = random_sample(name, *shape)
     assert rounded.error_ratio(run_on(rounded)) <= 1
 
 
@@ -220,7 +220,7 @@ def test_an_emitted_kernel_matches_gemm(name, shape, arch):
 @needs_nvcc
 @pytest.mark.timeout(180)
 def test_run_kernel_follows_edits_views_and_graph_capture(tmp_path):
-    sample = random_problem("bf16", 130, 72, 100, integers=True)
+    sample = random_sample("bf16", 130, 72, 100, integers=True)
     source, _ = emit_for(sample)
     expected = gemm(**sample.arguments)
     out = torch.empty(72, 130, device="cuda").T
@@ -239,7 +239,7 @@ def test_run_kernel_follows_edits_views_and_graph_capture(tmp_path):
 
 @pytest.mark.gpu
 def test_a_file_for_another_gpu_is_refused():
-    sample = random_problem("f16", 8, 8, 8)
+    sample = random_sample("f16", 8, 8, 8)
     emit_for(sample, arch="sm_100a" if torch.cuda.get_device_capability()[0] == 9 else "sm_90a")
     with pytest.raises(ValueError, match="emit it with arch="):
         run_on(sample)

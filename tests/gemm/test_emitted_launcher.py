@@ -12,7 +12,7 @@ import torch
 from ssblast_gemm.gemm import DTYPES, emit_kernel
 from ssblast_gemm.gemm.conversion.launches import DecodeParams, decode_source
 from ssblast_gemm.gemm.descriptors.params import Params
-from ssblast_gemm.gemm.diagnostics.samples import random_problem
+from ssblast_gemm.gemm.diagnostics.samples import random_sample
 from ssblast_gemm.gemm.emit.launcher import plan_emitted
 from ssblast_gemm.gemm.emit.run import find_nvcc, read_tag
 from ssblast_gemm.gemm.selection.targets import arch_target
@@ -51,11 +51,11 @@ def build_for_host(source):
     ],
 )
 def test_the_launcher_gives_the_exact_product(tmp_path, name, shape, arch):
-    entry, target = DTYPES[name], arch_target(arch)
-    sample = random_problem(name, *shape, "cpu", integers=True)
-    feed = feed_for(entry, shape[2], target)
-    expected = [(decode_source(entry, feed.dtype), DecodeParams)] if feed.widened else []
-    expected.append((plan_emitted(entry, *shape, feed, target).source, Params))
+    fmt, target = DTYPES[name], arch_target(arch)
+    sample = random_sample(name, *shape, "cpu", integers=True)
+    feed = feed_for(fmt, shape[2], target)
+    expected = [(decode_source(fmt, feed.dtype), DecodeParams)] if feed.widened else []
+    expected.append((plan_emitted(fmt, *shape, feed, target).source, Params))
 
     @ctypes.CFUNCTYPE(c_int, c_uint, c_uint, c_uint, c_size_t, c_void_p)
     def on_launch(blocks, threads, cluster, shared_bytes, address):
@@ -64,7 +64,7 @@ def test_the_launcher_gives_the_exact_product(tmp_path, name, shape, arch):
         load_kernel(source, 0).prepare(params.from_address(address), blocks, threads, **geometry)(0)
         return 1
 
-    out = torch.full(shape[:2], torch.nan, dtype=entry.out)
+    out = torch.full(shape[:2], torch.nan, dtype=fmt.out)
     tensors = [t for t in (sample.a, sample.b, sample.sfa, sample.sfb, out) if t is not None]
     emit_kernel(**sample.arguments, file=tmp_path / "k", arch=arch)
     with emulated_gpu(arch, sm_count=target.sm_count):

@@ -38,11 +38,11 @@ def test_the_table_is_the_documented_one():
 
 @pytest.mark.parametrize("name", DTYPES)
 def test_operands_and_element_names_both_name_the_format(name):
-    entry = DTYPES[name]
-    scales = None if entry.sf is None else empty(entry.sf)
-    atype = name if entry.a == torch.uint8 else None
-    assert dtype_name(empty(entry.a), empty(entry.b), scales, atype) == name
-    elements = {"atype": entry.a_element, "btype": entry.b_element, "sftype": entry.scale_element}
+    fmt = DTYPES[name]
+    scales = None if fmt.sf is None else empty(fmt.sf)
+    atype = name if fmt.a == torch.uint8 else None
+    assert dtype_name(empty(fmt.a), empty(fmt.b), scales, atype) == name
+    elements = {"atype": fmt.a_element, "btype": fmt.b_element, "sftype": fmt.scale_element}
     assert dtype_name(**elements) == name
     assert dtype_name(atype=name) == name
 

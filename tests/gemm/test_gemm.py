@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ssblast_gemm.gemm import DTYPES, gemm, to_blocked
-from ssblast_gemm.gemm.diagnostics.samples import random_problem
+from ssblast_gemm.gemm.diagnostics.samples import random_sample
 from ssblast_gemm.gemm.families import FAMILIES
 
 pytestmark = pytest.mark.timeout(120)
@@ -49,19 +49,19 @@ def stored_as(values, dtype, bits, device):
     return torch.from_numpy(raw).to(device).view(dtype)
 
 
-def oracle_operand(entry, element, dtype, shape, device, rng):
+def oracle_operand(fmt, element, dtype, shape, device, rng):
     """An operand, its blocked scales, and its values in float64 according to ml_dtypes."""
-    if entry.out == torch.int32:
+    if fmt.out == torch.int32:
         codes = rng.integers(0, 256, shape, dtype=np.uint8).view(ORACLES[element])
     else:
         codes = (rng.standard_normal(shape) * 2).clip(-6, 6).astype(ORACLES[element])
     values, blocked = codes.astype(np.float64), None
-    if entry.block:
-        sizes = np.exp2(rng.uniform(-3, 3, (shape[0], -(-shape[1] // entry.block))))
-        scales = sizes.astype(ORACLES[entry.scale_element])
-        values *= np.repeat(scales.astype(np.float64), entry.block, axis=1)[:, : shape[1]]
-        blocked = to_blocked(stored_as(scales, entry.sf, 8, device))
-    return stored_as(codes, dtype, entry.bits, device), blocked, values
+    if fmt.block:
+        sizes = np.exp2(rng.uniform(-3, 3, (shape[0], -(-shape[1] // fmt.block))))
+        scales = sizes.astype(ORACLES[fmt.scale_element])
+        values *= np.repeat(scales.astype(np.float64), fmt.block, axis=1)[:, : shape[1]]
+        blocked = to_blocked(stored_as(scales, fmt.sf, 8, device))
+    return stored_as(codes, dtype, fmt.bits, device), blocked, values
 
 
 def documented_error(name, k):
@@ -77,17 +77,17 @@ def documented_error(name, k):
 
 @pytest.mark.parametrize("name", DTYPES)
 def test_every_element_is_within_the_documented_bound(family_device, name):
-    entry, rng = DTYPES[name], np.random.default_rng(0)
+    fmt, rng = DTYPES[name], np.random.default_rng(0)
     m, n, k = 257, 129, 328
-    a, sfa, a64 = oracle_operand(entry, entry.a_element, entry.a, (m, k), family_device, rng)
-    b, sfb, b64 = oracle_operand(entry, entry.b_element, entry.b, (n, k), family_device, rng)
-    result = gemm(a, b, sfa, sfb, atype=name if entry.a == torch.uint8 else None)
-    assert result.dtype == entry.out and result.is_contiguous() and result.device == a.device
+    a, sfa, a64 = oracle_operand(fmt, fmt.a_element, fmt.a, (m, k), family_device, rng)
+    b, sfb, b64 = oracle_operand(fmt, fmt.b_element, fmt.b, (n, k), family_device, rng)
+    result = gemm(a, b, sfa, sfb, atype=name if fmt.a == torch.uint8 else None)
+    assert result.dtype == fmt.out and result.is_contiguous() and result.device == a.device
 
     exact = a64 @ b64.T
     bound = documented_error(name, k) * (np.abs(a64) @ np.abs(b64).T)
-    if entry.out != torch.int32:
-        bound += torch.finfo(entry.out).eps / 2 * (np.abs(exact) + bound)
+    if fmt.out != torch.int32:
+        bound += torch.finfo(fmt.out).eps / 2 * (np.abs(exact) + bound)
     error = np.abs(result.double().cpu().numpy() - exact)
     assert (error <= bound).all()
     # The worst case is far from the usual one, so rounding must also be small on average.
@@ -97,7 +97,7 @@ def test_every_element_is_within_the_documented_bound(family_device, name):
 @pytest.mark.parametrize("name", DTYPES)
 def test_small_integers_are_exact_and_guards_stay_untouched(family_device, name):
     for m, n, k in SHAPES:
-        sample = random_problem(name, m, n, k, family_device, integers=True)
+        sample = random_sample(name, m, n, k, family_device, integers=True)
         arena = torch.full((m + 2, n + 16), 77, dtype=DTYPES[name].out, device=family_device)
         out = arena[1:-1, 8:-8]
         assert gemm(**sample.arguments, out=out) is out
@@ -108,7 +108,7 @@ def test_small_integers_are_exact_and_guards_stay_untouched(family_device, name)
 
 @pytest.mark.parametrize("name", ["bf16", "s8", "e4m3", "nvfp4"])
 def test_alpha_and_beta_update_a_strided_output(family_device, name):
-    sample = random_problem(name, 130, 72, 96, family_device, integers=True)
+    sample = random_sample(name, 130, 72, 96, family_device, integers=True)
     arena = torch.randint(-9, 9, (144, 260), device=family_device).to(DTYPES[name].out)
     for out in [arena[:130, :72], arena[1:131, 1:73], arena[::2, ::2].T]:
         for options in [{"alpha": -1, "beta": 1}, {"alpha": 2, "beta": -3}]:
@@ -120,7 +120,7 @@ def test_alpha_and_beta_update_a_strided_output(family_device, name):
 @pytest.mark.parametrize("name", ["f16", "s8", "e4m3", "e4m3xe5m2", "nvfp4"])
 def test_operand_scales_multiply_their_rows_and_blocks(family_device, name):
     m, n, k = 130, 72, 300
-    sample = random_problem(name, m, n, k, family_device, integers=True)
+    sample = random_sample(name, m, n, k, family_device, integers=True)
 
     def powers(*shape):
         return torch.randint(-2, 3, shape, device=family_device).float().exp2()
@@ -144,14 +144,14 @@ def test_scales_mean_what_the_documentation_says(device):
 @pytest.mark.parametrize("out_dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["f16", "mxfp8"])
 def test_each_output_type_is_rounded_from_float32(device, name, out_dtype):
-    sample = random_problem(name, 130, 72, 96, device)
+    sample = random_sample(name, 130, 72, 96, device)
     result = gemm(**sample.arguments, out_dtype=out_dtype)
     assert result.dtype == out_dtype and sample.error_ratio(result) <= 1
 
 
 def test_out_is_not_read_when_beta_is_zero(family_device):
     for k in (0, 64):
-        sample = random_problem("bf16", 130, 72, k, family_device, integers=True)
+        sample = random_sample("bf16", 130, 72, k, family_device, integers=True)
         out = torch.full((130, 72), torch.nan, device=family_device)
         assert sample.error_ratio(gemm(**sample.arguments, out=out)) == 0
 
@@ -174,7 +174,7 @@ def test_nvfp4_is_exact_under_its_least_and_greatest_scales(family_device):
 
 @pytest.mark.parametrize("name", ["tf32", "e5m2", "mxfp8"])
 def test_a_nan_reaches_its_row_and_no_other(family_device, name):
-    sample = random_problem(name, 40, 24, 64, family_device)
+    sample = random_sample(name, 40, 24, 64, family_device)
     sample.a[3, 5] = torch.nan
     assert gemm(**sample.arguments).isnan().sum(dim=1).tolist() == [0] * 3 + [24] + [0] * 36
 
@@ -186,7 +186,7 @@ def test_integer_sums_wrap(device):
 
 @pytest.mark.parametrize("name", ["bf16", "e4m3", "mxfp4"])
 def test_repeated_calls_give_the_same_bits(family_device, name):
-    sample = random_problem(name, 16, 256, 8192, family_device)
+    sample = random_sample(name, 16, 256, 8192, family_device)
     first = gemm(**sample.arguments)
     assert sample.error_ratio(first) <= 1
     assert all(torch.equal(gemm(**sample.arguments), first) for _ in range(5))
@@ -194,7 +194,7 @@ def test_repeated_calls_give_the_same_bits(family_device, name):
 
 def test_the_check_itself_rejects_a_wrong_element():
     for integers in (False, True):
-        sample = random_problem("bf16", 9, 9, 64, "cpu", integers=integers)
+        sample = random_sample("bf16", 9, 9, 64, "cpu", integers=integers)
         for fault in (0.01, torch.nan):
             result = gemm(**sample.arguments)
             result[8, 8] += fault

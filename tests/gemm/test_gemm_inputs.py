@@ -9,7 +9,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from ssblast_gemm.gemm import DTYPES, gemm, quantize, to_blocked
-from ssblast_gemm.gemm.diagnostics.samples import random_problem
+from ssblast_gemm.gemm.diagnostics.samples import random_sample
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -37,7 +37,7 @@ def awkward_views(tensor):
 @pytest.mark.parametrize("name", ["f16", "tf32", "s8", "e4m3", "e3m2", "nvfp4", "mxfp8"])
 @pytest.mark.parametrize("k", [64, 204])
 def test_views_give_what_aligned_copies_give(device, name, k):
-    sample = random_problem(name, 64, 70, k, device, integers=True)
+    sample = random_sample(name, 64, 70, k, device, integers=True)
     views = zip(awkward_views(sample.a), reversed(awkward_views(sample.b)), strict=True)
     for a, b in views:
         assert sample.error_ratio(gemm(**sample.arguments | {"a": a, "b": b})) == 0, a.stride()
@@ -57,7 +57,7 @@ def test_broadcast_and_lazily_negated_operands(device):
 
 
 def test_block_scales_may_be_strided_or_longer_than_needed(device):
-    sample = random_problem("mxfp4", 130, 70, 128, device, integers=True)
+    sample = random_sample("mxfp4", 130, 70, 128, device, integers=True)
     sfa = sample.sfa.view(torch.uint8).repeat_interleave(2)[::2].view(sample.sfa.dtype)
     sfb = sample.sfb.view(torch.uint8).repeat(2).reshape(-1, 16).view(sample.sfb.dtype)
     assert sample.error_ratio(gemm(sample.a, sample.b, sfa, sfb)) == 0
@@ -65,8 +65,8 @@ def test_block_scales_may_be_strided_or_longer_than_needed(device):
 
 @pytest.mark.parametrize("name", ["f16", "nvfp4"])
 def test_a_repeated_call_sees_new_values_and_leaves_old_results(device, name):
-    samples = [random_problem(name, 70, 40, 100, device, seed, integers=True) for seed in range(4)]
-    reused = random_problem(name, 70, 40, 100, device).arguments
+    samples = [random_sample(name, 70, 40, 100, device, seed, integers=True) for seed in range(4)]
+    reused = random_sample(name, 70, 40, 100, device).arguments
     results = []
     for sample in 3 * samples:
         for argument, tensor in reused.items():
@@ -98,7 +98,7 @@ def test_out_may_overlap_the_operands(device):
 @pytest.mark.parametrize("shape", [(0, 5, 64), (5, 0, 64), (0, 0, 0)])
 @pytest.mark.parametrize("name", ["f16", "e2m3", "nvfp4"])
 def test_an_empty_product_is_empty(device, name, shape):
-    result = gemm(**random_problem(name, *shape, device).arguments)
+    result = gemm(**random_sample(name, *shape, device).arguments)
     assert result.shape == shape[:2] and result.dtype == DTYPES[name].out
 
 
@@ -159,13 +159,13 @@ def test_torch_compile_keeps_one_graph(device, name):
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     for m in (24, 40, 200):  # the later ones are traced with a symbolic M
-        arguments = random_problem(name, m, 16, 64, device, integers=True).arguments
+        arguments = random_sample(name, m, 16, 64, device, integers=True).arguments
         assert all(map(torch.equal, compiled(**arguments), layer(**arguments)))
 
 
 def test_threads_may_call_at_once(device):
     def worst_error(seed):
-        sample = random_problem("mxfp4", 130, 70, 128, device, seed, integers=True)
+        sample = random_sample("mxfp4", 130, 70, 128, device, seed, integers=True)
         return max(sample.error_ratio(gemm(**sample.arguments)) for _ in range(5))
 
     with ThreadPoolExecutor(8) as pool:
@@ -175,7 +175,7 @@ def test_threads_may_call_at_once(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["bf16", "nvfp4"])
 def test_the_current_stream_is_used(name):
-    sample = random_problem(name, 256, 256, 256, integers=True)
+    sample = random_sample(name, 256, 256, 256, integers=True)
     late = torch.zeros_like(sample.a.view(torch.uint8))
     gemm(**sample.arguments)
     torch.cuda.synchronize()
@@ -191,7 +191,7 @@ def test_the_current_stream_is_used(name):
 @pytest.mark.parametrize("name", ["bf16", "e3m2", "nvfp4"])
 @pytest.mark.parametrize("shape", [(250, 130, 100), (8, 256, 8192)])
 def test_a_captured_graph_replays_on_new_values(name, shape):
-    first, second = (random_problem(name, *shape, seed=seed, integers=True) for seed in (0, 1))
+    first, second = (random_sample(name, *shape, seed=seed, integers=True) for seed in (0, 1))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = gemm(**first.arguments)
@@ -226,7 +226,7 @@ def test_an_output_past_two_to_the_31_elements():
     n = 46_400
     if torch.cuda.mem_get_info()[0] < 3 * n * n:
         pytest.skip("needs 6.5 GB of free GPU memory")
-    sample = random_problem("bf16", n, n, 16, integers=True)
+    sample = random_sample("bf16", n, n, 16, integers=True)
     out = torch.full((n, n), torch.nan, dtype=torch.bfloat16, device="cuda")
     assert sample.error_ratio(gemm(**sample.arguments, out=out)) == 0
 

@@ -46,10 +46,10 @@ def spread_values(rows, k, dtype=torch.float32):
 
 
 def quantize_with_ml_dtypes(values, name):
-    entry = DTYPES[name]
+    fmt = DTYPES[name]
     rows, k = values.shape
-    blocks = np.pad(values, [(0, 0), (0, -k % entry.block)]).reshape(rows, -1, entry.block)
-    ratios = np.abs(blocks).max(axis=2) / np.float32(6 if entry.bits == 4 else 448)
+    blocks = np.pad(values, [(0, 0), (0, -k % fmt.block)]).reshape(rows, -1, fmt.block)
+    ratios = np.abs(blocks).max(axis=2) / np.float32(6 if fmt.bits == 4 else 448)
     if name == "nvfp4":
         scales = ratios.astype(ml_dtypes.float8_e4m3fn)
     else:
@@ -57,9 +57,9 @@ def quantize_with_ml_dtypes(values, name):
         scales = powers.astype(ml_dtypes.float8_e8m0fnu)
     divisors = scales.astype(np.float32)[..., None]
     quotients = np.divide(blocks, divisors, out=np.zeros_like(blocks), where=divisors > 0)
-    codes = rounded(quotients, entry.a_element)
+    codes = rounded(quotients, fmt.a_element)
     restored = (codes.astype(np.float32) * divisors).reshape(rows, -1)[:, :k]
-    return as_bit_stream(codes.reshape(rows, -1)[:, :k], entry.bits), scales, restored
+    return as_bit_stream(codes.reshape(rows, -1)[:, :k], fmt.bits), scales, restored
 
 
 def assert_quantizes_as_ml_dtypes(values, name):
@@ -114,9 +114,9 @@ def test_quantize_matches_ml_dtypes(device, name, dtype):
 
 @pytest.mark.parametrize("name", SCALED)
 def test_quantize_rounds_ties_under_every_scale(device, name):
-    entry = DTYPES[name]
-    points = hard_values(entry.a_element)
-    largest = np.float32(6 if entry.bits == 4 else 448)
+    fmt = DTYPES[name]
+    points = hard_values(fmt.a_element)
+    largest = np.float32(6 if fmt.bits == 4 else 448)
     pairs = np.stack([np.full_like(points, largest), points.clip(-largest, largest)], axis=1)
     if name == "nvfp4":
         scales = np.arange(1, 127, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype("f")
@@ -156,17 +156,17 @@ def test_a_value_that_cannot_be_held_turns_its_block_to_nan(device, name, value)
 
 @pytest.mark.parametrize("name", SCALED)
 def test_dequantize_reads_every_code_under_every_scale(device, name):
-    entry = DTYPES[name]
+    fmt = DTYPES[name]
     count = 128 if name == "nvfp4" else 256
-    codes = np.tile(np.arange(256, dtype=np.uint8) % np.uint16(2**entry.bits), (count, 1))
+    codes = np.tile(np.arange(256, dtype=np.uint8) % np.uint16(2**fmt.bits), (count, 1))
     codes = codes.astype(np.uint8)
-    scales = np.tile(np.arange(count, dtype=np.uint8)[:, None], (1, 256 // entry.block))
+    scales = np.tile(np.arange(count, dtype=np.uint8)[:, None], (1, 256 // fmt.block))
     scale_type = ml_dtypes.float8_e4m3fn if name == "nvfp4" else ml_dtypes.float8_e8m0fnu
     with np.errstate(over="ignore"):
         factors = scales[:, :1].view(scale_type).astype("f")
-        expected = codes.view(ORACLES[entry.a_element]).astype("f") * factors
-    packed = torch.from_numpy(as_bit_stream(codes, entry.bits)).to(device).view(entry.a)
-    found = dequantize(packed, torch.from_numpy(scales).to(device).view(entry.sf), name)
+        expected = codes.view(ORACLES[fmt.a_element]).astype("f") * factors
+    packed = torch.from_numpy(as_bit_stream(codes, fmt.bits)).to(device).view(fmt.a)
+    found = dequantize(packed, torch.from_numpy(scales).to(device).view(fmt.sf), name)
     np.testing.assert_array_equal(found.cpu(), expected)
 
 

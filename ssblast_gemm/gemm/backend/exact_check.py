@@ -13,7 +13,7 @@ from ssblast_gemm.gemm.backend.prepared import PreparedGemm, prepare_gemm
 from ssblast_gemm.gemm.conversion.quantization import to_blocked
 from ssblast_gemm.gemm.descriptors.instantiate import elements_of
 from ssblast_gemm.gemm.descriptors.operands import (
-    NARROW_TYPES,
+    BLACKWELL_TYPES,
     OUTPUT_BYTES,
     SCALE_BLOCK,
     Operand,
@@ -37,7 +37,7 @@ _MARGIN = 128
 _M, _N, _STAGES, _SMS = 700, 840, 9, 4
 
 
-class ExactProblem:
+class ExactProduct:
     """C = 2 A Bᵀ (+ C), with the expected result computed on the CPU in float64."""
 
     def __init__(self, desc: GemmDesc, device: torch.device) -> None:
@@ -85,7 +85,7 @@ class ExactProblem:
         if desc.dtype == "f16x2":
             low = self._integers(-3, 3, rows, columns)
             operand = operand._replace(low=self._hold(low.half()))
-        elif block := values_per_microscale(desc.dtype) or desc.block_scaled * SCALE_BLOCK:
+        elif block := values_per_microscale(desc.dtype) or desc.scales_along_k * SCALE_BLOCK:
             scales = self._integers(-1, 1, rows, columns // block).exp2()
             scales[:, ceil_div(desc.k, block) :] = torch.nan
             values = values * scales.repeat_interleave(block, dim=1)
@@ -93,7 +93,7 @@ class ExactProblem:
         return operand, values[:, : desc.k].double(), low[:, : desc.k].double()
 
     def _with_scales(self, operand: Operand, scales: Tensor) -> Operand:
-        if self.desc.block_scaled:
+        if self.desc.scales_along_k:
             return operand._replace(scale=Scale(self._hold(scales), scales.shape[1], 1))
         blocked = to_blocked(scales.to(SCALE_STORAGE[str(DTYPES[self.desc.dtype].scale_element)]))
         pitch = blocked.numel() // ceil_div(len(scales), 128)
@@ -102,27 +102,27 @@ class ExactProblem:
 
 def launches_to_check(
     target: Target, types: Types, device: torch.device
-) -> Iterator[tuple[ExactProblem, PreparedGemm]]:
+) -> Iterator[tuple[ExactProduct, PreparedGemm]]:
     """Each of the group's kernels, in both operand orders, with and without beta."""
     family = family_for(target, types.dtype)
-    kernels = kernels_for(target, family, types.dtype, types.block_scaled)
-    multiple = NARROW_TYPES[types.dtype].k_multiple if types.dtype in NARROW_TYPES else 1
+    kernels = kernels_for(target, family, types.dtype, types.scales_along_k)
+    multiple = BLACKWELL_TYPES[types.dtype].k_multiple if types.dtype in BLACKWELL_TYPES else 1
     k = round_up(_STAGES * family.tile_k(kernels[0], types.dtype) + 40, multiple)
     for accumulates in (False, True):
         tma_output = not accumulates or OUTPUT_BYTES[types.out] == 4
         desc = GemmDesc(types.dtype, _M, _N, k, *types[1:], tma_output, accumulates)
-        problem = ExactProblem(desc, device)
+        product = ExactProduct(desc, device)
         for swapped, seen in ((False, desc), (True, desc.swapped())):
             for kernel in (kernel for kernel in kernels if kernel.serves(seen)):
                 spec = LaunchSpec(kernel, swapped, swizzle=2)
-                yield problem, problem.prepare(target, spec, Limits(sm_limit=_SMS))
+                yield product, product.prepare(target, spec, Limits(sm_limit=_SMS))
 
 
 def main(device: torch.device, types: Types) -> int:
     try:
-        for problem, prepared in launches_to_check(device_target(device.index or 0), types, device):
+        for product, prepared in launches_to_check(device_target(device.index or 0), types, device):
             print(RUNNING + prepared.name, flush=True)
-            if wrong := problem.wrong_elements(prepared):
+            if wrong := product.wrong_elements(prepared):
                 print(f"{wrong} elements are wrong", file=sys.stderr)
                 return 1
     except torch.OutOfMemoryError:
@@ -133,6 +133,6 @@ def main(device: torch.device, types: Types) -> int:
 
 
 if __name__ == "__main__":
-    index, dtype, out, block_scaled = sys.argv[1:]
+    index, dtype, out, scales_along_k = sys.argv[1:]
     torch.cuda.set_device(int(index))
-    sys.exit(main(torch.device("cuda", int(index)), Types(dtype, out, block_scaled == "1")))
+    sys.exit(main(torch.device("cuda", int(index)), Types(dtype, out, scales_along_k == "1")))

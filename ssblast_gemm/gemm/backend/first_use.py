@@ -37,7 +37,7 @@ class Types(NamedTuple):
 
     dtype: str
     out: str
-    block_scaled: bool
+    scales_along_k: bool
 
 
 class _Verdict(NamedTuple):
@@ -52,7 +52,9 @@ _accepted: set[tuple[int, Types]] = set()
 _failed_devices: set[int] = set()
 
 
-def checked_target(device: int, dtype: str, out: str = "f32", block_scaled: bool = False) -> Target:
+def checked_target(
+    device: int, dtype: str, out: str = "f32", scales_along_k: bool = False
+) -> Target:
     """The GPU with the newest family whose kernels for these types may be launched.
 
     Within a process the answer never changes, so operands that were packed for it stay usable.
@@ -62,7 +64,7 @@ def checked_target(device: int, dtype: str, out: str = "f32", block_scaled: bool
     family = FAMILIES[target.family]
     if not family.needs_first_use_check or dtype not in family.types:
         return target
-    types = Types(dtype, out, block_scaled)
+    types = Types(dtype, out, scales_along_k)
     with _lock:
         if (device, types) not in _accepted and device not in _failed_devices:
             _check(device, target, types)
@@ -110,7 +112,7 @@ def _run_check(device: int, target: Target, types: Types) -> _Verdict:
     path = os.pathsep.join((str(PACKAGE_ROOT.parent), *filter(None, sys.path)))
     try:
         child = subprocess.run(
-            [*_CHILD, str(device), types.dtype, types.out, str(int(types.block_scaled))],
+            [*_CHILD, str(device), types.dtype, types.out, str(int(types.scales_along_k))],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             cwd=PACKAGE_ROOT.parent,

@@ -65,7 +65,7 @@ def plan_launch(spec: LaunchSpec, desc: GemmDesc, target: Target, limits: Limits
     # A cluster that shares K does one tile only. Without clusters, the hardware hands out tiles.
     if spec.splits == 1 and family.uses_clusters:
         groups = min(groups, limits.sm_count(target) // group_size)
-    source, threads, shared_bytes = _binary(kernel, desc.dtype, desc.out, desc.block_scaled)
+    source, threads, shared_bytes = _binary(kernel, desc.dtype, desc.out, desc.scales_along_k)
     return GemmPlan(
         desc,
         spec.swapped,
@@ -81,8 +81,8 @@ def plan_launch(spec: LaunchSpec, desc: GemmDesc, target: Target, limits: Limits
 
 @functools.cache
 def _binary(
-    kernel: KernelDesc, dtype: str, out: str, block_scaled: bool
+    kernel: KernelDesc, dtype: str, out: str, scales_along_k: bool
 ) -> tuple[KernelSource, int, int]:
     """A kernel's source, threads and shared bytes."""
-    family, source = FAMILIES[kernel.family], kernel_source(kernel, dtype, out, block_scaled)
-    return source, family.threads(kernel), family.shared_bytes(kernel, dtype, block_scaled)
+    family, source = FAMILIES[kernel.family], kernel_source(kernel, dtype, out, scales_along_k)
+    return source, family.threads(kernel), family.shared_bytes(kernel, dtype, scales_along_k)

@@ -85,16 +85,16 @@ def _split_launch(
     """Two kernels: one leaves each part of K in a workspace, the other adds the parts up."""
     desc = plan.desc
     elements = desc.m * desc.n
-    finisher = load_kernel(sum_splits_source(desc.dtype, c.dtype, desc.block_scaled), device)
+    finisher = load_kernel(sum_splits_source(desc.dtype, c.dtype, desc.scales_along_k), device)
     # Scales along K belong to the first kernel, and all others to the second.
-    factors = [x if desc.block_scaled else x._replace(scale=Scale()) for x in (a, b)]
+    factors = [x if desc.scales_along_k else x._replace(scale=Scale()) for x in (a, b)]
 
     @functools.lru_cache(maxsize=1)
     def steps(workspace: int) -> tuple[Launch, Launch]:
-        parts = Output(workspace, desc.n, 1, desc.out)
+        partial_sums = Output(workspace, desc.n, 1, desc.out)
         params = params_of(desc[1:4], a, b, c, alpha, beta, plan.schedule, partial_sums=workspace)
         return (
-            _launch(device, plan, factors[0], factors[1], parts, 1, 0),
+            _launch(device, plan, factors[0], factors[1], partial_sums, 1, 0),
             finisher.prepare(params, -(-elements // SUM_SPLITS_THREADS), SUM_SPLITS_THREADS),
         )
 

@@ -94,22 +94,22 @@ def _source(name: str, stem: str, arguments: str, params: type[ctypes.Structure]
     return entry_point(name, f"gemm/kernels/{stem}.cuh", function, params, str(THREADS), constants)
 
 
-def _element_and_scale(entry: Format) -> str:
-    scale = entry.scale_element
+def _element_and_scale(fmt: Format) -> str:
+    scale = fmt.scale_element
     scale_type = f"small_floats::{scale.upper()}" if scale else "conversion::Unscaled"
-    return f"small_floats::{entry.a_element.upper()}, {scale_type}"
+    return f"small_floats::{fmt.a_element.upper()}, {scale_type}"
 
 
 @functools.cache
-def encode_source(entry: Format, input_type: str) -> KernelSource:
-    arguments = f"conversion::{_INPUTS[input_type]}, {_element_and_scale(entry)}"
-    return _source(f"encode_{input_type}_to_{entry.name}", "encode", arguments, EncodeParams)
+def encode_source(fmt: Format, input_type: str) -> KernelSource:
+    arguments = f"conversion::{_INPUTS[input_type]}, {_element_and_scale(fmt)}"
+    return _source(f"encode_{input_type}_to_{fmt.name}", "encode", arguments, EncodeParams)
 
 
 @functools.cache
-def decode_source(entry: Format, output_type: str) -> KernelSource:
-    arguments = f"{_element_and_scale(entry)}, conversion::{_OUTPUTS[output_type]}"
-    return _source(f"decode_{entry.name}_to_{output_type}", "decode", arguments, DecodeParams)
+def decode_source(fmt: Format, output_type: str) -> KernelSource:
+    arguments = f"{_element_and_scale(fmt)}, conversion::{_OUTPUTS[output_type]}"
+    return _source(f"decode_{fmt.name}_to_{output_type}", "decode", arguments, DecodeParams)
 
 
 @functools.cache
@@ -119,21 +119,21 @@ def align_source(element_bytes: int) -> KernelSource:
 
 def all_sources(target: Target) -> list[KernelSource]:
     return [
-        *(encode_source(entry, input_type) for entry in _CONVERTED for input_type in _INPUTS),
-        *(decode_source(entry, "f32") for entry in _CONVERTED),
-        *(decode_source(entry, wide_type(entry, target)) for entry in _CONVERTED),
+        *(encode_source(fmt, input_type) for fmt in _CONVERTED for input_type in _INPUTS),
+        *(decode_source(fmt, "f32") for fmt in _CONVERTED),
+        *(decode_source(fmt, wide_type(fmt, target)) for fmt in _CONVERTED),
         *(align_source(element_bytes) for element_bytes in (1, 2, 4)),
     ]
 
 
 def encode(
-    device: int, entry: Format, input_type: str, values: Tensor, codes: Rows, scales: Rows
+    device: int, fmt: Format, input_type: str, values: Tensor, codes: Rows, scales: Rows
 ) -> Launch:
     rows, k = values.shape
-    fragments = ceil_div(scales.bytes * entry.block or k, _ENCODE_VALUES)
+    fragments = ceil_div(scales.bytes * fmt.block or k, _ENCODE_VALUES)
     params = EncodeParams(Rows.of(values), codes, scales, rows, fragments)
     return _prepare(
-        encode_source(entry, input_type), device, params, ceil_div(rows * fragments, THREADS)
+        encode_source(fmt, input_type), device, params, ceil_div(rows * fragments, THREADS)
     )
 
 
@@ -143,10 +143,10 @@ def decode_blocks(job: DecodeJob) -> int:
 
 
 def decode(
-    device: int, entry: Format, output_type: str, first: DecodeJob, second: DecodeJob
+    device: int, fmt: Format, output_type: str, first: DecodeJob, second: DecodeJob
 ) -> Launch:
     blocks = decode_blocks(first) + decode_blocks(second)
-    return _prepare(decode_source(entry, output_type), device, DecodeParams(first, second), blocks)
+    return _prepare(decode_source(fmt, output_type), device, DecodeParams(first, second), blocks)
 
 
 def align(device: int, matrix: Tensor, destination: Rows) -> Launch:

@@ -47,14 +47,14 @@ def quantize(x: Any, name: str) -> tuple[Any, Any]:
 
 def dequantize(packed: Any, scales: Any, name: str) -> Any:
     """The float32 values of what `quantize` returned."""
-    entry = _block_scaled_format(name)
+    fmt = _block_scaled_format(name)
     with on_stream_of(packed):
-        codes = _typed_matrix(packed, "packed", entry.a)
-        k = entry.k_of(codes.shape[1])
-        expected = codes.shape[0], ceil_div(k, entry.block)
+        codes = _typed_matrix(packed, "packed", fmt.a)
+        k = fmt.k_of(codes.shape[1])
+        expected = codes.shape[0], ceil_div(k, fmt.block)
         factors = as_tensor(scales, "scales")
-        if factors.dtype is not entry.sf:
-            raise TypeError(f"for {name}, scales must be {entry.sf}, not {factors.dtype}")
+        if factors.dtype is not fmt.sf:
+            raise TypeError(f"for {name}, scales must be {fmt.sf}, not {factors.dtype}")
         if factors.shape != expected:
             raise ShapeError(
                 f"scales must have shape {expected}, not blocked; they have {tuple(factors.shape)}"
@@ -76,12 +76,12 @@ def pack(x: Any, elem: str) -> Any:
 
 def unpack(packed: Any, elem: str, k: int) -> Any:
     """The first `k` values of each row that `pack` wrote, in float32."""
-    entry = _packed_format(elem)
+    fmt = _packed_format(elem)
     with on_stream_of(packed):
         codes = _matrix(packed, "packed")
         if not (codes.dtype is torch.float4_e2m1fn_x2 and elem == "e2m1"):
             codes = _typed_matrix(codes, "packed", torch.uint8)
-        k, most = operator.index(k), entry.k_of(codes.shape[1])
+        k, most = operator.index(k), fmt.k_of(codes.shape[1])
         if not 0 <= k <= most:
             raise ValueError(f"k must be from 0 to {most}, which a row of packed holds, not {k}")
         return as_kind(_decode(codes, None, elem, k), array_kind(packed))
@@ -133,11 +133,11 @@ def _real_matrix(x: Any) -> Tensor:
 
 
 def _empty_codes(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
-    entry, (rows, k) = DTYPES[name], values.shape
-    scales_per_row = ceil_div(k, entry.block) if entry.block else 0
+    fmt, (rows, k) = DTYPES[name], values.shape
+    scales_per_row = ceil_div(k, fmt.block) if fmt.block else 0
     return (
-        values.new_empty((rows, entry.columns(k)), dtype=entry.a),
-        values.new_empty((rows, scales_per_row), dtype=entry.sf or torch.uint8),
+        values.new_empty((rows, fmt.columns(k)), dtype=fmt.a),
+        values.new_empty((rows, scales_per_row), dtype=fmt.sf or torch.uint8),
     )
 
 
@@ -153,7 +153,7 @@ def _empty_blocked(scales: Tensor) -> Tensor:
 @operator_when_traced("encode", _empty_codes)
 def _encode(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
     """The operand and its scales, of which an unscaled format has no columns."""
-    entry = DTYPES[name]
+    fmt = DTYPES[name]
     codes, scales = _empty_codes(values, name)
     if values.numel() == 0:
         return codes, scales
@@ -161,28 +161,28 @@ def _encode(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
         device = values.get_device()
         values = conversion.with_contiguous_columns(device, values)
         targets = Rows.of(codes), Rows.of(scales)
-        launch = conversion.encode(device, entry, TYPE_NAMES[values.dtype], values, *targets)
+        launch = conversion.encode(device, fmt, TYPE_NAMES[values.dtype], values, *targets)
         launch(current_stream(device))
-    elif entry.block:
-        code_bytes, scale_bytes = encoding.quantize_blocks(values.float(), entry)
+    elif fmt.block:
+        code_bytes, scale_bytes = encoding.quantize_blocks(values.float(), fmt)
         codes.view(torch.uint8).copy_(code_bytes)
         scales.view(torch.uint8).copy_(scale_bytes)
     else:
-        codes.copy_(encoding.pack_codes(encoding.encode(values.float(), name), entry.bits))
+        codes.copy_(encoding.pack_codes(encoding.encode(values.float(), name), fmt.bits))
     return codes, scales
 
 
 @operator_when_traced("decode", _empty_values)
 def _decode(codes: Tensor, scales: Tensor | None, name: str, k: int) -> Tensor:
-    entry = DTYPES[name]
+    fmt = DTYPES[name]
     if codes.shape[0] * k == 0:
         return _empty_values(codes, scales, name, k)
     codes = codes.view(torch.uint8)
     scales = None if scales is None else scales.view(torch.uint8)
     if not codes.is_cuda:
         if scales is None:
-            return encoding.decode(encoding.unpack_codes(codes, entry.bits, k), name).contiguous()
-        return encoding.dequantize_blocks(codes, scales, entry, torch.float32).contiguous()
+            return encoding.decode(encoding.unpack_codes(codes, fmt.bits, k), name).contiguous()
+        return encoding.dequantize_blocks(codes, scales, fmt, torch.float32).contiguous()
     device, values = codes.get_device(), _empty_values(codes, scales, name, k)
     codes = conversion.with_contiguous_columns(device, codes)
     scale_rows = Rows()
@@ -190,7 +190,7 @@ def _decode(codes: Tensor, scales: Tensor | None, name: str, k: int) -> Tensor:
         scales = conversion.with_contiguous_columns(device, scales)
         scale_rows = Rows.of(scales)
     job = DecodeJob(Rows.of(codes), Rows.of(values), scale_rows, codes.shape[0])
-    conversion.decode(device, entry, "f32", job, DecodeJob())(current_stream(device))
+    conversion.decode(device, fmt, "f32", job, DecodeJob())(current_stream(device))
     return values
 
 

@@ -23,9 +23,9 @@ def elements_of(dtype: str) -> tuple[str, str]:
     return _ELEMENT_PAIRS.get(dtype, (dtype, dtype))
 
 
-def element_constants(dtype: str, out: str, block_scaled: bool) -> Constants:
+def element_constants(dtype: str, out: str, scales_along_k: bool) -> Constants:
     a, b = elements_of(dtype)
-    return {"kA": a, "kB": b, "kOut": out, "kBlockScaled": block_scaled}
+    return {"kA": a, "kB": b, "kOut": out, "kScalesAlongK": scales_along_k}
 
 
 def _declaration(name: str, value: int | bool | str) -> str:
@@ -39,7 +39,7 @@ def _declaration(name: str, value: int | bool | str) -> str:
 def instantiate(name: str, function: str, threads: int, constants: Constants) -> KernelSource:
     """A kernel that runs ``gemm::<function><Config>``, from the header of that name."""
     header = f"gemm/kernels/{function}.cuh"
-    entry = entry_point(name, header, f"gemm::{function}<Config>", Params, f"{threads}, 1")
-    include, kernel = entry.text.split("\n\n", 1)
+    plain = entry_point(name, header, f"gemm::{function}<Config>", Params, f"{threads}, 1")
+    include, kernel = plain.text.split("\n\n", 1)
     members = "".join(f"  static constexpr {_declaration(*item)};\n" for item in constants.items())
     return KernelSource(name, f"{include}\n\nstruct Config {{\n{members}}};\n\n{kernel}")

@@ -20,7 +20,7 @@ OPERAND_BYTES = {
 }
 
 
-class NarrowType(NamedTuple):
+class BlackwellType(NamedTuple):
     """A type that only Blackwell's kernels load as it is stored."""
 
     bits: int
@@ -33,13 +33,13 @@ class NarrowType(NamedTuple):
 
 # TMA spreads unscaled fp6 and fp4 over bytes only in whole boxes, from rows aligned to 32 bytes.
 # An instruction takes 64 values of scaled fp4, and would multiply a padding scale, perhaps NaN.
-NARROW_TYPES = {
-    "e3m2": NarrowType(6, 128, 32),
-    "e2m3": NarrowType(6, 128, 32),
-    "e2m1": NarrowType(4, 128, 32),
-    "nvfp4": NarrowType(4, 64, 16, 16),
-    "mxfp8": NarrowType(8, 1, 16, 32),
-    "mxfp4": NarrowType(4, 64, 16, 32),
+BLACKWELL_TYPES = {
+    "e3m2": BlackwellType(6, 128, 32),
+    "e2m3": BlackwellType(6, 128, 32),
+    "e2m1": BlackwellType(4, 128, 32),
+    "nvfp4": BlackwellType(4, 64, 16, 16),
+    "mxfp8": BlackwellType(8, 1, 16, 32),
+    "mxfp4": BlackwellType(4, 64, 16, 32),
 }
 FP8_TYPES = frozenset({"e4m3", "e5m2", "e4m3xe5m2", "e5m2xe4m3"})
 INTEGER_TYPES = frozenset({"s8", "u8"})
@@ -54,12 +54,12 @@ MAX_SIZE = 2**31 - 1024
 
 
 def operand_bits(dtype: str) -> int:
-    return NARROW_TYPES[dtype].bits if dtype in NARROW_TYPES else 8 * OPERAND_BYTES[dtype]
+    return BLACKWELL_TYPES[dtype].bits if dtype in BLACKWELL_TYPES else 8 * OPERAND_BYTES[dtype]
 
 
 def values_per_microscale(dtype: str) -> int:
     """0 for a type that has no such scales."""
-    return NARROW_TYPES[dtype].values_per_microscale if dtype in NARROW_TYPES else 0
+    return BLACKWELL_TYPES[dtype].values_per_microscale if dtype in BLACKWELL_TYPES else 0
 
 
 class Scale(NamedTuple):

@@ -26,8 +26,8 @@ _Operand = struct_of(
     (c_longlong, "microscale_pitch"),
 )
 _Output = struct_of("Output", (c_uint64, "data"), (c_longlong, "row_stride column_stride"))
-_Problem = struct_of(
-    "Problem",
+_Product = struct_of(
+    "Product",
     (c_int, "m n k first_m first_n first_k"),
     (_Operand, "a b"),
     (_Output, "c"),
@@ -39,7 +39,7 @@ Params = struct_of(
     "Params",
     (_TensorMap * 2, "a_maps b_maps"),
     (_TensorMap, "c_map"),
-    (_Problem, "problem"),
+    (_Product, "product"),
     (_Schedule, "schedule"),
     (c_int, "overlap"),
     (c_uint64, "partial_sums"),
@@ -57,8 +57,8 @@ def _packer(first: str, last: str) -> Callable[..., None]:
     return lambda params, *values: pack_into(params, start, *values)
 
 
-_pack_all = _packer("problem.m", "partial_sums")
-_pack_window = _packer("problem.m", "problem.first_k")
+_pack_all = _packer("product.m", "partial_sums")
+_pack_window = _packer("product.m", "product.first_k")
 _pack_schedule = _packer("schedule.cluster_m", "overlap")
 
 
@@ -75,9 +75,9 @@ def params_of(
     """Everything but the tensor maps, which are left zero."""
     integers = (int(alpha), int(beta)) if c.dtype == "s32" else (0, 0)
     operands = (*a[:2], *a.scale, *a[3:], *b[:2], *b.scale, *b[3:])
-    problem = (*shape, 0, 0, 0, *operands, *c[:3], alpha, beta, *integers)
+    product = (*shape, 0, 0, 0, *operands, *c[:3], alpha, beta, *integers)
     params = Params()
-    _pack_all(params, *problem, *schedule, False, partial_sums)
+    _pack_all(params, *product, *schedule, False, partial_sums)
     return params
 
 

@@ -1,4 +1,4 @@
-"""The three plain records of kernel selection: a problem, a kernel, and a way to launch it."""
+"""The three plain records of kernel selection: a product, a kernel, and a way to launch it."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from ssblast_gemm.gemm.descriptors.operands import (
     ALIGNMENT,
+    BLACKWELL_TYPES,
     FP8_TYPES,
     INTEGER_TYPES,
     MAX_SIZE,
-    NARROW_TYPES,
     OPERAND_BYTES,
     OUTPUT_BYTES,
     Operand,
@@ -26,7 +26,7 @@ class GemmDesc(NamedTuple):
     k: int
     out: str = "f32"
     #: Whether scales change every 128 of K.
-    block_scaled: bool = False
+    scales_along_k: bool = False
     #: Whether TMA can write C: see ``is_tma_output``.
     tma_output: bool = True
     #: Whether beta is nonzero.
@@ -36,36 +36,34 @@ class GemmDesc(NamedTuple):
     def of(
         cls, dtype: str, m: int, n: int, k: int, a: Operand, b: Operand, c: Output, beta: float
     ) -> GemmDesc:
-        block_scaled = bool(a.scale.block_stride or b.scale.block_stride)
-        return cls(dtype, m, n, k, c.dtype, block_scaled, is_tma_output(c, n, beta), beta != 0)
+        scales_along_k = bool(a.scale.block_stride or b.scale.block_stride)
+        return cls(dtype, m, n, k, c.dtype, scales_along_k, is_tma_output(c, n, beta), beta != 0)
 
     def check(self, a: Operand, b: Operand) -> None:
         """Raises ValueError on what would make a kernel fault or misread its operands."""
-        narrow = NARROW_TYPES.get(self.dtype)
-        if not (narrow or self.dtype in OPERAND_BYTES) or self.out not in OUTPUT_BYTES:
+        rules = BLACKWELL_TYPES.get(self.dtype)
+        if not (rules or self.dtype in OPERAND_BYTES) or self.out not in OUTPUT_BYTES:
             raise ValueError(f"no kernel multiplies {self.dtype} into {self.out}")
         if self.out == "s32" and self.dtype not in INTEGER_TYPES:
             raise ValueError(f"an s32 output needs integer operands, not {self.dtype}")
-        if self.block_scaled and self.dtype not in FP8_TYPES:
+        if self.scales_along_k and self.dtype not in FP8_TYPES:
             raise ValueError(f"only 8-bit floats take scales along K, not {self.dtype}")
         if min(self.m, self.n, self.k) < 0 or max(self.m, self.n, self.k) > MAX_SIZE:
             raise ValueError(f"M, N and K must be from 0 to {MAX_SIZE}, not {self[1:4]}")
-        alignment = narrow.alignment if narrow else ALIGNMENT
+        alignment = rules.alignment if rules else ALIGNMENT
         if self.k and (a.address | a.pitch | a.low | b.address | b.pitch | b.low) % alignment:
             raise ValueError(f"operand addresses and pitches must be multiples of {alignment}")
-        if narrow and (self.k == 0 or self.k % narrow.k_multiple):
-            raise ValueError(
-                f"K must be a positive multiple of {narrow.k_multiple} in {self.dtype}"
-            )
-        for x in (a, b) if narrow and narrow.values_per_microscale else ():
+        if rules and (self.k == 0 or self.k % rules.k_multiple):
+            raise ValueError(f"K must be a positive multiple of {rules.k_multiple} in {self.dtype}")
+        for x in (a, b) if rules and rules.values_per_microscale else ():
             if not x.microscales or (x.microscales | x.microscale_pitch) % ALIGNMENT:
                 raise ValueError(f"{self.dtype} needs block scales aligned to {ALIGNMENT} bytes")
 
     def swapped(self) -> GemmDesc:
-        """The same product as Cᵀ = B Aᵀ, which puts a short M on the instruction's narrow side."""
+        """The same product as Cᵀ = B Aᵀ, which puts a short M on the instruction's short side."""
         dtype = "e5m2xe4m3" if self.dtype == "e4m3xe5m2" else self.dtype
         return GemmDesc(
-            dtype, self.n, self.m, self.k, self.out, self.block_scaled, False, self.accumulates
+            dtype, self.n, self.m, self.k, self.out, self.scales_along_k, False, self.accumulates
         )
 
 
@@ -121,11 +119,11 @@ class LaunchSpec(NamedTuple):
 
     def describe(self) -> str:
         kernel = self.kernel
-        parts = [f"{kernel.family} {kernel.tile_m}×{kernel.tile_n}", f"{kernel.stages} stages"]
+        words = [f"{kernel.family} {kernel.tile_m}×{kernel.tile_n}", f"{kernel.stages} stages"]
         if kernel.cluster_m * kernel.cluster_n > 1:
-            parts.append(f"cluster {kernel.cluster_m}×{kernel.cluster_n}")
+            words.append(f"cluster {kernel.cluster_m}×{kernel.cluster_n}")
         if self.splits > 1:
-            parts.append(f"K in {self.splits} parts")
+            words.append(f"K in {self.splits} splits")
         if self.swapped:
-            parts.append("swapped")
-        return ", ".join([*parts, f"swizzle {self.swizzle}"])
+            words.append("swapped")
+        return ", ".join([*words, f"swizzle {self.swizzle}"])

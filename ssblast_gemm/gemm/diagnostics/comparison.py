@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ssblast_gemm.gemm.diagnostics.samples import Sample, random_problem
+from ssblast_gemm.gemm.diagnostics.samples import Sample, random_sample
 from ssblast_gemm.gemm.formats.table import DTYPES
 from ssblast_gemm.gemm.tuning.timing import as_graph, cold_copies, time_in_turns
 
@@ -69,17 +69,17 @@ def compare_with_cublas(
 
     Both run as CUDA graphs, in turns, on random operands in enough copies to defeat the L2 cache.
     """
-    entry = DTYPES[name]
-    copies = cold_copies((m + n) * k * entry.bits // 8)
-    samples = [random_problem(name, m, n, k, seed=seed) for seed in range(copies)]
-    out = torch.empty((m, n), dtype=entry.out, device="cuda")
+    fmt = DTYPES[name]
+    copies = cold_copies((m + n) * k * fmt.bits // 8)
+    samples = [random_sample(name, m, n, k, seed=seed) for seed in range(copies)]
+    out = torch.empty((m, n), dtype=fmt.out, device="cuda")
     contenders: list[list[Callable[[], object]]] = [
         [functools.partial(product, sample, out) for sample in samples]
     ]
 
-    peer = "bf16" if entry.block or entry.bits < 8 else name
+    peer = "bf16" if fmt.block or fmt.bits < 8 else name
     if peer != name:
-        samples = [random_problem(peer, m, n, k, seed=seed) for seed in range(copies)]
+        samples = [random_sample(peer, m, n, k, seed=seed) for seed in range(copies)]
     if peer_calls := [call for sample in samples if (call := cublas_call(peer, sample, out))]:
         contenders.append(peer_calls)
 

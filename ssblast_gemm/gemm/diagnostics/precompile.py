@@ -48,9 +48,9 @@ def prebuild(impls: Iterable[str] = _IMPLS, *, progress: bool = False) -> list[t
 
 def sources_to_prebuild(target: Target, impls: Iterable[str] = _IMPLS) -> list[KernelSource]:
     sources = conversion.all_sources(target)
-    for entry in DTYPES.values():
-        if entry.impl in impls:
+    for fmt in DTYPES.values():
+        if fmt.impl in impls:
             # Whether fp6 and fp4 are widened may depend on K.
-            for dtype in dict.fromkeys(feed_for(entry, k, target).dtype for k in (128, 32)):
-                sources += catalog.sources_for(target, dtype, TYPE_NAMES[entry.out])
+            for dtype in dict.fromkeys(feed_for(fmt, k, target).dtype for k in (128, 32)):
+                sources += catalog.sources_for(target, dtype, TYPE_NAMES[fmt.out])
     return list(dict.fromkeys(sources))

@@ -58,7 +58,7 @@ class Sample:
         return worst
 
 
-def random_problem(
+def random_sample(
     name: str,
     m: int,
     n: int,
@@ -69,20 +69,20 @@ def random_problem(
     integers: bool = False,
 ) -> Sample:
     """Normally distributed operands, or small integers under power-of-two block scales."""
-    entry = DTYPES[name]
+    fmt = DTYPES[name]
     generator = torch.Generator(device).manual_seed(seed)
     draw = _integer_operand if integers else _normal_operand
-    a, sfa = draw(entry, entry.a, (m, k), generator)
-    b, sfb = draw(entry, entry.b, (n, k), generator)
-    return Sample(a, b, sfa, sfb, entry.a_element, entry.b_element, integers)
+    a, sfa = draw(fmt, fmt.a, (m, k), generator)
+    b, sfb = draw(fmt, fmt.b, (n, k), generator)
+    return Sample(a, b, sfa, sfb, fmt.a_element, fmt.b_element, integers)
 
 
 def _rounded(exact: Tensor, dtype: torch.dtype) -> Tensor:
     return exact.long().int() if dtype is torch.int32 else exact.to(dtype)
 
 
-def _stored(values: Tensor, entry: Format, dtype: torch.dtype) -> Tensor:
-    return pack(values, entry.a_element).view(dtype) if entry.bits < 8 else values.to(dtype)
+def _stored(values: Tensor, fmt: Format, dtype: torch.dtype) -> Tensor:
+    return pack(values, fmt.a_element).view(dtype) if fmt.bits < 8 else values.to(dtype)
 
 
 def _integers(low: int, high: int, shape: tuple[int, int], generator: torch.Generator) -> Tensor:
@@ -92,24 +92,24 @@ def _integers(low: int, high: int, shape: tuple[int, int], generator: torch.Gene
 
 
 def _normal_operand(
-    entry: Format, dtype: torch.dtype, shape: tuple[int, int], generator: torch.Generator
+    fmt: Format, dtype: torch.dtype, shape: tuple[int, int], generator: torch.Generator
 ) -> tuple[Tensor, Tensor | None]:
-    if entry.out is torch.int32:
+    if fmt.out is torch.int32:
         limits = torch.iinfo(dtype)
         return _integers(limits.min, limits.max, shape, generator).to(dtype), None
     values = torch.randn(shape, generator=generator, device=generator.device, dtype=torch.float32)
-    if not entry.block:
-        return _stored(values, entry, dtype), None
-    packed, scales = quantize(values, entry.name)
+    if not fmt.block:
+        return _stored(values, fmt, dtype), None
+    packed, scales = quantize(values, fmt.name)
     return packed, to_blocked(scales)
 
 
 def _integer_operand(
-    entry: Format, dtype: torch.dtype, shape: tuple[int, int], generator: torch.Generator
+    fmt: Format, dtype: torch.dtype, shape: tuple[int, int], generator: torch.Generator
 ) -> tuple[Tensor, Tensor | None]:
-    stored = _stored(_integers(0 if entry.name == "u8" else -3, 3, shape, generator), entry, dtype)
-    if entry.scale_element is None:
+    stored = _stored(_integers(0 if fmt.name == "u8" else -3, 3, shape, generator), fmt, dtype)
+    if fmt.scale_element is None:
         return stored, None
     rows, k = shape
-    scales = _integers(0, 2, (rows, ceil_div(k, entry.block)), generator).exp2()
-    return stored, to_blocked(scales.to(SCALE_STORAGE[entry.scale_element]))
+    scales = _integers(0, 2, (rows, ceil_div(k, fmt.block)), generator).exp2()
+    return stored, to_blocked(scales.to(SCALE_STORAGE[fmt.scale_element]))

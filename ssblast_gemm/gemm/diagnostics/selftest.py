@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ssblast_gemm.gemm.diagnostics.samples import random_problem
+from ssblast_gemm.gemm.diagnostics.samples import random_sample
 from ssblast_gemm.gemm.formats import reference
 from ssblast_gemm.gemm.formats.table import DTYPES
 from ssblast_gemm.gemm.frontend import steps as dispatch
@@ -40,7 +40,7 @@ def selftest(device: str | torch.device | None = None) -> Iterator[Check]:
     for name, shape in selftest_cases():
         worst = 0.0
         for integers in (True, False):
-            sample = random_problem(name, *shape, device, integers=integers)
+            sample = random_sample(name, *shape, device, integers=integers)
             product = check_product(**sample.arguments)
             # Poisoned, so that an element that is never written fails.
             result = torch.full(shape[:2], 2**30, dtype=product.out_dtype, device=device)

@@ -20,12 +20,12 @@ _ADDRESSES = {name: i << 48 for i, name in enumerate(("a_rows", "b_rows", "sfa",
 _POINTERS = {address: name for name, address in _ADDRESSES.items()}
 
 
-def plan_emitted(entry: Format, m: int, n: int, k: int, feed: Feed, target: Target) -> GemmPlan:
-    return plan_gemm(GemmDesc.of(feed.dtype, m, n, k, *_matrices(entry, n, feed), 0), target)
+def plan_emitted(fmt: Format, m: int, n: int, k: int, feed: Feed, target: Target) -> GemmPlan:
+    return plan_gemm(GemmDesc.of(feed.dtype, m, n, k, *_matrices(fmt, n, feed), 0), target)
 
 
 def entry_point_body(
-    entry: Format,
+    fmt: Format,
     m: int,
     n: int,
     k: int,
@@ -33,7 +33,7 @@ def entry_point_body(
     plan: GemmPlan,
     kernels: dict[str, KernelSource],
 ) -> str:
-    aligned = ("sfa", "sfb", "c") if entry.block else ("c",)
+    aligned = ("sfa", "sfb", "c") if fmt.block else ("c",)
     lines = [
         *(f'launcher::require_aligned({name}, "{name}");' for name in aligned),
         "const launcher::DeviceScope device(c);",
@@ -41,9 +41,9 @@ def entry_point_body(
         f"constexpr long long kM = {m}, kN = {n};",
         f"constexpr long long kRowBytes = {feed.row_bytes}, kPitch = {_pitch(feed)};",
         "launcher::Workspace a_workspace(stream), b_workspace(stream);",
-        *(_widening(entry, k, feed, kernels["widen"]) if feed.widened else _aligning(feed)),
+        *(_widening(fmt, k, feed, kernels["widen"]) if feed.widened else _aligning(feed)),
         "",
-        *_multiplying(plan, *plan.orient(*_matrices(entry, n, feed))),
+        *_multiplying(plan, *plan.orient(*_matrices(fmt, n, feed))),
     ]
     return "\n".join(f"  {line}".rstrip() for line in lines)
 
@@ -52,15 +52,15 @@ def _pitch(feed: Feed) -> int:
     return feed.pitch if feed.widened or feed.row_bytes % feed.alignment else feed.row_bytes
 
 
-def _matrices(entry: Format, n: int, feed: Feed) -> tuple[Operand, Operand, Output]:
-    native_scales = entry.block and not feed.widened
+def _matrices(fmt: Format, n: int, feed: Feed) -> tuple[Operand, Operand, Output]:
+    native_scales = fmt.block and not feed.widened
     a, b = (
         Operand(
             _ADDRESSES[rows], _pitch(feed), microscales=_ADDRESSES[scales] if native_scales else 0
         )
         for rows, scales in (("a_rows", "sfa"), ("b_rows", "sfb"))
     )
-    return a, b, Output(_ADDRESSES["c"], n, 1, TYPE_NAMES[entry.out])
+    return a, b, Output(_ADDRESSES["c"], n, 1, TYPE_NAMES[fmt.out])
 
 
 def _aligning(feed: Feed) -> Iterator[str]:
@@ -69,22 +69,22 @@ def _aligning(feed: Feed) -> Iterator[str]:
         yield f"const auto* {name}_rows = {name}_workspace.aligned_rows({arguments});"
 
 
-def _widening(entry: Format, k: int, feed: Feed, kernel: KernelSource) -> Iterator[str]:
+def _widening(fmt: Format, k: int, feed: Feed, kernel: KernelSource) -> Iterator[str]:
     yield "auto* a_rows = a_workspace.allocate(kM * kPitch);"
     yield "auto* b_rows = b_workspace.allocate(kN * kPitch);"
     if k == 0:
         return
     yield ""
     yield f"// Decode both operands to {feed.dtype}, which holds their values exactly."
-    yield f"constexpr long long kPackedBytes = {entry.columns(k)};"
-    if entry.block:
-        yield f"constexpr long long kBlocked = -1, kScalesPerRow = {ceil_div(k, entry.block)};"
+    yield f"constexpr long long kPackedBytes = {fmt.columns(k)};"
+    if fmt.block:
+        yield f"constexpr long long kBlocked = -1, kScalesPerRow = {ceil_div(k, fmt.block)};"
     yield "const conversion::DecodeParams jobs = {"
     for field, name, rows in (("first", "a", "kM"), ("second", "b", "kN")):
         yield f"    .{field} = {{"
         yield f"        .codes = {{launcher::bytes({name}), kPackedBytes, kPackedBytes}},"
         yield f"        .values = {{{name}_rows, kPitch, kRowBytes}},"
-        if entry.block:
+        if fmt.block:
             yield f"        .scales = {{launcher::bytes(sf{name}), kBlocked, kScalesPerRow}},"
         yield f"        .rows = {rows},"
         yield "    },"
@@ -98,7 +98,7 @@ def _multiplying(plan: GemmPlan, a: Operand, b: Operand, c: Output) -> Iterator[
     if plan.swapped:
         yield "// Computed as C^T = B * A^T, which suits so few rows better."
     yield "gemm::Params params = {};"
-    yield "params.problem = {"
+    yield "params.product = {"
     yield f"    .m = {plan.desc.m}, .n = {plan.desc.n}, .k = {plan.desc.k},"
     for field, operand in (("a", a), ("b", b)):
         members = f".data = {_POINTERS[operand.address]}, .pitch = kPitch"

@@ -105,25 +105,25 @@ def read_pair(path: Path) -> tuple[bytes, bytes]:
 def _checked(
     tag: Tag, path: Path, a: Tensor, b: Tensor, sfa: Any, sfb: Any, out: Tensor | None
 ) -> Product:
-    entry = DTYPES[tag.name]
-    check_dtypes(a, b, entry)
+    fmt = DTYPES[tag.name]
+    check_dtypes(a, b, fmt)
     product = check_product(
         a,
         b,
         as_optional_tensor(sfa, "sfa"),
         as_optional_tensor(sfb, "sfb"),
         out,
-        atype=entry.name if entry.block else entry.a_element,
-        btype=entry.name if entry.block else entry.b_element,
+        atype=fmt.name if fmt.block else fmt.a_element,
+        btype=fmt.name if fmt.block else fmt.b_element,
     )
     found, expected = (product.m, product.n, product.k), (tag.m, tag.n, tag.k)
-    if product.entry is not entry or found != expected:
+    if product.fmt is not fmt or found != expected:
         raise ShapeError(
             f"{path.name} takes {tag.name} with (M, N, K) = {expected}, "
-            f"not {product.entry.name} with {found}"
+            f"not {product.fmt.name} with {found}"
         )
-    if product.out_dtype is not entry.out:
-        raise ValueError(f"{path.name} writes {entry.out}, but out is {product.out_dtype}")
+    if product.out_dtype is not fmt.out:
+        raise ValueError(f"{path.name} writes {fmt.out}, but out is {product.out_dtype}")
     if not a.is_cuda:
         raise TypeError(f"run_kernel takes arrays on a GPU, but these are on {a.device}")
     _check_architecture(tag, path, a.get_device())
@@ -146,9 +146,9 @@ def _check_first_use(tag: Tag, path: Path, device: int) -> None:
     """A file for Blackwell holds the kernels that gemm() checks, and has no others to turn to."""
     if not tag.arch.startswith("sm_10"):
         return
-    entry, target = DTYPES[tag.name], arch_target(tag.arch)
-    dtype = feed_for(entry, tag.k, target).dtype
-    if checked_target(device, dtype, TYPE_NAMES[entry.out]).family != target.family:
+    fmt, target = DTYPES[tag.name], arch_target(tag.arch)
+    dtype = feed_for(fmt, tag.k, target).dtype
+    if checked_target(device, dtype, TYPE_NAMES[fmt.out]).family != target.family:
         raise RuntimeError(
             f"{path.name} uses the tcgen05 kernels, which failed their check on this GPU or are "
             f"turned off by {FAMILY_SETTING}; emit it with arch='sm_89' to use mma.sync"

@@ -68,19 +68,19 @@ class Tag(NamedTuple):
 
 def emitted_texts(tag: Tag, target: Target, header_name: str) -> tuple[str, str]:
     """The .cu, which holds what is particular to this product, and the .cuh that it includes."""
-    entry = DTYPES[tag.name]
-    feed = feed_for(entry, tag.k, target)
-    plan = plan_emitted(entry, tag.m, tag.n, tag.k, feed, target)
+    fmt = DTYPES[tag.name]
+    feed = feed_for(fmt, tag.k, target)
+    plan = plan_emitted(fmt, tag.m, tag.n, tag.k, feed, target)
     kernels = {"multiply": plan.source.without_checks()}
     if feed.widened:
-        kernels = {"widen": decode_source(entry, feed.dtype).without_checks(), **kernels}
+        kernels = {"widen": decode_source(fmt, feed.dtype).without_checks(), **kernels}
 
-    inputs = ("a", "b", "sfa", "sfb") if entry.block else ("a", "b")
+    inputs = ("a", "b", "sfa", "sfb") if fmt.block else ("a", "b")
     parameters = "".join(f"const void* {name}, " for name in inputs) + "void* c"
     signature = f'extern "C" void {tag.entry_point}(\n    {parameters}, cudaStream_t stream)'
     error_signature = f'extern "C" const char* {tag.entry_point}_error()'
     call = f"run({', '.join(inputs)}, c, stream)"
-    body = entry_point_body(entry, tag.m, tag.n, tag.k, feed, plan, kernels)
+    body = entry_point_body(fmt, tag.m, tag.n, tag.k, feed, plan, kernels)
 
     source = "\n\n".join(
         [
@@ -114,15 +114,15 @@ def emitted_texts(tag: Tag, target: Target, header_name: str) -> tuple[str, str]
 
 
 def _summary(tag: Tag, stem: str) -> str:
-    entry = DTYPES[tag.name]
-    packing = ", packed along K with the first value in the low bits" if entry.bits < 8 else ""
+    fmt = DTYPES[tag.name]
+    packing = ", packed along K with the first value in the low bits" if fmt.bits < 8 else ""
     lines = [
         "",
         f"C[{tag.m}, {tag.n}] = A[{tag.m}, {tag.k}] * B[{tag.n}, {tag.k}]^T. "
         "All are dense, row-major, and on one GPU.",
-        f"A is {entry.a_element} and B is {entry.b_element}{packing}.",
-        *_scale_summary(entry),
-        f"C is {str(entry.out).removeprefix('torch.')}, 16-byte aligned.",
+        f"A is {fmt.a_element} and B is {fmt.b_element}{packing}.",
+        *_scale_summary(fmt),
+        f"C is {str(fmt.out).removeprefix('torch.')}, 16-byte aligned.",
         "",
         f"  nvcc -O3 -std=c++20 {tag.gencode} --expt-relaxed-constexpr",
         f"      -shared -Xcompiler -fPIC {_argument(f'{stem}.cu')} -o {_argument(f'{stem}.so')}",
@@ -135,11 +135,11 @@ def _argument(file_name: str) -> str:
     return shlex.quote(f"./{file_name}" if file_name.startswith(("-", "@")) else file_name)
 
 
-def _scale_summary(entry: Format) -> list[str]:
-    if not entry.block:
+def _scale_summary(fmt: Format) -> list[str]:
+    if not fmt.block:
         return []
     return [
-        f"sfa and sfb hold one {entry.scale_element} scale per {entry.block} values in the 128x4 "
+        f"sfa and sfb hold one {fmt.scale_element} scale per {fmt.block} values in the 128x4 "
         "blocked layout, 16-byte aligned."
     ]
 

@@ -52,27 +52,27 @@ def emit_kernel(
     Returns:
         The texts of `<file>.cu` and `<file>.cuh`.
     """
-    entry = DTYPES[dtype_name(a, b, sfa, atype, btype, sftype)]
+    fmt = DTYPES[dtype_name(a, b, sfa, atype, btype, sftype)]
     shape, device = (m, n, k), None
     if a is not None or b is not None:
         a, b = as_tensor(a, "a"), as_tensor(b, "b")
-        check_dtypes(a, b, entry)
-        found = check_shapes(a, b, entry)
+        check_dtypes(a, b, fmt)
+        found = check_shapes(a, b, fmt)
         if any(given not in (None, size) for given, size in zip(shape, found, strict=True)):
             raise ValueError(f"the operands have (m, n, k) = {found}, but {shape} was passed")
         shape, device = found, a.device.index if a.is_cuda else None
     m, n, k = (_checked_size(size, name) for size, name in zip(shape, "mnk", strict=True))
     if m * n > _MAX_OUTPUT_ELEMENTS:
         raise ValueError(f"an output of {m} x {n} elements fits on no GPU")
-    if entry.k_of(entry.columns(k)) != k:
+    if fmt.k_of(fmt.columns(k)) != k:
         raise ValueError(
-            f"{entry.name} packs rows into whole bytes, which cannot hold exactly k={k} values; "
-            f"pad k to {entry.k_of(entry.columns(k))}"
+            f"{fmt.name} packs rows into whole bytes, which cannot hold exactly k={k} values; "
+            f"pad k to {fmt.k_of(fmt.columns(k))}"
         )
 
     target = _target(arch, device)
-    source_path, header_path = emitted_paths(file, entry.name, m, n, k)
-    source, header = emitted_texts(Tag(entry.name, m, n, k, target.arch), target, header_path.name)
+    source_path, header_path = emitted_paths(file, fmt.name, m, n, k)
+    source, header = emitted_texts(Tag(fmt.name, m, n, k, target.arch), target, header_path.name)
     write_together({header_path: header, source_path: source})
     return source, header
 

@@ -77,7 +77,7 @@ class Family(ABC):
         """``capability`` is 10 * major + minor."""
 
     @abstractmethod
-    def kernels(self, dtype: str, block_scaled: bool) -> tuple[KernelDesc, ...]:
+    def kernels(self, dtype: str, scales_along_k: bool) -> tuple[KernelDesc, ...]:
         """Every kernel for the type. Some may need more shared memory than a GPU has."""
 
     @abstractmethod
@@ -88,10 +88,10 @@ class Family(ABC):
     def threads(self, kernel: KernelDesc) -> int: ...
 
     @abstractmethod
-    def shared_bytes(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> int: ...
+    def shared_bytes(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> int: ...
 
     @abstractmethod
-    def step_cycles(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> float:
+    def step_cycles(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> float:
         """The time to multiply one stage, with the operands at hand."""
 
     @abstractmethod
@@ -114,10 +114,12 @@ class Family(ABC):
         """The maps that the kernel reads, by their index in ``Params.maps``."""
         return {}
 
-    def source(self, kernel: KernelDesc, dtype: str, out: str, block_scaled: bool) -> KernelSource:
-        parts = [
+    def source(
+        self, kernel: KernelDesc, dtype: str, out: str, scales_along_k: bool
+    ) -> KernelSource:
+        words = [
             self.prefix,
-            dtype + ("_scaled" if block_scaled else ""),
+            dtype + ("_scaled" if scales_along_k else ""),
             out,
             f"{kernel.tile_m}x{kernel.tile_n}x{self.tile_k(kernel, dtype)}",
             self.variant(kernel),
@@ -125,12 +127,12 @@ class Family(ABC):
             *([f"d{kernel.deferred}"] if kernel.deferred else []),
         ]
         constants: Constants = {
-            **element_constants(dtype, out, block_scaled),
+            **element_constants(dtype, out, scales_along_k),
             **self.type_constants(dtype),
             "kPlanes": planes(dtype),
             "kTileM": kernel.tile_m,
             "kTileN": kernel.tile_n,
             **self.constants(kernel),
-            "kSharedBytes": self.shared_bytes(kernel, dtype, block_scaled),
+            "kSharedBytes": self.shared_bytes(kernel, dtype, scales_along_k),
         }
-        return instantiate("_".join(parts), self.function, self.threads(kernel), constants)
+        return instantiate("_".join(words), self.function, self.threads(kernel), constants)

@@ -37,7 +37,7 @@ class MmaSync(Family):
     def runs_on(self, capability: int) -> bool:
         return capability >= self.generation
 
-    def kernels(self, dtype: str, block_scaled: bool) -> tuple[KernelDesc, ...]:
+    def kernels(self, dtype: str, scales_along_k: bool) -> tuple[KernelDesc, ...]:
         large = _PROMOTED_TILES if is_promoted(dtype) else _WIDE_TILES
         tiles = _TURING_TILES if self.generation < 80 else (*large, *_SMALL_TILES)
         row_bytes = 128 // planes(dtype)
@@ -54,10 +54,10 @@ class MmaSync(Family):
     def threads(self, kernel: KernelDesc) -> int:
         return 32 * kernel.warps_m * kernel.warps_n
 
-    def shared_bytes(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> int:
+    def shared_bytes(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> int:
         return kernel.stages * (kernel.tile_m + kernel.tile_n) * 128
 
-    def step_cycles(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> float:
+    def step_cycles(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> float:
         row_bytes = kernel.row_bytes * products(dtype)
         multiply = kernel.tile_m * kernel.tile_n * row_bytes / 2048
         fragment_rows = kernel.tile_m * kernel.warps_n + kernel.tile_n * kernel.warps_m

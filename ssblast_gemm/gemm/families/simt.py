@@ -29,7 +29,7 @@ class Simt(Family):
     def runs_on(self, capability: int) -> bool:
         return True
 
-    def kernels(self, dtype: str, block_scaled: bool) -> tuple[KernelDesc, ...]:
+    def kernels(self, dtype: str, scales_along_k: bool) -> tuple[KernelDesc, ...]:
         row_bytes = _TILE_K * OPERAND_BYTES[dtype]
         return tuple(
             KernelDesc(self.name, side, side, row_bytes, 1, 8, max_splits=_MAX_SPLITS)
@@ -42,10 +42,10 @@ class Simt(Family):
     def threads(self, kernel: KernelDesc) -> int:
         return 256
 
-    def shared_bytes(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> int:
+    def shared_bytes(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> int:
         return _TILE_K * (kernel.tile_m + kernel.tile_n + 8) * 4
 
-    def step_cycles(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> float:
+    def step_cycles(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> float:
         return _TILE_K * (kernel.tile_m * kernel.tile_n / 64 + kernel.tile_m + kernel.tile_n)
 
     def constants(self, kernel: KernelDesc) -> Constants:

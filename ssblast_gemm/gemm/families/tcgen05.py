@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ssblast_gemm.gemm.descriptors.instantiate import Constants
 from ssblast_gemm.gemm.descriptors.operands import (
+    BLACKWELL_TYPES,
     INTEGER_TYPES,
-    NARROW_TYPES,
     Operand,
     Output,
     operand_bits,
@@ -52,20 +52,20 @@ class Tcgen05(Family):
 
     def __init__(self, name: str, capability: int) -> None:
         self.name, self.capability = name, capability
-        self.types = self.types | frozenset(NARROW_TYPES)
+        self.types = self.types | frozenset(BLACKWELL_TYPES)
         if capability == 103:
             self.types -= INTEGER_TYPES
 
     def runs_on(self, capability: int) -> bool:
         return capability == self.capability
 
-    def kernels(self, dtype: str, block_scaled: bool) -> tuple[KernelDesc, ...]:
+    def kernels(self, dtype: str, scales_along_k: bool) -> tuple[KernelDesc, ...]:
         kernels = []
         for tile_n, ctas in _TILES:
             for boxes in (1, 0):
                 shape = KernelDesc(self.name, _TILE_M, tile_n, _ROW_BYTES, 0, 4, 2, boxes, ctas)
                 deepest_first = (shape._replace(stages=stages) for stages in _STAGES)
-                kernels += [k for k in deepest_first if self._fits(k, dtype, block_scaled)][:1]
+                kernels += [k for k in deepest_first if self._fits(k, dtype, scales_along_k)][:1]
         return tuple(kernels)
 
     def is_core(self, kernel: KernelDesc, dtype: str) -> bool:
@@ -77,15 +77,15 @@ class Tcgen05(Family):
     def tile_k(self, kernel: KernelDesc, dtype: str) -> int:
         return _ROW_BYTES if _is_padded(dtype) else _ROW_BYTES * 8 // operand_bits(dtype)
 
-    def shared_bytes(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> int:
+    def shared_bytes(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> int:
         operands = _rows_in_stage(kernel) * _ROW_BYTES * planes(dtype)
         stage = operands + self._chunks_in_stage(kernel, dtype) * _CHUNK_BYTES
         boxes = kernel.boxes * _WRITER_WARPS * _BOX_ROWS * 128
-        column_scales = block_scaled * _WRITER_WARPS * kernel.tile_n // 2 * 4
+        column_scales = scales_along_k * _WRITER_WARPS * kernel.tile_n // 2 * 4
         barriers_and_padding = 1024
         return round_up(kernel.stages * stage + boxes + column_scales + barriers_and_padding, 1024)
 
-    def step_cycles(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> float:
+    def step_cycles(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> float:
         # The tensor cores, or shared memory, which TMA writes and they then read.
         return max(2 * kernel.tile_n * products(dtype), 2 * _rows_in_stage(kernel) * planes(dtype))
 
@@ -126,10 +126,10 @@ class Tcgen05(Family):
         chunk_rows = (kernel.tile_m + kernel.tile_n) // SCALE_TILE_ROWS
         return chunk_rows * _chunks_along(self.tile_k(kernel, dtype), dtype)
 
-    def _fits(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> bool:
+    def _fits(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> bool:
         scale_columns = kernel.stages * self._chunks_in_stage(kernel, dtype) * SCALE_TILE_COLUMNS
         return (
-            self.shared_bytes(kernel, dtype, block_scaled) <= self.shared_limit
+            self.shared_bytes(kernel, dtype, scales_along_k) <= self.shared_limit
             and kernel.tile_n + scale_columns <= _TENSOR_COLUMNS
         )
 

@@ -84,24 +84,24 @@ class Wgmma(Family):
     def runs_on(self, capability: int) -> bool:
         return capability == 90
 
-    def kernels(self, dtype: str, block_scaled: bool) -> tuple[KernelDesc, ...]:
+    def kernels(self, dtype: str, scales_along_k: bool) -> tuple[KernelDesc, ...]:
         kernels = []
         for tile_m, tile_n, warpgroups, boxes, deferred in _tilings(dtype):
             direct = KernelDesc(self.name, tile_m, tile_n, 128, 0, 4 * warpgroups)
             for shallow in dict.fromkeys((direct._replace(boxes=boxes, deferred=deferred), direct)):
-                kernel = self.with_most_stages(shallow, dtype, block_scaled)
+                kernel = self.with_most_stages(shallow, dtype, scales_along_k)
                 splittable = tile_m * tile_n <= 128 * 128
                 kernels.append(kernel._replace(max_splits=_MAX_CLUSTER if splittable else 1))
                 if tile_n >= 64:
                     kernels += [kernel._replace(cluster_m=2), kernel._replace(cluster_n=2)]
         return tuple(kernels)
 
-    def with_most_stages(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> KernelDesc:
+    def with_most_stages(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> KernelDesc:
         deepest_first = (kernel._replace(stages=stages) for stages in range(_MAX_STAGES, 1, -1))
         return next(
             deep
             for deep in deepest_first
-            if self.shared_bytes(deep, dtype, block_scaled) <= self.shared_limit
+            if self.shared_bytes(deep, dtype, scales_along_k) <= self.shared_limit
         )
 
     def is_core(self, kernel: KernelDesc, dtype: str) -> bool:
@@ -111,22 +111,22 @@ class Wgmma(Family):
     def threads(self, kernel: KernelDesc) -> int:
         return 32 * kernel.warps_m + 128
 
-    def shared_bytes(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> int:
+    def shared_bytes(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> int:
         rows = kernel.tile_m + kernel.tile_n
         operands = kernel.stages * rows * kernel.row_bytes * planes(dtype)
         boxes = kernel.warps_m * kernel.boxes * _BOX_ROWS * _BOX_ROW_BYTES
-        scales = 4 * rows * (kernel.stages if block_scaled else 1)
+        scales = 4 * rows * (kernel.stages if scales_along_k else 1)
         barriers = 16 * kernel.stages + 16
         return -(-(operands + boxes + scales + barriers) // 1024) * 1024
 
-    def step_cycles(self, kernel: KernelDesc, dtype: str, block_scaled: bool) -> float:
+    def step_cycles(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> float:
         slab_bytes = kernel.tile_m // 64 * kernel.row_bytes * products(dtype)
-        # Every slab reads all of B from shared memory, so narrow tiles are bound by that.
+        # Every slab reads all of B from shared memory, so thin tiles are bound by that.
         multiply = slab_bytes * max(kernel.tile_n / 64, (64 + kernel.tile_n) / 128)
         if is_promoted(dtype):
             # The more warpgroups take turns, the better they hide each other's promotion.
             exposed = {4: 0.5, 8: 0.3, 12: 0.08}[kernel.warps_m]
-            multiply += kernel.tile_m * kernel.tile_n / 128 * exposed * (3 if block_scaled else 1)
+            multiply += kernel.tile_m * kernel.tile_n / 128 * exposed * (3 if scales_along_k else 1)
         return multiply + 140
 
     def constants(self, kernel: KernelDesc) -> Constants:

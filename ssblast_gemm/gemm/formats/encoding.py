@@ -77,10 +77,10 @@ def pack_codes(codes: torch.Tensor, bits: int) -> torch.Tensor:
     padded = _padded(codes, 4)
     first, second, third, fourth = (padded[:, i::4] for i in range(4))
     if bits == 4:
-        parts = [first | second << 4, third | fourth << 4]
+        interleaved = [first | second << 4, third | fourth << 4]
     else:
-        parts = [first | second << 6, second >> 2 | third << 4, third >> 4 | fourth << 2]
-    return torch.stack(parts, dim=2).flatten(1)[:, : ceil_div(k * bits, 8)].contiguous()
+        interleaved = [first | second << 6, second >> 2 | third << 4, third >> 4 | fourth << 2]
+    return torch.stack(interleaved, dim=2).flatten(1)[:, : ceil_div(k * bits, 8)].contiguous()
 
 
 def unpack_codes(packed: torch.Tensor, bits: int, k: int) -> torch.Tensor:
@@ -88,50 +88,50 @@ def unpack_codes(packed: torch.Tensor, bits: int, k: int) -> torch.Tensor:
     if bits == 8:
         return packed[:, :k]
     if bits == 4:
-        parts = [packed, packed >> 4]
+        interleaved = [packed, packed >> 4]
     else:
         padded = _padded(packed, 3)
         low, middle, high = (padded[:, i::3] for i in range(3))
-        parts = [low, low >> 6 | middle << 2, middle >> 4 | high << 4, high >> 2]
-    return torch.stack(parts, dim=2).flatten(1)[:, :k] & (2**bits - 1)
+        interleaved = [low, low >> 6 | middle << 2, middle >> 4 | high << 4, high >> 2]
+    return torch.stack(interleaved, dim=2).flatten(1)[:, :k] & (2**bits - 1)
 
 
-def decode_scales(codes: torch.Tensor, entry: Format) -> torch.Tensor:
+def decode_scales(codes: torch.Tensor, fmt: Format) -> torch.Tensor:
     """The float32 value of each uint8 scale code. ue4m3 has no sign, so its top bit is ignored."""
-    if entry.scale_element == "ue4m3":
+    if fmt.scale_element == "ue4m3":
         return decode(codes & 0x7F, "e4m3")
     return codes.view(torch.float8_e8m0fnu).float()
 
 
-def _encode_scales(largest: torch.Tensor, entry: Format) -> torch.Tensor:
+def _encode_scales(largest: torch.Tensor, fmt: Format) -> torch.Tensor:
     # By a tensor, because torch on a GPU turns division by a number into a multiplication.
-    ratio = largest / largest.new_full((), SMALL_FLOATS[entry.a_element].largest)
-    if entry.scale_element == "ue4m3":
+    ratio = largest / largest.new_full((), SMALL_FLOATS[fmt.a_element].largest)
+    if fmt.scale_element == "ue4m3":
         return torch.where(ratio <= _E4M3_OVERFLOW, encode(ratio, "e4m3"), _E4M3_NAN)
     exponent_rounded_up = (ratio.view(torch.int32) + 0x7FFFFF) >> 23
     codes = exponent_rounded_up.clamp_(min=_UE8M0_FLOOR).to(torch.uint8)
     return torch.where(ratio.isfinite(), codes, _UE8M0_NAN)
 
 
-def quantize_blocks(values: torch.Tensor, entry: Format) -> tuple[torch.Tensor, torch.Tensor]:
+def quantize_blocks(values: torch.Tensor, fmt: Format) -> tuple[torch.Tensor, torch.Tensor]:
     """The packed bytes and the scale bytes of (rows, K) float32 values."""
     rows, k = values.shape
-    count = ceil_div(k, entry.block)
-    blocks = _padded(values, entry.block).reshape(rows, count, entry.block)
-    scale_codes = _encode_scales(blocks.abs().amax(dim=2), entry)
-    scales = decode_scales(scale_codes, entry).unsqueeze(2)
-    codes = encode(torch.where(scales > 0, blocks / scales, 0.0), entry.a_element)
-    return pack_codes(codes.flatten(1)[:, :k], entry.bits).contiguous(), scale_codes
+    count = ceil_div(k, fmt.block)
+    blocks = _padded(values, fmt.block).reshape(rows, count, fmt.block)
+    scale_codes = _encode_scales(blocks.abs().amax(dim=2), fmt)
+    scales = decode_scales(scale_codes, fmt).unsqueeze(2)
+    codes = encode(torch.where(scales > 0, blocks / scales, 0.0), fmt.a_element)
+    return pack_codes(codes.flatten(1)[:, :k], fmt.bits).contiguous(), scale_codes
 
 
 def dequantize_blocks(
-    packed: torch.Tensor, scale_codes: torch.Tensor, entry: Format, dtype: torch.dtype
+    packed: torch.Tensor, scale_codes: torch.Tensor, fmt: Format, dtype: torch.dtype
 ) -> torch.Tensor:
     """The values of packed bytes under (rows, blocks) scale bytes, multiplied out in `dtype`."""
-    k = entry.k_of(packed.shape[1])
-    values = decode(unpack_codes(packed, entry.bits, k), entry.a_element).to(dtype)
-    scales = decode_scales(scale_codes, entry).to(dtype)
-    return values * scales.repeat_interleave(entry.block, dim=1)[:, :k]
+    k = fmt.k_of(packed.shape[1])
+    values = decode(unpack_codes(packed, fmt.bits, k), fmt.a_element).to(dtype)
+    scales = decode_scales(scale_codes, fmt).to(dtype)
+    return values * scales.repeat_interleave(fmt.block, dim=1)[:, :k]
 
 
 def block_scales(scales: torch.Tensor) -> torch.Tensor:

@@ -26,7 +26,7 @@ def error_bound(
 
     `a` and `b` are rows of `operand_values`, and `added` is beta times the previous output.
     """
-    bound = (a.abs() @ b.abs().T).mul_(abs(product.alpha) * _sum_error(product.entry, product.k))
+    bound = (a.abs() @ b.abs().T).mul_(abs(product.alpha) * _sum_error(product.fmt, product.k))
     if added is not None:
         bound += 2**-22 * added.abs()
     output = torch.finfo(product.out_dtype)
@@ -36,7 +36,7 @@ def error_bound(
 def multiply(product: Product, out: Tensor) -> None:
     """Writes the product to `out`, summed in float64 and then rounded."""
     a, b = product.a, product.b
-    if product.entry.name == "tf32":
+    if product.fmt.name == "tf32":
         a, b = _to_tf32(a), _to_tf32(b)
     a, b = _decoded_pair(product, a, b)
     step = max(1, _CHUNK_ELEMENTS // max(1, product.n))
@@ -51,14 +51,14 @@ def multiply(product: Product, out: Tensor) -> None:
         rows.copy_(sums)
 
 
-def _sum_error(entry: Format, k: int) -> float:
+def _sum_error(fmt: Format, k: int) -> float:
     """The error of a sum before it is rounded to the output, relative to |A| |B|^T."""
-    if entry.out is torch.int32:
+    if fmt.out is torch.int32:
         return 2**-21  # the sum is exact; only a float epilogue rounds
     error = (k + 8) * 2**-23
-    if entry.name == "tf32":
+    if fmt.name == "tf32":
         return error + 2**-9
-    if entry.a_element in SMALL_FLOATS and not entry.block:
+    if fmt.a_element in SMALL_FLOATS and not fmt.block:
         # Hopper's and Ada's fp8 accumulators keep 13 fraction bits, between promotions.
         return error + (min(k, SCALE_BLOCK) + 4) * 2**-13
     return error
@@ -72,21 +72,21 @@ def _to_tf32(values: Tensor) -> Tensor:
 
 def _decoded_pair(product: Product, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return (
-        _decoded(a, product.sfa, product.scale_a, product.entry, product.k),
-        _decoded(b, product.sfb, product.scale_b, product.entry, product.k),
+        _decoded(a, product.sfa, product.scale_a, product.fmt, product.k),
+        _decoded(b, product.sfb, product.scale_b, product.fmt, product.k),
     )
 
 
 def _decoded(
-    stored: Tensor, block_scales: Tensor | None, scale: Tensor | None, entry: Format, k: int
+    stored: Tensor, block_scales: Tensor | None, scale: Tensor | None, fmt: Format, k: int
 ) -> Tensor:
     if block_scales is not None:
-        shape = stored.shape[0], ceil_div(k, entry.block)
+        shape = stored.shape[0], ceil_div(k, fmt.block)
         scales = encoding.unblock_scales(block_scales.view(torch.uint8), *shape)
-        values = encoding.dequantize_blocks(stored.view(torch.uint8), scales, entry, torch.float64)
-    elif entry.bits < 8:
-        codes = encoding.unpack_codes(stored, entry.bits, k)
-        values = encoding.decode(codes, entry.a_element).double()
+        values = encoding.dequantize_blocks(stored.view(torch.uint8), scales, fmt, torch.float64)
+    elif fmt.bits < 8:
+        codes = encoding.unpack_codes(stored, fmt.bits, k)
+        values = encoding.decode(codes, fmt.a_element).double()
     else:
         values = stored.detach().double()
     if scale is None or values.numel() == 0:

@@ -71,7 +71,7 @@ def element_bits(element: str) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    """One entry of `DTYPES`. Its first six fields are public."""
+    """One value of `DTYPES`. Its first six fields are public."""
 
     impl: str  # "mm" is dense, "smm" block-scaled
     a: torch.dtype
@@ -90,7 +90,7 @@ class Format:
         return ceil_div(k * self.bits, 8) if self.bits < 8 else k
 
     def k_of(self, columns: int) -> int:
-        """How many values a stored row of `columns` entries holds."""
+        """How many values a stored row of `columns` elements holds."""
         return columns * 8 // self.bits if self.bits < 8 else columns
 
     def blocked_scale_count(self, rows: int, k: int) -> int:
@@ -112,8 +112,8 @@ def _block_scaled(name: str, element: str, scale: str) -> Format:
 
 
 DTYPES: dict[str, Format] = {
-    entry.name: entry
-    for entry in (
+    fmt.name: fmt
+    for fmt in (
         _dense("bf16"),
         _dense("f16"),
         _dense("tf32"),
@@ -130,7 +130,7 @@ DTYPES: dict[str, Format] = {
         _block_scaled("mxfp4", "e2m1", "ue8m0"),
     )
 }
-BLOCK_SCALED = {name: entry for name, entry in DTYPES.items() if entry.block}
+BLOCK_SCALED = {name: fmt for name, fmt in DTYPES.items() if fmt.block}
 
 # uint8 is left out: it stores four different elements, so it names none.
 _ELEMENT_OF_DTYPE = {dtype: name for name, dtype in STORAGE.items() if dtype != torch.uint8}
@@ -211,10 +211,10 @@ def _element_of(dtype: torch.dtype, argument: str) -> str:
 def _block_scaled_name(
     operand: torch.dtype | None, scales: torch.dtype | None, atype: str | None, btype: str | None
 ) -> str:
-    for name, entry in BLOCK_SCALED.items():
-        if (entry.a, entry.sf) == (operand, scales):
+    for name, fmt in BLOCK_SCALED.items():
+        if (fmt.a, fmt.sf) == (operand, scales):
             for given in (atype, btype):
-                if given not in (None, name, entry.a_element):
+                if given not in (None, name, fmt.a_element):
                     raise TypeError(f"the operands are {name}, which does not hold {given!r}")
             return name
     known = "; ".join(f"{name} is {e.a} with {e.sf}" for name, e in BLOCK_SCALED.items())
@@ -222,8 +222,8 @@ def _block_scaled_name(
 
 
 def _block_scaled_name_of_elements(atype: str | None, btype: str | None, sftype: str) -> str:
-    for name, entry in BLOCK_SCALED.items():
-        if (entry.a_element, entry.scale_element) == (atype, sftype) and btype in (None, atype):
+    for name, fmt in BLOCK_SCALED.items():
+        if (fmt.a_element, fmt.scale_element) == (atype, sftype) and btype in (None, atype):
             return name
     known = "; ".join(
         f"{name} is {e.a_element} with {e.scale_element}" for name, e in BLOCK_SCALED.items()

@@ -48,7 +48,7 @@ def launch_gemm(
             return ""
         desc = GemmDesc.of(dtype, m, n, k, a, b, c, beta)
         desc.check(a, b)
-        target = checked_target(device, dtype, desc.out, desc.block_scaled)
+        target = checked_target(device, dtype, desc.out, desc.scales_along_k)
         settled = True
         if tune and tuning.needs_tuning(desc, target):
             with torch.cuda.device(device):

@@ -41,15 +41,15 @@ def signature_of(arrays: tuple[Any, ...], options: tuple[Any, ...]) -> Signature
     """All that checking and planning depend on; None unless the arrays are plain torch tensors."""
     if not _OPTION_TYPES.issuperset(map(type, options)):
         return None
-    parts: list[Any] = [options, forced_family()]
+    facts: list[Any] = [options, forced_family()]
     for x in arrays:
         if x is None:
-            parts.append(None)
+            facts.append(None)
         elif type(x) in _PLAIN and x.layout is torch.strided and not x.is_neg():
-            parts.append((x.data_ptr(), x.shape, x.stride(), x.dtype, x.get_device()))
+            facts.append((x.data_ptr(), x.shape, x.stride(), x.dtype, x.get_device()))
         else:
             return None
-    return tuple(parts)
+    return tuple(facts)
 
 
 def repeat(signature: Signature, out: Tensor | None) -> Tensor | None:

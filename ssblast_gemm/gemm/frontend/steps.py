@@ -47,10 +47,10 @@ def multiply(product: Product, out: Tensor, device: int, tune: bool) -> str:
 def addressable(product: Product, device: int) -> Product:
     """The product itself, or one with copies of the unusual views that no step can read."""
     copies: dict[str, Any] = {}
-    for name in ("a", "b") if product.entry.bits < 8 or product.entry.block else ():
+    for name in ("a", "b") if product.fmt.bits < 8 or product.fmt.block else ():
         if (matrix := getattr(product, name)).stride(1) != 1:
             copies[name] = conversion.with_contiguous_columns(device, matrix)
-    for name in ("sfa", "sfb") if product.entry.block else ():
+    for name in ("sfa", "sfb") if product.fmt.block else ():
         if not (scales := getattr(product, name)).is_contiguous() or scales.data_ptr() % ALIGNMENT:
             copies[name] = scales.view(torch.uint8).clone(memory_format=torch.contiguous_format)
     for name in ("scale_a", "scale_b"):
@@ -62,8 +62,8 @@ def addressable(product: Product, device: int) -> Product:
 
 def plan_steps(product: Product, out: Tensor, device: int) -> tuple[Steps, Tensor | None]:
     """The steps of an addressable product, and the workspace that they use, if any."""
-    entry, m, n, k, a, b, sfa, sfb, scale_a, scale_b, alpha, beta, out_dtype = product
-    feed = feed_for(entry, k, checked_target(device, entry.name, TYPE_NAMES[out_dtype]))
+    fmt, m, n, k, a, b, sfa, sfb, scale_a, scale_b, alpha, beta, out_dtype = product
+    feed = feed_for(fmt, k, checked_target(device, fmt.name, TYPE_NAMES[out_dtype]))
     a_bytes, b_bytes = _copy_bytes(a, feed), _copy_bytes(b, feed)
     workspace = out.new_empty(a_bytes + b_bytes, dtype=torch.uint8) if a_bytes + b_bytes else None
     start = 0 if workspace is None else workspace.data_ptr()
@@ -79,7 +79,7 @@ def plan_steps(product: Product, out: Tensor, device: int) -> tuple[Steps, Tenso
         elif copy is None:
             operands.append(Operand(*Rows.of(matrix)[:2], _scale(scale), 0, microscales))
         elif feed.widened:
-            scales = Rows.blocked(microscales, ceil_div(k, entry.block)) if entry.block else Rows()
+            scales = Rows.blocked(microscales, ceil_div(k, fmt.block)) if fmt.block else Rows()
             values = Rows(copy, feed.pitch, feed.row_bytes)
             jobs.append(DecodeJob(Rows.of(matrix), values, scales, matrix.shape[0]))
             operands.append(Operand(copy, feed.pitch, _scale(scale)))
@@ -87,7 +87,7 @@ def plan_steps(product: Product, out: Tensor, device: int) -> tuple[Steps, Tenso
             conversions.append(conversion.align(device, matrix, Rows(copy, feed.pitch, feed.pitch)))
             operands.append(Operand(copy, feed.pitch, _scale(scale), 0, microscales))
     if jobs:
-        conversions.append(conversion.decode(device, entry, feed.dtype, *jobs))
+        conversions.append(conversion.decode(device, fmt, feed.dtype, *jobs))
 
     row_stride, column_stride = out.stride()
     c = Output(out.data_ptr(), row_stride, column_stride, TYPE_NAMES[out_dtype])

@@ -37,8 +37,8 @@ def _write_product(*arguments: Any) -> None:
 
 def _empty_product(a: Tensor, b: Tensor, sfa: Tensor | None, *others: Any) -> Tensor:
     _sfb, _out, atype, btype, *_factors, out_dtype = others
-    entry = check_format(a, b, sfa, atype, btype)
-    return a.new_empty((a.shape[0], b.shape[0]), dtype=out_dtype or entry.out)
+    fmt = check_format(a, b, sfa, atype, btype)
+    return a.new_empty((a.shape[0], b.shape[0]), dtype=out_dtype or fmt.out)
 
 
 _new_product = torch.library.custom_op(

@@ -28,7 +28,7 @@ class Product(NamedTuple):
     `scale_a` and `scale_b` hold one value, or are (rows,), (rows, 1) or (rows, blocks of K).
     """
 
-    entry: Format
+    fmt: Format
     m: int
     n: int
     k: int
@@ -59,52 +59,52 @@ def check_product(
 ) -> Product:
     if (sfa is None) != (sfb is None):
         raise TypeError("a block-scaled format takes both sfa and sfb, and a dense one neither")
-    entry = check_format(a, b, sfa, atype, btype)
-    m, n, k = check_shapes(a, b, entry)
+    fmt = check_format(a, b, sfa, atype, btype)
+    m, n, k = check_shapes(a, b, fmt)
     device = a.device
     if b.device != device:
         raise ValueError(f"a is on {device} but b is on {b.device}")
     if sfa is not None and sfb is not None:
-        _check_block_scales(sfa, "sfa", entry, m, k, device)
-        _check_block_scales(sfb, "sfb", entry, n, k, device)
+        _check_block_scales(sfa, "sfa", fmt, m, k, device)
+        _check_block_scales(sfb, "sfb", fmt, n, k, device)
 
     if out is not None:
         _check_out(out, m, n, out_dtype, device)
         out_dtype = out.dtype
     if out_dtype is None:
-        out_dtype = entry.out
-    elif out_dtype is not entry.out and out_dtype not in FLOAT_OUTPUTS:
-        allowed = ", ".join(map(str, dict.fromkeys((entry.out, *FLOAT_OUTPUTS))))
-        raise ValueError(f"the output of {entry.name} must be one of {allowed}, not {out_dtype}")
+        out_dtype = fmt.out
+    elif out_dtype is not fmt.out and out_dtype not in FLOAT_OUTPUTS:
+        allowed = ", ".join(map(str, dict.fromkeys((fmt.out, *FLOAT_OUTPUTS))))
+        raise ValueError(f"the output of {fmt.name} must be one of {allowed}, not {out_dtype}")
 
     integer = out_dtype is torch.int32
     alpha, beta = check_factor(alpha, "alpha", integer), check_factor(beta, "beta", integer)
     if beta != 0 and out is None:
         raise ValueError("beta multiplies out, so pass out= too")
     if scale_a is not None:
-        scale_a = _checked_scale(scale_a, "scale_a", entry, m, k, device, integer)
+        scale_a = _checked_scale(scale_a, "scale_a", fmt, m, k, device, integer)
     if scale_b is not None:
-        scale_b = _checked_scale(scale_b, "scale_b", entry, n, k, device, integer)
-    return Product(entry, m, n, k, a, b, sfa, sfb, scale_a, scale_b, alpha, beta, out_dtype)
+        scale_b = _checked_scale(scale_b, "scale_b", fmt, n, k, device, integer)
+    return Product(fmt, m, n, k, a, b, sfa, sfb, scale_a, scale_b, alpha, beta, out_dtype)
 
 
 def check_format(
     a: Tensor, b: Tensor, sfa: Tensor | None, atype: str | None, btype: str | None
 ) -> Format:
-    entry = DTYPES[dtype_name(a, b, sfa, atype, btype)]
-    check_dtypes(a, b, entry)
-    if entry.block and sfa is None:
-        raise TypeError(f"{entry.name} is block-scaled: pass its scales as sfa and sfb")
-    return entry
+    fmt = DTYPES[dtype_name(a, b, sfa, atype, btype)]
+    check_dtypes(a, b, fmt)
+    if fmt.block and sfa is None:
+        raise TypeError(f"{fmt.name} is block-scaled: pass its scales as sfa and sfb")
+    return fmt
 
 
-def check_dtypes(a: Tensor, b: Tensor, entry: Format) -> None:
-    for argument, found, expected in (("a", a.dtype, entry.a), ("b", b.dtype, entry.b)):
+def check_dtypes(a: Tensor, b: Tensor, fmt: Format) -> None:
+    for argument, found, expected in (("a", a.dtype, fmt.a), ("b", b.dtype, fmt.b)):
         if found != expected:
-            raise TypeError(f"for {entry.name}, {argument} must be {expected}, not {found}")
+            raise TypeError(f"for {fmt.name}, {argument} must be {expected}, not {found}")
 
 
-def check_shapes(a: Tensor, b: Tensor, entry: Format) -> tuple[int, int, int]:
+def check_shapes(a: Tensor, b: Tensor, fmt: Format) -> tuple[int, int, int]:
     """M, N and K."""
     a_shape, b_shape = a.shape, b.shape
     if len(a_shape) != 2 or len(b_shape) != 2 or a_shape[1] != b_shape[1]:
@@ -113,7 +113,7 @@ def check_shapes(a: Tensor, b: Tensor, entry: Format) -> tuple[int, int, int]:
             f"expected a of shape (M, K) and b of shape (N, K), not {tuple(a_shape)} and "
             f"{tuple(b_shape)}" + ("; for a @ b, pass b.T" if transposed else "")
         )
-    m, n, k = a_shape[0], b_shape[0], entry.k_of(a_shape[1])
+    m, n, k = a_shape[0], b_shape[0], fmt.k_of(a_shape[1])
     if m > MAX_EXTENT or n > MAX_EXTENT or k > MAX_EXTENT:
         raise ValueError(f"M, N and K must each be under 2**31, not {m}, {n} and {k}")
     return m, n, k
@@ -139,19 +139,19 @@ def check_factor(value: Any, argument: str, integer: bool) -> float:
 
 
 def _check_block_scales(
-    scales: Tensor, argument: str, entry: Format, rows: int, k: int, device: torch.device
+    scales: Tensor, argument: str, fmt: Format, rows: int, k: int, device: torch.device
 ) -> None:
-    if scales.dtype is not entry.sf:
-        raise TypeError(f"for {entry.name}, {argument} must be {entry.sf}, not {scales.dtype}")
+    if scales.dtype is not fmt.sf:
+        raise TypeError(f"for {fmt.name}, {argument} must be {fmt.sf}, not {scales.dtype}")
     if scales.device != device:
         raise ValueError(f"a is on {device} but {argument} is on {scales.device}")
-    expected = entry.blocked_scale_count(rows, k)
+    expected = fmt.blocked_scale_count(rows, k)
     if scales.numel() < expected:
         raise ValueError(
             f"{argument} must hold {expected} scales in the 128x4 blocked layout, not "
             f"{scales.numel()}; to_blocked() makes that layout"
         )
-    if expected and scales.shape == (rows, ceil_div(k, entry.block)):
+    if expected and scales.shape == (rows, ceil_div(k, fmt.block)):
         warnings.warn(
             f"{argument} has the shape of scales that are not blocked yet, but is read as blocked: "
             f"pass to_blocked({argument}), or flatten it if it is blocked already",
@@ -183,7 +183,7 @@ def _elements_overlap(m: int, n: int, row_stride: int, column_stride: int) -> bo
 def _checked_scale(
     scale: Tensor,
     argument: str,
-    entry: Format,
+    fmt: Format,
     rows: int,
     k: int,
     device: torch.device,
@@ -199,11 +199,11 @@ def _checked_scale(
     if scale.numel() == 1 or shape == (rows,) or shape == (rows, 1):
         return scale
     blocked = (rows, ceil_div(k, SCALE_BLOCK))
-    if entry.name in FP8_TYPES and shape == blocked:
+    if fmt.name in FP8_TYPES and shape == blocked:
         return scale
     if shape == (1, rows):
         return scale.T
-    per_block = f", or one per row and 128 of K {blocked}" if entry.name in FP8_TYPES else ""
+    per_block = f", or one per row and 128 of K {blocked}" if fmt.name in FP8_TYPES else ""
     raise ShapeError(
         f"{argument} must hold one value, or one per row {(rows,)}{per_block}; "
         f"its shape is {tuple(shape)}"

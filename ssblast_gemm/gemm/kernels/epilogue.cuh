@@ -31,20 +31,20 @@ struct RowLayout {
 template <Element kOut, int kCount>
 struct alignas(kCount* bytes_of(kOut)) Run {
   using Value = Sum<kOut>;
-  static constexpr bool kNarrow = bytes_of(kOut) == 2;
-  static constexpr bool kPaired = kNarrow && kCount % 2 == 0;
-  using Word = typename Choose<kNarrow && !kPaired, unsigned short, unsigned>::Type;
+  static constexpr bool kIs16Bit = bytes_of(kOut) == 2;
+  static constexpr bool kPaired = kIs16Bit && kCount % 2 == 0;
+  using Word = typename Choose<kIs16Bit && !kPaired, unsigned short, unsigned>::Type;
 
-  typename Choose<kNarrow, Word, Value>::Type words[kPaired ? kCount / 2 : kCount];
+  typename Choose<kIs16Bit, Word, Value>::Type words[kPaired ? kCount / 2 : kCount];
 
   __device__ static Run rounded_from(const Value* values) {
     Run run;
 #pragma unroll
     for (int i = 0; i < kCount; i += kPaired ? 2 : 1) {
       if constexpr (kPaired) {
-        run.words[i / 2] = ptx::narrow_pair<kOut>(values[i], values[i + 1]);
-      } else if constexpr (kNarrow) {
-        run.words[i] = static_cast<Word>(ptx::narrow_pair<kOut>(values[i], 0.0f));
+        run.words[i / 2] = ptx::round_pair<kOut>(values[i], values[i + 1]);
+      } else if constexpr (kIs16Bit) {
+        run.words[i] = static_cast<Word>(ptx::round_pair<kOut>(values[i], 0.0f));
       } else {
         run.words[i] = values[i];
       }
@@ -53,7 +53,7 @@ struct alignas(kCount* bytes_of(kOut)) Run {
   }
 
   __device__ Value operator[](int i) const {
-    if constexpr (kNarrow) {
+    if constexpr (kIs16Bit) {
       return ptx::widen<kOut>(kPaired ? words[i / 2] >> i % 2 * 16 : words[i]);
     } else {
       return words[i];
@@ -67,29 +67,29 @@ class Epilogue {
  public:
   using Value = Sum<kOut>;
 
-  // `first_row` shifts C down: each part of a split K has its own matrix of partial sums.
-  __device__ explicit Epilogue(const Problem& problem, long long first_row = 0)
-      : problem_(problem),
-        c_(static_cast<Single*>(problem.c.data) + first_row * problem.c.row_stride) {
+  // `first_row` shifts C down: each split of K has its own matrix of partial sums.
+  __device__ explicit Epilogue(const Product& product, long long first_row = 0)
+      : product_(product),
+        c_(static_cast<Single*>(product.c.data) + first_row * product.c.row_stride) {
     if constexpr (kInteger) {
-      factor_ = problem.integer_alpha;
+      factor_ = product.integer_alpha;
     } else if constexpr (kAppliesScales) {
-      factor_ = problem.alpha * uniform_part(problem.a.scale) * uniform_part(problem.b.scale);
+      factor_ = product.alpha * uniform_part(product.a.scale) * uniform_part(product.b.scale);
     } else {
-      factor_ = problem.alpha;
+      factor_ = product.alpha;
     }
   }
 
   __device__ Value beta() const {
     if constexpr (kInteger) {
-      return problem_.integer_beta;
+      return product_.integer_beta;
     } else {
-      return problem_.beta;
+      return product_.beta;
     }
   }
 
   __device__ bool contains(int row, int column) const {
-    return row < problem_.m && column < problem_.n;
+    return row < product_.m && column < product_.n;
   }
 
   // Applies alpha and the scales to sums, of which the first belongs at (row, column).
@@ -105,16 +105,16 @@ class Epilogue {
       }
     }
     if constexpr (kAppliesScales && !kInteger) {
-      if (const Scale& a = problem_.a.scale; a.row_stride) {
+      if (const Scale& a = product_.a.scale; a.row_stride) {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
-          values[i] *= a.data[min(row + Layout::row(i), problem_.m - 1) * a.row_stride];
+          values[i] *= a.data[min(row + Layout::row(i), product_.m - 1) * a.row_stride];
         }
       }
-      if (const Scale& b = problem_.b.scale; b.row_stride) {
+      if (const Scale& b = product_.b.scale; b.row_stride) {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
-          values[i] *= b.data[min(column + Layout::column(i), problem_.n - 1) * b.row_stride];
+          values[i] *= b.data[min(column + Layout::column(i), product_.n - 1) * b.row_stride];
         }
       }
     }
@@ -132,9 +132,9 @@ class Epilogue {
   template <class Layout, int kCount>
   __device__ __forceinline__ void store_scaled(Value* values, int row, int column) const {
     if (!contains(row, column)) return;
-    const Output& c = problem_.c;
+    const Output& c = product_.c;
     Single* first = c_ + row * c.row_stride + column * c.column_stride;
-    const int rows = problem_.m - row, columns = problem_.n - column;
+    const int rows = product_.m - row, columns = product_.n - column;
     const bool inside = Layout::row(kCount - 1) < rows && Layout::column(kCount - 1) < columns;
     const bool aligned =
         c.column_stride == 1 && c.row_stride % Layout::kRun == 0 &&
@@ -175,7 +175,7 @@ class Epilogue {
                                          Predicate is_inside) const {
     using Stored = Run<kOut, kWidth>;
     const auto place = [&](int i) {
-      return reinterpret_cast<Stored*>(first + Layout::row(i) * problem_.c.row_stride +
+      return reinterpret_cast<Stored*>(first + Layout::row(i) * product_.c.row_stride +
                                        Layout::column(i) * column_stride);
     };
     // All loads come before any store, so that their latencies overlap.
@@ -196,7 +196,7 @@ class Epilogue {
     }
   }
 
-  const Problem& problem_;
+  const Product& product_;
   Single* c_;
   Value factor_;
 };

@@ -3,7 +3,7 @@
 // Config gives, as constants:
 //   kA, kB, kOut       the element types
 //   kPlanes            2 for f16x2, else 1
-//   kBlockScaled       whether scales change every 128 of K
+//   kScalesAlongK       whether scales change every 128 of K
 //   kTileM, kTileN     the tile of C
 //   kWarpsM, kWarpsN   how the warps divide it
 //   kStages            the stages in shared memory; 2 on Turing, which has no cp.async
@@ -22,9 +22,9 @@ template <class Config>
 class MmaSyncGemm {
  public:
   __device__ explicit MmaSyncGemm(const Params& params)
-      : problem_(params.problem),
+      : product_(params.product),
         stages_(reinterpret_cast<Stage*>(dynamic_shared_memory())),
-        scheduler_(params.problem, params.schedule),
+        scheduler_(params.product, params.schedule),
         lane_(threadIdx.x % 32),
         warp_row_(threadIdx.x / 32 % Config::kWarpsM * kWarpM),
         warp_column_(threadIdx.x / 32 / Config::kWarpsM * kWarpN) {}
@@ -38,8 +38,8 @@ class MmaSyncGemm {
       } else {
         multiply(sums, tile);
       }
-      const Epilogue<Config::kOut, !Config::kBlockScaled> epilogue(
-          problem_, 1ll * scheduler_.split * problem_.m);
+      const Epilogue<Config::kOut, !Config::kScalesAlongK> epilogue(
+          product_, 1ll * scheduler_.split * product_.m);
       const Tile first = first_element(tile);
       constexpr int kWidth = kWarpN < 32 ? kWarpN : 32;
 #pragma unroll
@@ -64,7 +64,7 @@ class MmaSyncGemm {
   // As on Hopper, these types sum each stage from zero and add the stages up in float32.
   static constexpr bool kPromotes = is_fp8(Config::kA) || Config::kPlanes == 2;
   static_assert(kAsync || kStages == 2);
-  static_assert(!Config::kBlockScaled || kTileK == kScaleBlock);
+  static_assert(!Config::kScalesAlongK || kTileK == kScaleBlock);
 
   using Instruction = MmaSync<Config::kGeneration, Config::kA, Config::kB>;
   using Sums = Sum<Config::kA>[kSlabs][kWarpN / 2];
@@ -93,9 +93,9 @@ class MmaSyncGemm {
   }
 
   __device__ __forceinline__ Loaders loaders_at(Tile tile, int step) const {
-    const long long row_bytes = 1ll * problem_.k * bytes_of(Config::kA);
-    return {{problem_.a, tile.row, problem_.m, row_bytes, step},
-            {problem_.b, tile.column, problem_.n, row_bytes, step}};
+    const long long row_bytes = 1ll * product_.k * bytes_of(Config::kA);
+    return {{product_.a, tile.row, product_.m, row_bytes, step},
+            {product_.b, tile.column, product_.n, row_bytes, step}};
   }
 
   __device__ __forceinline__ void multiply(Sums& sums, Tile tile) const {
@@ -220,7 +220,7 @@ class MmaSyncGemm {
   }
 
   __device__ static float block_scale(const Scale& scale, int row, int rows, int block) {
-    if (!Config::kBlockScaled || !scale.data) return 1.0f;
+    if (!Config::kScalesAlongK || !scale.data) return 1.0f;
     return scale.data[min(row, rows - 1) * scale.row_stride + block * scale.block_stride];
   }
 
@@ -229,12 +229,12 @@ class MmaSyncGemm {
     float row_scales[2 * kSlabs], column_scales[kWarpN / 4];
 #pragma unroll
     for (int i = 0; i < 2 * kSlabs; ++i) {
-      row_scales[i] = block_scale(problem_.a.scale, first.row + 8 * i, problem_.m, step);
+      row_scales[i] = block_scale(product_.a.scale, first.row + 8 * i, product_.m, step);
     }
 #pragma unroll
     for (int i = 0; i < kWarpN / 4; ++i) {
       column_scales[i] =
-          block_scale(problem_.b.scale, first.column + i / 2 * 8 + i % 2, problem_.n, step);
+          block_scale(product_.b.scale, first.column + i / 2 * 8 + i % 2, product_.n, step);
     }
     Sums partial = {};
     if constexpr (Config::kPlanes == 2) {
@@ -254,7 +254,7 @@ class MmaSyncGemm {
     }
   }
 
-  const Problem& problem_;
+  const Product& product_;
   Stage* const stages_;
   TileScheduler<Config::kTileM, Config::kTileN, kTileK> scheduler_;
   const int lane_, warp_row_, warp_column_;

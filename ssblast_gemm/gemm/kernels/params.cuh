@@ -31,7 +31,7 @@ struct Output {
   long long column_stride;
 };
 
-struct Problem {
+struct Product {
   int m, n, k;
   // The product is that of the window from these to m, n and k. Tensor maps may reach further.
   int first_m, first_n, first_k;
@@ -44,7 +44,7 @@ struct Problem {
 // Consecutive CTAs form groups of cluster_m * cluster_n * splits, which work in step.
 struct Schedule {
   int cluster_m, cluster_n;  // Neighbouring tiles that share their loads.
-  int splits;                // Parts of K, each summed by one CTA.
+  int splits;                // Shares of K, each summed by one CTA.
   int swizzle;               // Height, in groups, of the bands in which C is walked.
 };
 
@@ -55,7 +55,7 @@ struct alignas(64) TensorMap {
 struct Params {
   // Only for kernels that use TMA. The second map of an operand is its low plane or its scales.
   TensorMap a_maps[2], b_maps[2], c_map;
-  Problem problem;
+  Product product;
   Schedule schedule;
   // Nonzero to run beside the previous kernel, which must not touch this one's data.
   int overlap;

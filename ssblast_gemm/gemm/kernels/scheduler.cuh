@@ -20,8 +20,8 @@ class TileScheduler {
   // Its share of every tile's K, in steps of kTileK.
   int first_step, end_step;
 
-  __device__ TileScheduler(const Problem& problem, const Schedule& schedule)
-      : problem_(problem), schedule_(schedule) {
+  __device__ TileScheduler(const Product& product, const Schedule& schedule)
+      : product_(product), schedule_(schedule) {
     const unsigned tiles_in_group = schedule.cluster_m * schedule.cluster_n;
     const unsigned group_size = tiles_in_group * schedule.splits;
     const unsigned rank = blockIdx.x % group_size;
@@ -29,13 +29,13 @@ class TileScheduler {
     rank_n = rank % tiles_in_group / schedule.cluster_m;
     split = rank / tiles_in_group;
 
-    const int steps = ceil_div(problem.k - problem.first_k, kTileK);
+    const int steps = ceil_div(product.k - product.first_k, kTileK);
     const int share = steps / schedule.splits, extra = steps % schedule.splits;
-    first_step = problem.first_k / kTileK + split * share + min(split, extra);
+    first_step = product.first_k / kTileK + split * share + min(split, extra);
     end_step = first_step + share + (split < extra);
 
-    groups_m_ = ceil_div(ceil_div(problem.m - problem.first_m, kTileM), schedule.cluster_m);
-    groups_n_ = ceil_div(ceil_div(problem.n - problem.first_n, kTileN), schedule.cluster_n);
+    groups_m_ = ceil_div(ceil_div(product.m - product.first_m, kTileM), schedule.cluster_m);
+    groups_n_ = ceil_div(ceil_div(product.n - product.first_n, kTileN), schedule.cluster_n);
     position_ = blockIdx.x / group_size;
     stride_ = gridDim.x / group_size;
   }
@@ -50,14 +50,14 @@ class TileScheduler {
     // Odd bands run backwards, and so start on the B tiles that the last band left in the cache.
     const unsigned group_n = band % 2 ? groups_n_ - 1 - offset / height : offset / height;
     const unsigned group_m = band * swizzle + offset % height;
-    tile.row = problem_.first_m + (group_m * schedule_.cluster_m + rank_m) * kTileM;
-    tile.column = problem_.first_n + (group_n * schedule_.cluster_n + rank_n) * kTileN;
+    tile.row = product_.first_m + (group_m * schedule_.cluster_m + rank_m) * kTileM;
+    tile.column = product_.first_n + (group_n * schedule_.cluster_n + rank_n) * kTileN;
     position_ += stride_;
     return true;
   }
 
  private:
-  const Problem& problem_;
+  const Product& product_;
   const Schedule& schedule_;
   unsigned groups_m_, groups_n_, position_, stride_;
 };

@@ -1,6 +1,6 @@
 // The GEMM of last resort: every element is decoded, and multiplied on the ordinary cores.
 //
-// Config gives kA, kB, kOut, kPlanes, kBlockScaled, kTileM and kTileN, as for the other kernels.
+// Config gives kA, kB, kOut, kPlanes, kScalesAlongK, kTileM and kTileN, as for the other kernels.
 #pragma once
 
 #include "gemm/kernels/epilogue.cuh"
@@ -48,7 +48,7 @@ struct alignas(16) DecodedTile {
       if constexpr (Config::kPlanes == 2) {
         held[i] += decode<kElement>(operand.low + row * operand.pitch, k);
       }
-      if (const Scale& scale = operand.scale; Config::kBlockScaled && scale.data) {
+      if (const Scale& scale = operand.scale; Config::kScalesAlongK && scale.data) {
         held[i] *= scale.data[row * scale.row_stride + k / kScaleBlock * scale.block_stride];
       }
     }
@@ -74,15 +74,15 @@ __device__ __forceinline__ void simt_gemm(const Params& params) {
   };
   static_assert(sizeof(Stage) <= Config::kSharedBytes);
   Stage& stage = *reinterpret_cast<Stage*>(dynamic_shared_memory());
-  const Problem& problem = params.problem;
+  const Product& product = params.product;
   const int thread_row = threadIdx.x / 16 * 4, thread_column = threadIdx.x % 16 * 4;
 
-  TileScheduler<Config::kTileM, Config::kTileN, kSimtTileK> scheduler(problem, params.schedule);
+  TileScheduler<Config::kTileM, Config::kTileN, kSimtTileK> scheduler(product, params.schedule);
   for (Tile tile; scheduler.next(tile);) {
     Value sums[kRows][kColumns] = {}, next_a[kRows], next_b[kColumns];
     const auto fetch = [&](int step) {
-      stage.a.fetch(next_a, problem.a, tile.row, problem.m, step, problem.k);
-      stage.b.fetch(next_b, problem.b, tile.column, problem.n, step, problem.k);
+      stage.a.fetch(next_a, product.a, tile.row, product.m, step, product.k);
+      stage.b.fetch(next_b, product.b, tile.column, product.n, step, product.k);
     };
 #pragma unroll 1
     for (int step = scheduler.first_step; step <= scheduler.end_step; ++step) {
@@ -116,8 +116,8 @@ __device__ __forceinline__ void simt_gemm(const Params& params) {
       __syncthreads();
     }
 
-    const Epilogue<Config::kOut, !Config::kBlockScaled> epilogue(problem,
-                                                                 1ll * scheduler.split * problem.m);
+    const Epilogue<Config::kOut, !Config::kScalesAlongK> epilogue(
+        product, 1ll * scheduler.split * product.m);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
 #pragma unroll

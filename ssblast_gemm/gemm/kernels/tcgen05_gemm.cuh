@@ -5,7 +5,7 @@
 //   kValuesPerMicroscale
 //                    16 for nvfp4, 32 for mxfp8 and mxfp4, else 0
 //   kPlanes          2 for f16x2, else 1
-//   kBlockScaled     whether float32 scales change every 128 of K
+//   kScalesAlongK     whether float32 scales change every 128 of K
 //   kTileN           the width of a tile of C, 128 or 256; each CTA has 128 rows of it
 //   kCtas            1, or 2 for a pair in a cluster, whose tiles lie one above the other
 //   kStages          the stages in the ring
@@ -23,7 +23,7 @@ __device__ __forceinline__ void tcgen05_gemm(const Params& params) {
   using namespace tcgen05;
   using G = Geometry<Config>;
   static_assert(sizeof(Stages<Config>) <= Config::kSharedBytes);
-  static_assert(!Config::kBlockScaled || G::kTileK == kScaleBlock);
+  static_assert(!Config::kScalesAlongK || G::kTileK == kScaleBlock);
   constexpr int kCtas = Config::kCtas;
   constexpr int kLoadWarp = 0, kMultiplyWarp = 1, kAllocateWarp = 2, kFirstWriterWarp = 4;
 

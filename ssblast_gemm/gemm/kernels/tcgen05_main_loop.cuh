@@ -11,7 +11,7 @@ template <class Config>
 class MainLoop {
  public:
   __device__ MainLoop(const Params& params, Stages<Config>& shared)
-      : params_(params), shared_(shared), scheduler_(params.problem, params.schedule) {}
+      : params_(params), shared_(shared), scheduler_(params.product, params.schedule) {}
 
   __device__ __forceinline__ void load() {
     for (Tile tile; scheduler_.next(tile);) {
@@ -139,7 +139,7 @@ class MainLoop {
       copy_scales<kCtas>(column(chunk, row), chunk_descriptor(address + chunk * kChunkBytes));
     }
     const auto a = a_descriptor(0), b = b_descriptor(0);
-    const int remaining = params_.problem.k - step * G::kTileK;
+    const int remaining = params_.product.k - step * G::kTileK;
 #pragma unroll
     for (int byte = 0; byte < kRowBytes; byte += kMmaBytes) {
       const int k = byte * 8 / G::kBits, scale = k / G::kValuesPerScale;

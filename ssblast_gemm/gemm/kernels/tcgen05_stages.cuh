@@ -45,7 +45,7 @@ struct Geometry {
 
   // Where scales change along K, or the tensor cores' truncation would cost f16x2 its accuracy,
   // every stage starts a new sum, and these are added up in registers.
-  static constexpr bool kPromotes = Config::kBlockScaled || Config::kPlanes == 2;
+  static constexpr bool kPromotes = Config::kScalesAlongK || Config::kPlanes == 2;
 
   using Scheduler = TileScheduler<kTileM, Config::kTileN, kTileK>;
 
@@ -72,7 +72,7 @@ struct Stages {
   // For each stage, the chunks of A's 128 rows and then those of each 128 of B's.
   unsigned char microscales[Config::kStages][1 + G::kChunkRowsOfB][kScaleBytes ? kScaleBytes : 16];
   // Each writer warp's share of B's float32 scales for the current block of K.
-  alignas(16) float column_scales[kWriterWarps][Config::kBlockScaled ? Config::kTileN / 2 : 4];
+  alignas(16) float column_scales[kWriterWarps][Config::kScalesAlongK ? Config::kTileN / 2 : 4];
 
   // In a pair, the first CTA's `full` and `drained` speak for both.
   unsigned long long full[Config::kStages], empty[Config::kStages];

@@ -17,12 +17,12 @@ class Writer {
       : params_(params), shared_(shared), warp_(warp), lane_(lane) {}
 
   __device__ __forceinline__ void run() {
-    typename G::Scheduler scheduler(params_.problem, params_.schedule);
-    const Output epilogue(params_.problem);
+    typename G::Scheduler scheduler(params_.product, params_.schedule);
+    const Output epilogue(params_.product);
     for (Tile tile; scheduler.next(tile);) {
       const int row = tile.row + first_row(), column = tile.column + first_column();
       Accumulator sums[kSums] = {};
-      if constexpr (Config::kBlockScaled) {
+      if constexpr (Config::kScalesAlongK) {
         add_scaled_blocks(sums, row + lane_, column, scheduler.first_step, scheduler.end_step);
       } else if constexpr (G::kPromotes) {
 #pragma unroll 1
@@ -40,7 +40,7 @@ class Writer {
  private:
   using G = Geometry<Config>;
   using Accumulator = Sum<Config::kA>;
-  using Output = Epilogue<Config::kOut, !Config::kBlockScaled>;
+  using Output = Epilogue<Config::kOut, !Config::kScalesAlongK>;
   static constexpr int kSums = Config::kTileN / 2;
   static constexpr int kPiece = 16;  // The columns that are moved at a time; more would spill.
 
@@ -85,15 +85,15 @@ class Writer {
 
   __device__ __forceinline__ void add_scaled_blocks(float (&sums)[kSums], int row, int column,
                                                     int first_block, int end_block) {
-    const Problem& problem = params_.problem;
+    const Product& product = params_.product;
     float* column_scales = shared_.column_scales[warp_];
     // Each block's scales are fetched while the one before is added.
     float next_a, next_b[kSums / 32];
     const auto fetch = [&](int block) {
-      next_a = scale_of(problem.a.scale, row, problem.m, block);
+      next_a = scale_of(product.a.scale, row, product.m, block);
 #pragma unroll
       for (int i = 0; i < kSums / 32; ++i) {
-        next_b[i] = scale_of(problem.b.scale, column + 32 * i + lane_, problem.n, block);
+        next_b[i] = scale_of(product.b.scale, column + 32 * i + lane_, product.n, block);
       }
     };
     fetch(first_block);

@@ -30,7 +30,7 @@ class WgmmaConsumer {
         writer_(params, shared, warp, lane, warp_row(0)) {}
 
   __device__ __forceinline__ void run() {
-    WgmmaScheduler<Config> scheduler(params_.problem, params_.schedule);
+    WgmmaScheduler<Config> scheduler(params_.product, params_.schedule);
     const int steps = scheduler.end_step - scheduler.first_step;
     for (Tile tile; scheduler.next(tile);) {
       Accumulator sums[kSlabs][kSums] = {};
@@ -144,7 +144,7 @@ class WgmmaConsumer {
           advance();
           if (kWaitsEarly && step + 1 < steps) wait_for_stage();
         }
-        if constexpr (Config::kBlockScaled) {
+        if constexpr (Config::kScalesAlongK) {
           promote_scaled(sums[slab], partial, slab, stage);
         } else {
           ptx::wgmma_wait<0>();
@@ -189,7 +189,7 @@ class WgmmaConsumer {
     }
   }
 
-  // Adds up the cluster's parts of K in a fixed order. Each warp's rows are finished by one CTA;
+  // Adds up the cluster's splits of K in a fixed order. Each warp's rows are finished by one CTA;
   // returns whether it is this one. The cluster has no other tile, so the stages are free to use.
   __device__ __forceinline__ bool gather_splits(Accumulator (&sums)[kSums], int split) const {
     using Four = Run<is_integer(Config::kA) ? Element::s32 : Element::f32, 4>;

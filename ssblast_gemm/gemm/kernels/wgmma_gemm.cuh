@@ -3,7 +3,7 @@
 // Config gives, as constants:
 //   kA, kB, kOut     the element types
 //   kPlanes          2 for f16x2, else 1
-//   kBlockScaled     whether scales change every 128 of K
+//   kScalesAlongK     whether scales change every 128 of K
 //   kTileM, kTileN   the tile of C
 //   kRowBytes        the bytes of K in one stage, 64 or 128
 //   kStages          the stages in the ring
@@ -22,7 +22,7 @@ __device__ __forceinline__ void wgmma_gemm(const Params& params) {
   using Stages = WgmmaStages<Config>;
   using Consumer = WgmmaConsumer<Config>;
   static_assert(sizeof(Stages) <= Config::kSharedBytes);
-  static_assert(!Config::kBlockScaled || (is_fp8(Config::kA) && Config::kRowBytes == kScaleBlock));
+  static_assert(!Config::kScalesAlongK || (is_fp8(Config::kA) && Config::kRowBytes == kScaleBlock));
   // The loaders hand most of their registers over: an SM has 512 for each lane of a warpgroup.
   constexpr int kLoaderRegisters = Config::kConsumers == 2 ? 40 : 32;
   constexpr int kConsumerRegisters = (512 - kLoaderRegisters) / Config::kConsumers / 8 * 8;
@@ -41,7 +41,7 @@ __device__ __forceinline__ void wgmma_gemm(const Params& params) {
     }
     if constexpr (Config::kBoxes > 0) ptx::prefetch_tensor_map(params.c_map);
   } else if (warp == 1 && lane < Config::kStages) {
-    ptx::initialize_barrier(&shared.full[lane], Config::kBlockScaled ? 1 + 2 * 32 : 1);
+    ptx::initialize_barrier(&shared.full[lane], Config::kScalesAlongK ? 1 + 2 * 32 : 1);
     ptx::initialize_barrier(&shared.empty[lane], Stages::kConsumerWarps * sharers);
     ptx::fence_barrier_initialization();
   }
@@ -67,7 +67,7 @@ __device__ __forceinline__ void wgmma_gemm(const Params& params) {
   if (warp < 4) {
     if constexpr (Config::kConsumers > 1) ptx::shrink_registers<kLoaderRegisters>();
     if (warp == 0 && ptx::elect_one()) load_operands(params, shared);
-    if constexpr (Config::kBlockScaled) {
+    if constexpr (Config::kScalesAlongK) {
       if (warp == 1) load_scales<Config, true>(params, shared, lane);
       if (warp == 2) load_scales<Config, false>(params, shared, lane);
     }

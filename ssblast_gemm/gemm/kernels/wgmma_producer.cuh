@@ -38,7 +38,7 @@ template <class Config>
 __device__ __forceinline__ void load_operands(const Params& params, WgmmaStages<Config>& shared) {
   constexpr int kTileK = Config::kRowBytes / bytes_of(Config::kA);
   const int cluster_m = params.schedule.cluster_m, cluster_n = params.schedule.cluster_n;
-  WgmmaScheduler<Config> scheduler(params.problem, params.schedule);
+  WgmmaScheduler<Config> scheduler(params.product, params.schedule);
   const SharedSlice a(Config::kTileM, cluster_n, scheduler.rank_n, scheduler.rank_m, cluster_m);
   const SharedSlice b(Config::kTileN, cluster_m, scheduler.rank_m, scheduler.rank_n * cluster_m, 1);
 
@@ -61,7 +61,7 @@ __device__ __forceinline__ void load_operands(const Params& params, WgmmaStages<
       }
       // The tile of C that will be added to comes into L2 during the last steps, 16 rows a step.
       const int row = 16 * (scheduler.end_step - 1 - step);
-      if (Config::kBoxes > 0 && params.problem.beta != 0 && row < Config::kTileM) {
+      if (Config::kBoxes > 0 && params.product.beta != 0 && row < Config::kTileM) {
 #pragma unroll 1
         for (int column = 0; column < Config::kTileN; column += 128 / bytes_of(Config::kOut)) {
           ptx::tma_prefetch(params.c_map, tile.column + column, tile.row + row);
@@ -77,16 +77,16 @@ __device__ const float kUnitScale = 1.0f;
 template <class Config, bool kOfA>
 __device__ __forceinline__ void load_scales(const Params& params, WgmmaStages<Config>& shared,
                                             int lane) {
-  const Problem& problem = params.problem;
-  const Scale& scale = kOfA ? problem.a.scale : problem.b.scale;
+  const Product& product = params.product;
+  const Scale& scale = kOfA ? product.a.scale : product.b.scale;
   const int slot = kOfA ? lane : shared.b_slot(lane);
-  WgmmaScheduler<Config> scheduler(problem, params.schedule);
+  WgmmaScheduler<Config> scheduler(product, params.schedule);
 
   RingPosition<Config::kStages> ring;
   for (Tile tile; scheduler.next(tile);) {
     const int row = (kOfA ? tile.row : tile.column) + lane;
     const int rows =
-        min((kOfA ? problem.m : problem.n) - row, (kOfA ? Config::kTileM : Config::kTileN) - lane);
+        min((kOfA ? product.m : product.n) - row, (kOfA ? Config::kTileM : Config::kTileN) - lane);
     const float* source = (scale.data ? scale.data : &kUnitScale) + row * scale.row_stride +
                           scheduler.first_step * scale.block_stride;
 #pragma unroll 1

@@ -45,7 +45,7 @@ struct WgmmaStages {
 
   Stage stages[Config::kStages];
   unsigned char boxes[Config::kBoxes ? kConsumerWarps * Config::kBoxes * kBoxBytes : 16];
-  Scales scales[Config::kBlockScaled ? Config::kStages : 1];
+  Scales scales[Config::kScalesAlongK ? Config::kStages : 1];
   // A stage is full once its loads have landed, and empty once the whole cluster has read it.
   unsigned long long full[Config::kStages];
   unsigned long long empty[Config::kStages];

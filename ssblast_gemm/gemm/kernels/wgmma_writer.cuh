@@ -20,7 +20,7 @@ class WgmmaWriter {
   // `first_row` is the warp's within a tile. Its further slabs follow every 64 rows.
   __device__ WgmmaWriter(const Params& params, WgmmaStages<Config>& shared, int warp, int lane,
                          int first_row)
-      : epilogue_(params.problem),
+      : epilogue_(params.product),
         c_map_(params.c_map),
         boxes_(shared.boxes + warp * Config::kBoxes * kBoxBytes),
         first_row_(first_row),
@@ -58,7 +58,7 @@ class WgmmaWriter {
   }
 
  private:
-  using Output = Epilogue<Config::kOut, !Config::kBlockScaled>;
+  using Output = Epilogue<Config::kOut, !Config::kScalesAlongK>;
   using Value = typename Output::Value;
   static constexpr int kBoxBytes = WgmmaStages<Config>::kBoxBytes;
   static constexpr int kPieceN = Config::kTileN % 32 ? 16 : Config::kTileN % 64 ? 32 : 64;

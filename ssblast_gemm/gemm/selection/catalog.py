@@ -27,13 +27,13 @@ def family_for(target: Target, dtype: str, k: int = 1) -> Family:
 
 @functools.cache
 def kernels_for(
-    target: Target, family: Family, dtype: str, block_scaled: bool, core: bool = False
+    target: Target, family: Family, dtype: str, scales_along_k: bool, core: bool = False
 ) -> tuple[KernelDesc, ...]:
     """The family's kernels that fit the target's shared memory."""
     return tuple(
         kernel
-        for kernel in family.kernels(dtype, block_scaled)
-        if family.shared_bytes(kernel, dtype, block_scaled) <= target.shared_memory
+        for kernel in family.kernels(dtype, scales_along_k)
+        if family.shared_bytes(kernel, dtype, scales_along_k) <= target.shared_memory
         and (not core or family.is_core(kernel, dtype))
     )
 
@@ -44,35 +44,37 @@ def sum_type(dtype: str) -> str:
 
 
 @functools.cache
-def kernel_source(kernel: KernelDesc, dtype: str, out: str, block_scaled: bool) -> KernelSource:
-    return FAMILIES[kernel.family].source(kernel, dtype, out, block_scaled)
+def kernel_source(kernel: KernelDesc, dtype: str, out: str, scales_along_k: bool) -> KernelSource:
+    return FAMILIES[kernel.family].source(kernel, dtype, out, scales_along_k)
 
 
 @functools.cache
-def sum_splits_source(dtype: str, out: str, block_scaled: bool) -> KernelSource:
-    """The kernel that finishes a split K whose parts are in global memory."""
+def sum_splits_source(dtype: str, out: str, scales_along_k: bool) -> KernelSource:
+    """The kernel that finishes a split K whose partial sums are in global memory."""
     summed = sum_type(dtype)
-    name = f"sum_splits_{summed}_{out}" + ("_scaled" if block_scaled else "")
-    constants = element_constants(summed, out, block_scaled)
+    name = f"sum_splits_{summed}_{out}" + ("_scaled" if scales_along_k else "")
+    constants = element_constants(summed, out, scales_along_k)
     return instantiate(name, "sum_splits", SUM_SPLITS_THREADS, constants)
 
 
 def sources_for(
-    target: Target, dtype: str, out: str, block_scaled: bool = False, core: bool = False
+    target: Target, dtype: str, out: str, scales_along_k: bool = False, core: bool = False
 ) -> list[KernelSource]:
     """Every binary that may run for these types, whatever the shape and the strides of C."""
     family = family_for(target, dtype)
-    desc = GemmDesc(dtype, 0, 0, 0, out, block_scaled)
-    kernels = [k for k in kernels_for(target, family, dtype, block_scaled, core) if k.serves(desc)]
-    sources = [kernel_source(kernel, dtype, out, block_scaled) for kernel in kernels]
+    desc = GemmDesc(dtype, 0, 0, 0, out, scales_along_k)
+    kernels = [
+        k for k in kernels_for(target, family, dtype, scales_along_k, core) if k.serves(desc)
+    ]
+    sources = [kernel_source(kernel, dtype, out, scales_along_k) for kernel in kernels]
     if not core and not family.uses_clusters:
-        sources.append(sum_splits_source(dtype, out, block_scaled))
+        sources.append(sum_splits_source(dtype, out, scales_along_k))
     return list(dict.fromkeys(sources))
 
 
-def core_sources(target: Target, dtype: str, block_scaled: bool = False) -> list[KernelSource]:
+def core_sources(target: Target, dtype: str, scales_along_k: bool = False) -> list[KernelSource]:
     """What a ``WindowedGemm`` may run on an aligned float32 C with beta 0 or 1."""
-    return sources_for(target, dtype, "f32", block_scaled, core=True)
+    return sources_for(target, dtype, "f32", scales_along_k, core=True)
 
 
 def all_sources(target: Target) -> list[KernelSource]:
@@ -80,7 +82,7 @@ def all_sources(target: Target) -> list[KernelSource]:
     sources = [
         source
         for dtype in (*OPERAND_BYTES, *sorted(target.tensor_core_types - OPERAND_BYTES.keys()))
-        for block_scaled in ((False, True) if dtype in FP8_TYPES else (False,))
-        for source in sources_for(target, dtype, sum_type(dtype), block_scaled)
+        for scales_along_k in ((False, True) if dtype in FP8_TYPES else (False,))
+        for source in sources_for(target, dtype, sum_type(dtype), scales_along_k)
     ]
     return list(dict.fromkeys(sources))

@@ -27,7 +27,7 @@ class Limits(NamedTuple):
 
     #: Only the family's few core binaries.
     core: bool = False
-    #: Whether split-K may keep its parts in global memory.
+    #: Whether split-K may keep its partial sums in global memory.
     workspace: bool = False
     #: The most SMs for a persistent kernel to use, or 0 for all.
     sm_limit: int = 0
@@ -61,10 +61,10 @@ def select_for_class(desc: GemmDesc, target: Target, limits: Limits) -> LaunchSp
     M and N are rounded up, by at most an eighth, and K down to a power of two. Whatever split of K
     is chosen then has enough steps, and no more CTAs than were allowed for.
     """
-    dtype, m, n, k, out, block_scaled, tma, accumulates = desc
+    dtype, m, n, k, out, scales_along_k, tma, accumulates = desc
     m_step, n_step = 1 << (m >> 4).bit_length(), 1 << (n >> 4).bit_length()
     shape = m + -m % m_step, n + -n % n_step, 1 << k.bit_length() >> 1
-    return select(GemmDesc(dtype, *shape, out, block_scaled, tma, accumulates), target, limits)
+    return select(GemmDesc(dtype, *shape, out, scales_along_k, tma, accumulates), target, limits)
 
 
 def ranked(desc: GemmDesc, target: Target, limits: Limits = Limits()) -> list[LaunchSpec]:  # noqa: B008
@@ -86,16 +86,16 @@ def _costed_kernels(
     family: Family,
     dtype: str,
     out: str,
-    block_scaled: bool,
+    scales_along_k: bool,
     tma: bool,
     core: bool,
     straddles: bool,
 ) -> tuple[_Costed, ...]:
-    desc = GemmDesc(dtype, 0, 0, 0, out, block_scaled, tma)
-    usable = [k for k in kernels_for(target, family, dtype, block_scaled, core) if k.serves(desc)]
+    desc = GemmDesc(dtype, 0, 0, 0, out, scales_along_k, tma)
+    usable = [k for k in kernels_for(target, family, dtype, scales_along_k, core) if k.serves(desc)]
     if not usable:
         # The core kernels cannot write this C.
-        return _costed_kernels(target, family, dtype, out, block_scaled, tma, False, straddles)
+        return _costed_kernels(target, family, dtype, out, scales_along_k, tma, False, straddles)
     # A tile that can be stored by TMA always is.
     staged = {(kernel.tile_m, kernel.tile_n) for kernel in usable if kernel.boxes}
     costed = []
@@ -104,7 +104,7 @@ def _costed_kernels(
             rows = kernel.tile_m / kernel.cluster_n + kernel.tile_n / kernel.cluster_m
             load = rows * kernel.row_bytes * planes(dtype) / family.rates.load_bytes
             load *= _STRADDLING_LOADS if straddles else 1
-            multiply = family.step_cycles(kernel, dtype, block_scaled)
+            multiply = family.step_cycles(kernel, dtype, scales_along_k)
             # Even hidden loads cost power, and so clock speed.
             step = max(multiply, load) + 0.07 * min(multiply, load)
             spans = kernel.tile_m * kernel.cluster_m, kernel.tile_n * kernel.cluster_n
@@ -124,7 +124,7 @@ def _options(desc: GemmDesc, target: Target, limits: Limits) -> list[_Option]:
 def _oriented_options(
     desc: GemmDesc, swapped: bool, family: Family, target: Target, limits: Limits
 ) -> list[_Option]:
-    dtype, m, n, k, out, block_scaled, tma, accumulates = desc
+    dtype, m, n, k, out, scales_along_k, tma, accumulates = desc
     clock, memory_bytes, _, store_bytes, start_cycles, split_cycles, cluster_cycles = family.rates
     sms = limits.sm_count(target)
     element_bytes = OUTPUT_BYTES[out] * (1 + accumulates)
@@ -136,7 +136,7 @@ def _oriented_options(
 
     options = []
     for kernel, tile_k, step_cycles, span_m, span_n, sharers in _costed_kernels(
-        target, family, dtype, out, block_scaled, tma, limits.core, straddles
+        target, family, dtype, out, scales_along_k, tma, limits.core, straddles
     ):
         if sharers > sms:
             continue

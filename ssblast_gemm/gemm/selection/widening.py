@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ssblast_gemm.gemm.descriptors.operands import ALIGNMENT, NARROW_TYPES
+from ssblast_gemm.gemm.descriptors.operands import ALIGNMENT, BLACKWELL_TYPES
 from ssblast_gemm.gemm.formats.table import Format, element_bits
 from ssblast_gemm.gemm.selection.targets import Target
 from ssblast_gemm.runtime.integers import ceil_div, round_up
@@ -30,22 +30,22 @@ class Feed(NamedTuple):
         return round_up(self.row_bytes, step)
 
 
-def feed_for(entry: Format, k: int, target: Target) -> Feed:
-    row_bytes = ceil_div(k * entry.bits, 8)
-    narrow = NARROW_TYPES.get(entry.name)
-    if narrow is None:
-        return Feed(entry.name, False, row_bytes, ALIGNMENT)
-    if k > 0 and k % narrow.k_multiple == 0 and entry.name in target.tensor_core_types:
-        return Feed(entry.name, False, row_bytes, narrow.alignment)
-    wide = wide_type(entry, target)
+def feed_for(fmt: Format, k: int, target: Target) -> Feed:
+    row_bytes = ceil_div(k * fmt.bits, 8)
+    rules = BLACKWELL_TYPES.get(fmt.name)
+    if rules is None:
+        return Feed(fmt.name, False, row_bytes, ALIGNMENT)
+    if k > 0 and k % rules.k_multiple == 0 and fmt.name in target.tensor_core_types:
+        return Feed(fmt.name, False, row_bytes, rules.alignment)
+    wide = wide_type(fmt, target)
     return Feed(wide, True, k * element_bits(wide) // 8, ALIGNMENT)
 
 
-def wide_type(entry: Format, target: Target) -> str:
+def wide_type(fmt: Format, target: Target) -> str:
     """The fastest type that holds the values of an fp6, fp4 or block-scaled format."""
-    if not entry.block:
+    if not fmt.block:
         return "e4m3"
     # nvfp4 spans 2^-10 to 2688, which f16 holds. Power-of-two scales need bf16's range.
-    if entry.scale_element == "ue4m3" and "bf16" not in target.tensor_core_types:
+    if fmt.scale_element == "ue4m3" and "bf16" not in target.tensor_core_types:
         return "f16"
     return "bf16"

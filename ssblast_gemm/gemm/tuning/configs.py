@@ -8,7 +8,7 @@ import math
 import os
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from filelock import FileLock
 
@@ -19,6 +19,9 @@ VERSION = 1
 SHIPPED_PATH = Path(__file__).with_name("configs.json")
 _FOLDER_SETTINGS = ("SSBLAST_GEMM_CONFIGS", "OPENGEMM_CONFIGS")
 _LOCK_SECONDS = 10
+#: The fields that a file spells otherwise.
+_STORED_KEYS = {"scales_along_k": "block_scaled"}
+_Record = TypeVar("_Record", GemmDesc, KernelDesc)
 
 
 class Tuned(NamedTuple):
@@ -56,9 +59,9 @@ def read(path: Path) -> dict[Key, Tuned]:
         if document["version"] != VERSION:
             raise ValueError(f"its version is {document['version']!r}, not {VERSION}")
         results = [
-            _from_json(model, entry)
-            for model, entries in document["gpus"].items()
-            for entry in entries
+            _from_json(model, stored)
+            for model, listed in document["gpus"].items()
+            for stored in listed
         ]
         return {_key(result): result for result in results}
     except FileNotFoundError:
@@ -80,8 +83,7 @@ def write(path: Path, results: dict[Key, Tuned]) -> None:
     for _, result in sorted(results.items()):
         lines.setdefault(result.model, []).append(json.dumps(_to_json(result)))
     gpus = ",\n".join(
-        f"{json.dumps(model)}: [\n" + ",\n".join(entries) + "\n]"
-        for model, entries in lines.items()
+        f"{json.dumps(model)}: [\n" + ",\n".join(listed) + "\n]" for model, listed in lines.items()
     )
     write_atomically(path, f'{{"version": {VERSION}, "gpus": {{\n{gpus}\n}}}}\n'.encode())
 
@@ -117,7 +119,9 @@ def _key(result: Tuned) -> Key:
 def _to_json(result: Tuned) -> dict[str, Any]:
     spec = result.spec
     return {
-        "problem": result.desc._asdict(),
+        "problem": {
+            _STORED_KEYS.get(key, key): value for key, value in result.desc._asdict().items()
+        },
         "kernel": spec.kernel._asdict(),
         "swapped": spec.swapped,
         "splits": spec.splits,
@@ -126,12 +130,17 @@ def _to_json(result: Tuned) -> dict[str, Any]:
     }
 
 
-def _from_json(model: str, entry: dict[str, Any]) -> Tuned:
+def _from_json(model: str, stored: dict[str, Any]) -> Tuned:
     spec = LaunchSpec(
-        KernelDesc(**entry["kernel"]),
-        bool(entry["swapped"]),
-        int(entry["splits"]),
-        max(1, int(entry["swizzle"])),
-        measured=float(entry["seconds"]),
+        _record(KernelDesc, stored["kernel"]),
+        bool(stored["swapped"]),
+        int(stored["splits"]),
+        max(1, int(stored["swizzle"])),
+        measured=float(stored["seconds"]),
     )
-    return Tuned(model, GemmDesc(**entry["problem"]), spec)
+    return Tuned(model, _record(GemmDesc, stored["problem"]), spec)
+
+
+def _record(record: type[_Record], stored: dict[str, Any]) -> _Record:
+    names = {_STORED_KEYS.get(name, name): name for name in record._fields}
+    return record(**{names[key]: value for key, value in stored.items()})

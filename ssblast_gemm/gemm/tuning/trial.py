@@ -13,8 +13,8 @@ from ssblast_gemm.gemm.conversion.quantization import pack
 from ssblast_gemm.gemm.descriptors.instantiate import elements_of
 from ssblast_gemm.gemm.descriptors.operands import (
     ALIGNMENT,
+    BLACKWELL_TYPES,
     INTEGER_TYPES,
-    NARROW_TYPES,
     SCALE_BLOCK,
     Operand,
     Output,
@@ -50,7 +50,7 @@ def operand_types(dtype: str) -> tuple[torch.dtype, torch.dtype]:
 
 def stored(values: torch.Tensor, element: str) -> torch.Tensor:
     """Float32 values as a kernel loads them."""
-    return pack(values, element) if element in NARROW_TYPES else values.to(TORCH_TYPES[element])
+    return pack(values, element) if element in BLACKWELL_TYPES else values.to(TORCH_TYPES[element])
 
 
 class _Matrix:
@@ -66,13 +66,13 @@ class _Matrix:
             self.shape[1] * bits // 8,
             low=0 if self.low is None else self.low.data_ptr(),
         )
-        if desc.block_scaled:
+        if desc.scales_along_k:
             blocks = -(-desc.k // SCALE_BLOCK)
             self.scales = torch.ones((blocks, rows), dtype=torch.float32, device=device)
             self.operand = self.operand._replace(scale=Scale(self.scales.data_ptr(), 1, rows))
-        elif entry := BLOCK_SCALED.get(desc.dtype):
-            count = entry.blocked_scale_count(rows, desc.k)
-            self.scales = torch.ones(count, dtype=entry.sf).to(device)
+        elif fmt := BLOCK_SCALED.get(desc.dtype):
+            count = fmt.blocked_scale_count(rows, desc.k)
+            self.scales = torch.ones(count, dtype=fmt.sf).to(device)
             self.operand = self.operand._replace(microscales=self.scales.data_ptr())
 
 

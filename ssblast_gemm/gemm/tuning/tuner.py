@@ -93,13 +93,13 @@ def tune(desc: GemmDesc, device: int, *, thorough: bool = True) -> list[LaunchSp
     """
     if min(desc.m, desc.n, desc.k) < 1:
         raise ValueError(f"M, N and K must be positive to tune, not {desc.m}, {desc.n}, {desc.k}")
-    target = checked_target(device, desc.dtype, desc.out, desc.block_scaled)
+    target = checked_target(device, desc.dtype, desc.out, desc.scales_along_k)
     sample = sample_of(desc)
     specs = candidates(sample, target, thorough=thorough)
     oriented = [sample.swapped() if spec.swapped else sample for spec in specs]
     compile_all(
         [
-            kernel_source(spec.kernel, seen.dtype, seen.out, seen.block_scaled)
+            kernel_source(spec.kernel, seen.dtype, seen.out, seen.scales_along_k)
             for spec, seen in zip(specs, oriented, strict=True)
         ],
         target.arch,
@@ -128,9 +128,9 @@ def tune(desc: GemmDesc, device: int, *, thorough: bool = True) -> list[LaunchSp
 
 def tune_format(name: str, m: int, n: int, k: int, device: int) -> list[tuple[str, float]]:
     """Tunes the product that ``gemm`` runs for a format; returns each launch and its seconds."""
-    entry = DTYPES[name]
-    out = next(key for key in OUTPUT_BYTES if TORCH_TYPES[key] == entry.out)
-    dtype = feed_for(entry, k, checked_target(device, name, out)).dtype
+    fmt = DTYPES[name]
+    out = next(key for key in OUTPUT_BYTES if TORCH_TYPES[key] == fmt.out)
+    dtype = feed_for(fmt, k, checked_target(device, name, out)).dtype
     desc = GemmDesc(dtype, m, n, k, out, tma_output=is_tma_output(Output(0, n, 1, out), n, 0))
     results = tune(desc, device)
     sample = sample_of(desc)

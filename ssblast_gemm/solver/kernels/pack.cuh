@@ -27,7 +27,7 @@ struct Packed {
 
 template <gemm::Element kElement>
 __device__ __forceinline__ uint2 narrow_four(float4 v) {
-  return {gemm::ptx::narrow_pair<kElement>(v.x, v.y), gemm::ptx::narrow_pair<kElement>(v.z, v.w)};
+  return {gemm::ptx::round_pair<kElement>(v.x, v.y), gemm::ptx::round_pair<kElement>(v.z, v.w)};
 }
 
 // With two terms, the second plane holds what the first lost.

@@ -26,23 +26,23 @@ def covering_sources(target):
     groups = {}
     for dtype in OPERAND_BYTES:
         family = family_for(target, dtype)
-        for block_scaled in (False, True) if dtype in FP8_TYPES else (False,):
+        for scales_along_k in (False, True) if dtype in FP8_TYPES else (False,):
             key = family.name, is_promoted(dtype), dtype == "f16x2"
-            groups.setdefault(key, []).append((family, dtype, block_scaled))
+            groups.setdefault(key, []).append((family, dtype, scales_along_k))
     for types in groups.values():
         count = max(len(types), len(binaries(target, *types[0])))
-        for index, (family, dtype, block_scaled) in zip(range(count), itertools.cycle(types)):
-            kernels = binaries(target, family, dtype, block_scaled)
+        for index, (family, dtype, scales_along_k) in zip(range(count), itertools.cycle(types)):
+            kernels = binaries(target, family, dtype, scales_along_k)
             # The extra turns go to the last tiling, the smallest and the quickest to build.
             kernel = kernels[min(index, len(kernels) - 1)]
             out = ("bf16", "f16", sum_type(dtype))[min(index % 5, 2)]
             if not kernel.serves(GemmDesc(dtype, 0, 0, 0, out)):
                 out = sum_type(dtype)
-            yield kernel_source(kernel, dtype, out, block_scaled)
+            yield kernel_source(kernel, dtype, out, scales_along_k)
 
 
-def binaries(target, family, dtype, block_scaled):
-    kernels = kernels_for(target, family, dtype, block_scaled)
+def binaries(target, family, dtype, scales_along_k):
+    kernels = kernels_for(target, family, dtype, scales_along_k)
     return [kernel for kernel in kernels if kernel.cluster_m == kernel.cluster_n == 1]
 
 

@@ -32,7 +32,9 @@ def family(request, force_family):
 def test_every_tiling(family, dtype, scales):
     product = Product("cuda", dtype, 777, 648, 1100, alpha=-2, beta=1, scales=scales)
     target = device_target(0)
-    for kernel in kernels_for(target, family_for(target, dtype), dtype, product.desc.block_scaled):
+    for kernel in kernels_for(
+        target, family_for(target, dtype), dtype, product.desc.scales_along_k
+    ):
         # Few SMs make each CTA take many tiles.
         product.check(LaunchSpec(kernel, swizzle=2), sm_limit=6)
         for splits in (3, 8):

@@ -91,9 +91,9 @@ def test_every_choice_can_be_launched(arch, dtype, shape, tma_output, limits):
     st.tuples(sizes, sizes, sizes),
 )
 def test_the_solver_needs_few_binaries(arch, types, shape):
-    (dtype, block_scaled), target, limits = types, arch_target(arch), Limits(core=True)
-    desc = GemmDesc(dtype, *shape, block_scaled=block_scaled, accumulates=True)
-    sources = core_sources(target, dtype, block_scaled)
+    (dtype, scales_along_k), target, limits = types, arch_target(arch), Limits(core=True)
+    desc = GemmDesc(dtype, *shape, scales_along_k=scales_along_k, accumulates=True)
+    sources = core_sources(target, dtype, scales_along_k)
     assert len(sources) <= 3
     assert plan_launch(select(desc, target, limits), desc, target, limits).source in sources
 

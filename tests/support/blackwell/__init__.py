@@ -11,12 +11,12 @@ import torch
 
 from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.gemm.backend import first_use, prepared
-from ssblast_gemm.gemm.backend.exact_check import ExactProblem
-from ssblast_gemm.gemm.descriptors.operands import NARROW_TYPES
+from ssblast_gemm.gemm.backend.exact_check import ExactProduct
+from ssblast_gemm.gemm.descriptors.operands import BLACKWELL_TYPES
 from ssblast_gemm.gemm.descriptors.params import MAP_BYTES
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, LaunchSpec
 from ssblast_gemm.gemm.descriptors.tensor_map import PADDED_DATA_TYPES, encode_tensor_maps
-from ssblast_gemm.gemm.diagnostics.samples import random_problem
+from ssblast_gemm.gemm.diagnostics.samples import random_sample
 from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.frontend import steps as dispatch
 from ssblast_gemm.gemm.frontend.validation import check_product
@@ -90,27 +90,27 @@ def modelled_blackwell(host, fault=None, *, checked=True, **emulator_options):
 
 
 def kernel_of(desc, tile_n, ctas, boxes):
-    kernels = BLACKWELL.kernels(desc.dtype, desc.block_scaled)
+    kernels = BLACKWELL.kernels(desc.dtype, desc.scales_along_k)
     return next(k for k in kernels if (k.tile_n, k.cluster_m, k.boxes) == (tile_n, ctas, boxes))
 
 
 def ragged(dtype, m, n, steps, **options):
     """A product whose K ends within its last stage, as far as the type allows."""
     tile_k = BLACKWELL.tile_k(None, dtype)
-    multiple = NARROW_TYPES[dtype].k_multiple if dtype in NARROW_TYPES else 1
+    multiple = BLACKWELL_TYPES[dtype].k_multiple if dtype in BLACKWELL_TYPES else 1
     k = (steps - 1) * tile_k + -(-(3 * tile_k // 4 - 3) // multiple) * multiple
     return GemmDesc(dtype, m, n, k, **options)
 
 
 def wrong_elements(desc, kernel, device, *, sms=2, swapped=False):
-    problem = ExactProblem(desc, device)
+    product = ExactProduct(desc, device)
     spec = LaunchSpec(kernel, swapped)
-    return problem.wrong_elements(problem.prepare(device_target(0), spec, Limits(sm_limit=sms)))
+    return product.wrong_elements(product.prepare(device_target(0), spec, Limits(sm_limit=sms)))
 
 
 def random_product(name, m, n, k, device):
     """Goes through gemm()'s front end. Returns the kernel, and the error over its bound."""
-    sample = random_problem(name, m, n, k, device)
+    sample = random_sample(name, m, n, k, device)
     product = check_product(**sample.arguments)
     result = torch.empty((m, n), dtype=product.out_dtype, device=device)
     return dispatch.multiply(product, result, 0, tune=False), sample.error_ratio(result)

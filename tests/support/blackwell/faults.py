@@ -1,6 +1,6 @@
 """Faults to plant in the Blackwell kernel, each with what the model must then report.
 
-A trap ends a CUDA context, so on a GPU each runs as ``python -m tests.support.blackwell.faults NAME``.
+A trap ends a CUDA context, so on a GPU each runs in its own process, with this module as main.
 """
 
 import sys

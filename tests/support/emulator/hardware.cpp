@@ -205,7 +205,7 @@ float decode(Type type, unsigned bits) {
   fail("unknown element type");
 }
 
-unsigned short narrow(Type type, float value) {
+unsigned short round_to_16_bits(Type type, float value) {
   if (std::isnan(value)) return 0x7FFF;
   if (type == Type::f16) return std::bit_cast<uint16_t>(static_cast<_Float16>(value));
   const unsigned bits = std::bit_cast<unsigned>(value);

@@ -1,4 +1,4 @@
-// Conversions between float32 and narrower floats, for every architecture from sm_75.
+// Conversions between float32 and shorter floats, for every architecture from sm_75.
 #pragma once
 
 #include "gemm/kernels/elements.cuh"
@@ -7,7 +7,7 @@ namespace gemm::ptx {
 
 // Rounds to nearest even, and puts `first` in the low half.
 template <Element kElement>
-__device__ __forceinline__ unsigned narrow_pair(float first, float second) {
+__device__ __forceinline__ unsigned round_pair(float first, float second) {
   unsigned pair;
 #if __CUDA_ARCH__ >= 800
   if constexpr (kElement == Element::f16) {

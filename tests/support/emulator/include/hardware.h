@@ -23,7 +23,7 @@ void tma_store(const void* map, int x, int y, unsigned shared, bool add);
 enum class Type { f16, bf16, tf32, s8, u8, e4m3, e5m2 };
 float decode(Type type, unsigned bits);
 // To f16 or bf16; nearest, ties to even.
-unsigned short narrow(Type type, float value);
+unsigned short round_to_16_bits(Type type, float value);
 
 // The sum of products over two rows of `bytes` bytes. It is exact for all but extreme inputs, so it
 // does not show a tensor core's truncation.

@@ -5,9 +5,9 @@
 namespace gemm::ptx {
 
 template <Element kElement>
-unsigned narrow_pair(float first, float second) {
-  return emulator::narrow(emulated(kElement), first) |
-         unsigned{emulator::narrow(emulated(kElement), second)} << 16;
+unsigned round_pair(float first, float second) {
+  return emulator::round_to_16_bits(emulated(kElement), first) |
+         unsigned{emulator::round_to_16_bits(emulated(kElement), second)} << 16;
 }
 
 template <Element kElement>
