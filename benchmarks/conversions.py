@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 import ssblast_gemm as sg
-from ssblast_gemm.gemm.conversion import launches as conversion
+from ssblast_gemm.gemm.conversion import launches
 from ssblast_gemm.gemm.conversion.launches import DecodeJob, Rows
 from ssblast_gemm.gemm.diagnostics.samples import random_sample
 from ssblast_gemm.gemm.formats.table import TYPE_NAMES
@@ -58,7 +58,7 @@ def widening(name, packed, scales, dtype):
     def call():
         factors = Rows() if scales is None else Rows.blocked(blocked.data_ptr(), scales.shape[1])
         job = DecodeJob(Rows.of(packed), Rows.of(wide), factors, rows)
-        launch = conversion.decode(device, fmt, TYPE_NAMES.get(dtype, "e4m3"), job, DecodeJob())
+        launch = launches.decode(device, fmt, TYPE_NAMES.get(dtype, "e4m3"), job, DecodeJob())
         launch(current_stream(device))
 
     return call, wide
@@ -83,7 +83,7 @@ def conversions(size):
             call, wide = widening(name, *stored, None, torch.float8_e4m3fn)
         yield f"widen {name}", call, (wide, *stored)
     for view in (x.T, x.half().T, x.char().T):
-        call = partial(conversion.with_contiguous_columns, x.get_device(), view)
+        call = partial(launches.with_contiguous_columns, x.get_device(), view)
         yield f"transpose {8 * view.itemsize}-bit", call, (view, view)
 
 

@@ -26,11 +26,11 @@ from ssblast_gemm.gemm.diagnostics.samples import Sample, random_sample
 from ssblast_gemm.gemm.diagnostics.selftest import selftest, selftest_cases
 from ssblast_gemm.gemm.emit.run import read_tag
 from ssblast_gemm.gemm.emit.writer import DEFAULT_ARCH, emitted_paths, source_path_of
+from ssblast_gemm.gemm.formats.product import Shape
 from ssblast_gemm.gemm.tuning import configs
 from ssblast_gemm.gemm.tuning.tuner import tune_format
 from ssblast_gemm.runtime import cache_folder
 
-Shape = tuple[int, int, int]
 Multiply = Callable[[Sample, torch.Tensor], object]
 
 _DEFAULT_FORMAT = "bf16"

@@ -8,11 +8,11 @@ from ssblast_gemm.gemm.backend.first_use import checked_target
 from ssblast_gemm.gemm.backend.prepared import PreparedGemm
 from ssblast_gemm.gemm.backend.windows import WindowedGemm
 from ssblast_gemm.gemm.conversion.quantization import dequantize, quantize
-from ssblast_gemm.gemm.descriptors.operands import Operand, Output, Scale
-from ssblast_gemm.gemm.descriptors.records import GemmDesc
+from ssblast_gemm.gemm.descriptors.operands import Arguments, Operand, Output, Scale
+from ssblast_gemm.gemm.descriptors.records import GemmDesc, Types
 from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.formats.encoding import decode, encode
-from ssblast_gemm.gemm.selection.catalog import core_sources
+from ssblast_gemm.gemm.selection.catalog import sources_for
 from ssblast_gemm.runtime import KernelSource
 
 __all__ = [
@@ -29,7 +29,7 @@ __all__ = [
 
 def runs_on_tensor_cores(device: int, dtype: str) -> bool:
     """Tells whether this GPU multiplies the type as it is stored. It may run a first-use check."""
-    return dtype in checked_target(device, dtype).tensor_core_types
+    return dtype in checked_target(device, Types(dtype)).tensor_core_types
 
 
 def rounded_to(values: Tensor, name: str) -> Tensor:
@@ -43,8 +43,8 @@ class UpdateKernels:
     """The kernels of one GPU that add products of one operand type to a matrix."""
 
     def __init__(self, device: int, dtype: str, out: str, scales_along_k: bool) -> None:
-        self._device, self._dtype, self._scales_along_k = device, dtype, scales_along_k
-        self._target = checked_target(device, dtype, out, scales_along_k)
+        self._device, self._types = device, Types(dtype, out, scales_along_k)
+        self._target = checked_target(device, self._types)
         family = FAMILIES[self._target.family]
         #: Equal for two objects whose launches are the same.
         self.identity = device, dtype, self._target
@@ -57,11 +57,12 @@ class UpdateKernels:
 
     def sources(self) -> list[KernelSource]:
         """Lists every kernel that ``on_windows`` may launch."""
-        return core_sources(self._target, self._dtype, self._scales_along_k)
+        return sources_for(self._target, self._types, core=True)
 
     def on_windows(
         self, shape: tuple[int, int, int], a: Operand, b: Operand, c: Output, alpha: float
     ) -> WindowedGemm:
         """Sets up C += alpha * A @ B.T on windows of matrices whose whole M, N and K are given."""
-        desc = GemmDesc.of(self._dtype, *shape, a, b, c, beta=1.0)
-        return WindowedGemm(self._device, self._target, desc, a, b, c, alpha, 1.0)
+        arguments = Arguments(a, b, c, alpha, 1.0)
+        desc = GemmDesc.of(self._types.dtype, shape, arguments)
+        return WindowedGemm(self._device, self._target, desc, arguments)

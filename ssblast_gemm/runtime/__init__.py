@@ -11,6 +11,7 @@ from ssblast_gemm.runtime.launch import (
     load_kernel,
     load_kernels,
 )
+from ssblast_gemm.runtime.launch_cache import LaunchCache, forget_launches
 from ssblast_gemm.runtime.layout import struct_of
 from ssblast_gemm.runtime.source import KernelSource, entry_point
 
@@ -20,12 +21,14 @@ __all__ = [
     "Kernel",
     "KernelSource",
     "Launch",
+    "LaunchCache",
     "build_cubin",
     "cache_folder",
     "compile_all",
     "compile_cubin",
     "current_stream",
     "entry_point",
+    "forget_launches",
     "load_kernel",
     "load_kernels",
     "struct_of",

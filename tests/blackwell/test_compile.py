@@ -16,6 +16,7 @@ import pytest
 from ssblast_gemm.detect import nvrtc_architectures
 from ssblast_gemm.gemm import DTYPES, emit_kernel
 from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES, values_per_microscale
+from ssblast_gemm.gemm.descriptors.records import Types
 from ssblast_gemm.gemm.emit.run import find_nvcc
 from ssblast_gemm.gemm.formats.table import TYPE_NAMES
 from ssblast_gemm.gemm.selection.catalog import sources_for
@@ -84,7 +85,7 @@ def check_instructions(found, dtype, pair):
 @pytest.mark.compile
 @pytest.mark.parametrize(("dtype", "out", "scales_along_k"), TYPES)
 def test_every_variant_for_b200(dtype, out, scales_along_k, tmp_path):
-    sources = sources_for(arch_target("sm_100a"), dtype, out, scales_along_k)
+    sources = sources_for(arch_target("sm_100a"), Types(dtype, out, scales_along_k))
     cubins = in_parallel(lambda source: build_cleanly(source, "sm_100a"), sources)
     # Those with TMA stores are the shortest to disassemble.
     check_instructions(instructions(cubins[0], tmp_path), dtype, pair=True)
@@ -96,7 +97,7 @@ def test_every_variant_for_b200(dtype, out, scales_along_k, tmp_path):
 def test_each_kind_for_b300(dtype, tmp_path):
     if (10, 3) not in nvrtc_architectures():
         pytest.skip("sm_103a needs NVRTC 12.9")
-    source = sources_for(arch_target("sm_103a"), dtype, "f32")[0]
+    source = sources_for(arch_target("sm_103a"), Types(dtype))[0]
     check_instructions(instructions(build_cleanly(source, "sm_103a"), tmp_path), dtype, pair=True)
 
 
@@ -106,7 +107,7 @@ def test_b300_multiplies_integers_with_mma_sync(tmp_path):
         pytest.skip("sm_103a needs NVRTC 12.9")
     target = arch_target("sm_103a")
     assert "s8" in target.tensor_core_types
-    cubin, _ = build_cubin(sources_for(target, "s8", "s32", core=True)[-1], "sm_103a")
+    cubin, _ = build_cubin(sources_for(target, Types("s8", "s32"), core=True)[-1], "sm_103a")
     assert {name.split(".")[0] for name in instructions(cubin, tmp_path)} == {"IMMA"}
 
 

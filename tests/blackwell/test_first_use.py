@@ -5,16 +5,17 @@ import warnings
 from contextlib import nullcontext
 
 import pytest
-import torch
 
 from ssblast_gemm.gemm.backend import first_use
 from ssblast_gemm.gemm.backend.first_use import checked_target
-from ssblast_gemm.gemm.descriptors.operands import Operand, Output
+from ssblast_gemm.gemm.descriptors.operands import Arguments, Operand, Output
+from ssblast_gemm.gemm.descriptors.records import GemmDesc, Types
 from ssblast_gemm.gemm.frontend.launch import launch_gemm
 from ssblast_gemm.gemm.selection.targets import device_target
 from ssblast_gemm.runtime import CompileError
 from tests.support.blackwell import HOSTS, modelled_blackwell, random_product
 from tests.support.emulator import emulated_gpu
+from tests.support.operands import Product
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -49,11 +50,7 @@ def new_process():
 
 def multiply():
     """Returns the name of the kernel that gave the right product."""
-    a, c = torch.arange(64.0).view(8, 8).half(), torch.empty(8, 8)
-    operand = Operand(a.data_ptr(), 16)
-    name = launch_gemm(0, 0, "f16", 8, 8, 8, operand, operand, Output(c.data_ptr(), 8))
-    assert torch.equal(c, a.float() @ a.float().T)
-    return name
+    return Product("cpu", "f16", 8, 8, 8).check()
 
 
 def test_a_pass_is_cached_for_its_types_only(child):
@@ -63,7 +60,7 @@ def test_a_pass_is_cached_for_its_types_only(child):
             assert multiply().startswith("tcgen05")
     assert child.runs() == 1
     with new_process():
-        checked_target(0, "f16", "bf16")
+        checked_target(0, Types("f16", "bf16"))
     assert child.runs() == 2
 
 
@@ -93,11 +90,11 @@ def test_after_a_failure_mma_sync_takes_over(child, monkeypatch, program, report
 def test_types_that_passed_stay_usable_after_others_fail(child):
     with new_process():
         child(PASSES)
-        assert "nvfp4" in checked_target(0, "nvfp4").tensor_core_types
+        assert "nvfp4" in checked_target(0, Types("nvfp4")).tensor_core_types
         child(IS_WRONG)
         with pytest.warns(RuntimeWarning):
-            assert checked_target(0, "f16").family == "ada"
-        assert "nvfp4" in checked_target(0, "nvfp4").tensor_core_types
+            assert checked_target(0, Types("f16")).family == "ada"
+        assert "nvfp4" in checked_target(0, Types("nvfp4")).tensor_core_types
 
 
 def test_a_kernel_that_does_not_compile_fails(child, monkeypatch):
@@ -106,7 +103,7 @@ def test_a_kernel_that_does_not_compile_fails(child, monkeypatch):
 
     monkeypatch.setattr(first_use, "compile_all", refuse)
     with new_process(), pytest.warns(RuntimeWarning, match="k does not compile"):
-        assert checked_target(0, "f16").family == "ada"
+        assert checked_target(0, Types("f16")).family == "ada"
 
 
 def test_an_unchecked_blackwell_type_is_refused(child):
@@ -114,7 +111,7 @@ def test_an_unchecked_blackwell_type_is_refused(child):
     operand = Operand(1024, 32, microscales=2048)
     with new_process(), warnings.catch_warnings(), pytest.raises(ValueError, match="widen it"):
         warnings.simplefilter("ignore")
-        launch_gemm(0, 0, "nvfp4", 8, 8, 64, operand, operand, Output(4096, 8))
+        launch_gemm(0, GemmDesc("nvfp4", 8, 8, 64), Arguments(operand, operand, Output(4096, 8)))
 
 
 @pytest.mark.parametrize(("arch", "family"), [("sm_90a", ""), ("sm_100a", "ada")])
@@ -122,7 +119,7 @@ def test_other_families_are_not_checked(child, monkeypatch, arch, family):
     child(IS_WRONG)
     monkeypatch.setenv("SSBLAST_GEMM_FAMILY", family)
     with emulated_gpu(arch):
-        assert checked_target(0, "f16").family == (family or "hopper")
+        assert checked_target(0, Types("f16")).family == (family or "hopper")
     assert child.runs() == 0
 
 
@@ -137,11 +134,11 @@ def test_the_real_check_on_the_model(monkeypatch, host, fault):
         monkeypatch.setattr(first_use, "compile_all", lambda *_, **__: None)
     expectation = pytest.warns(RuntimeWarning, match=r"tcgen05_mxfp8\w+: \d+ elements are wrong")
     with modelled_blackwell(host, checked=False), expectation if fault else nullcontext():
-        assert checked_target(0, "mxfp8", "bf16").family == ("ada" if fault else "blackwell")
+        assert checked_target(0, Types("mxfp8", "bf16")).family == ("ada" if fault else "blackwell")
 
 
 @pytest.mark.gpu
 def test_the_real_command_passes_kernels_that_work(monkeypatch):
     monkeypatch.setenv("SSBLAST_GEMM_FAMILY", "simt")
-    verdict = first_use._run_check(0, device_target(0), first_use.Types("e4m3", "f32", True))
+    verdict = first_use._run_check(0, device_target(0), Types("e4m3", "f32", True))
     assert verdict.text == first_use.PASSED

@@ -4,7 +4,7 @@ import pytest
 
 from ssblast_gemm.gemm.formats.table import DTYPES, TYPE_NAMES
 from ssblast_gemm.gemm.selection.catalog import sum_type
-from tests.support.blackwell import HOSTS, kernel_of, modelled_blackwell, ragged, wrong_elements
+from tests.support.blackwell import HOSTS, launch_of, modelled_blackwell, ragged_k
 from tests.support.operands import WINDOWED_SHAPE, WINDOWS, Product
 
 pytestmark = pytest.mark.timeout(120)
@@ -22,19 +22,21 @@ def device(request):
 @pytest.mark.parametrize(("tile_n", "ctas"), TILES)
 @pytest.mark.parametrize("name", DTYPES)
 def test_every_format(device, name, tile_n, ctas):
-    desc = ragged(name, 128 * ctas - 7, tile_n + 24, 2, out=TYPE_NAMES[DTYPES[name].out])
-    assert wrong_elements(desc, kernel_of(desc, tile_n, ctas, 1), device, sms=ctas) == 0
+    shape = 128 * ctas - 7, tile_n + 24, ragged_k(name, 2)
+    product = Product(device, name, *shape, out=TYPE_NAMES[DTYPES[name].out], alpha=2)
+    product.check(launch_of(product, tile_n, ctas, 1), sm_limit=ctas)
 
 
 @pytest.mark.parametrize(("tile_n", "ctas"), TILES)
 @pytest.mark.parametrize(
-    ("dtype", "scales_along_k"),
-    [("f16x2", False), ("e4m3", True), ("mxfp8", False), ("nvfp4", False)],
+    ("dtype", "scale"),
+    [("f16x2", None), ("e4m3", "block by row"), ("mxfp8", None), ("nvfp4", None)],
 )
-def test_the_solvers_updates(device, dtype, scales_along_k, tile_n, ctas):
+def test_the_solvers_updates(device, dtype, scale, tile_n, ctas):
     """They add to a strided float32 C, and go round the rings of stages and of accumulators."""
-    desc = ragged(dtype, 100, 2 * tile_n + 4, 3, scales_along_k=scales_along_k, accumulates=True)
-    assert wrong_elements(desc, kernel_of(desc, tile_n, ctas, 1), device, sms=ctas) == 0
+    shape = 100, 2 * tile_n + 4, ragged_k(dtype, 3)
+    product = Product(device, dtype, *shape, alpha=2, beta=1, scales=(scale, scale))
+    product.check(launch_of(product, tile_n, ctas, 1), sm_limit=ctas)
 
 
 @pytest.mark.parametrize(("dtype", "scale"), [("f16", None), ("f16x2", None), ("e4m3", "block")])
@@ -55,13 +57,16 @@ def test_only_the_window_is_read_and_written(device, dtype, scale):
     ],
 )
 def test_unaligned_output_on_several_sms(device, dtype, out, tile_n, ctas, swapped):
-    desc = ragged(dtype, 131, 259, 1, out=out, tma_output=False, accumulates=True)
-    kernel = kernel_of(desc, tile_n, ctas, 0)
-    assert wrong_elements(desc, kernel, device, sms=4, swapped=swapped) == 0
+    product = Product(
+        device, dtype, 131, 259, ragged_k(dtype, 1), out=out, alpha=2, beta=1, layout="unaligned"
+    )
+    product.check(launch_of(product, tile_n, ctas, 0, swapped), sm_limit=4)
 
 
-@pytest.mark.parametrize(("dtype", "scales_along_k"), [("nvfp4", False), ("e4m3", True)])
-def test_threads_in_the_opposite_order(dtype, scales_along_k):
-    desc = ragged(dtype, 200, 260, 3, scales_along_k=scales_along_k, accumulates=True)
+@pytest.mark.parametrize(("dtype", "scale"), [("nvfp4", None), ("e4m3", "block by row")])
+def test_threads_in_the_opposite_order(dtype, scale):
     with modelled_blackwell("emulator", reverse_threads=True) as device:
-        assert wrong_elements(desc, kernel_of(desc, 256, 2, 1), device) == 0
+        product = Product(
+            device, dtype, 200, 260, ragged_k(dtype, 3), beta=1, scales=(scale, scale)
+        )
+        product.check(launch_of(product, 256, 2, 1), sm_limit=2)

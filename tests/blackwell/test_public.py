@@ -3,7 +3,7 @@
 import pytest
 
 from ssblast_gemm.gemm import DTYPES
-from ssblast_gemm.gemm.descriptors.operands import Operand
+from ssblast_gemm.gemm.descriptors.operands import Arguments, Operand, Output
 from ssblast_gemm.gemm.descriptors.records import GemmDesc
 from ssblast_gemm.gemm.selection.cost_model import ranked, select
 from ssblast_gemm.gemm.selection.targets import arch_target, device_target
@@ -40,7 +40,7 @@ def test_what_k_rules_out_is_widened(name, k, loaded):
 )
 def test_the_back_end_refuses_what_tma_cannot_load(name, k, operand, complaint):
     with pytest.raises(ValueError, match=complaint):
-        GemmDesc(name, 8, 8, k).check(operand, operand)
+        GemmDesc(name, 8, 8, k).check(Arguments(operand, operand, Output(256, 8)))
 
 
 @pytest.mark.parametrize("host", HOSTS)

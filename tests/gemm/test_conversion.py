@@ -10,18 +10,17 @@ from ssblast_gemm.gemm import (
     quantize,
     unpack,
 )
-from ssblast_gemm.gemm.conversion import launches as conversion
+from ssblast_gemm.gemm.conversion import launches
 from ssblast_gemm.gemm.conversion.launches import DecodeJob, Rows
 from ssblast_gemm.gemm.diagnostics.precompile import sources_to_prebuild
 from ssblast_gemm.gemm.diagnostics.samples import random_sample
 from ssblast_gemm.gemm.formats.table import TYPE_NAMES
 from ssblast_gemm.gemm.frontend import recent
-from ssblast_gemm.gemm.frontend import steps as dispatch
-from ssblast_gemm.gemm.frontend.launch import forget_launches
-from ssblast_gemm.gemm.frontend.validation import check_product
+from ssblast_gemm.gemm.frontend.steps import multiply, plan_steps
+from ssblast_gemm.gemm.frontend.validation import Call, check_product
 from ssblast_gemm.gemm.selection.targets import arch_target
 from ssblast_gemm.gemm.selection.widening import feed_for
-from ssblast_gemm.runtime import build_cubin
+from ssblast_gemm.runtime import build_cubin, forget_launches
 from tests.support.emulator import emulated_gpu
 
 GUARD = 0x5A
@@ -71,13 +70,13 @@ def test_the_kernels_give_the_bits_of_their_twins(name, dtype):
             codes, codes_intact = guarded(*expected.shape, margin)
             scales, scales_intact = guarded(*expected_scales.shape, margin)
             targets = Rows.of(codes), Rows.of(scales)
-            conversion.encode(0, fmt, TYPE_NAMES[dtype], values, *targets)(0)
+            launches.encode(0, fmt, TYPE_NAMES[dtype], values, *targets)(0)
             assert torch.equal(codes, expected.view(torch.uint8))
             assert torch.equal(scales, expected_scales.view(torch.uint8))
 
             decoded, decoded_intact = guarded(37, 4 * k, 4 * margin)
             job = DecodeJob(Rows.of(codes), Rows.of(decoded), Rows.of(scales), 37)
-            conversion.decode(0, fmt, "f32", job, DecodeJob())(0)
+            launches.decode(0, fmt, "f32", job, DecodeJob())(0)
             assert same_values(decoded.view(torch.float32), restored)
             assert codes_intact() and scales_intact() and decoded_intact()
 
@@ -89,7 +88,7 @@ def test_align_copies_any_view_and_pads_it_with_zeros(dtype):
         for view in [big[1:, 1:], big.T, big[::2, ::3], big[:1].expand(5, 290)]:
             rows, columns = view.shape
             copy, is_intact = guarded(rows, 304 * dtype.itemsize, 16)
-            conversion.align(0, view, Rows.of(copy))(0)
+            launches.align(0, view, Rows.of(copy))(0)
             assert torch.equal(copy.view(dtype)[:, :columns], view)
             assert not copy.view(dtype)[:, columns:].any() and is_intact()
 
@@ -110,7 +109,7 @@ def test_operands_are_widened_or_aligned_on_their_way_to_the_kernel(name, arch, 
     out = torch.full((131, 40), torch.nan)
     arguments = sample.arguments | {"b": transposed.view(sample.b.dtype), "out": out}
     with emulated_gpu(arch) as gpu:
-        kernel = dispatch.multiply(check_product(**arguments, **options), out, 0, tune=False)
+        kernel = multiply(check_product(Call(**arguments, **options)), out, 0, tune=False)
     assert sample.error_ratio(out, **options) == 0
     assert f"_{widened_to or name}_" in kernel
     assert (f"decode_{name}_to_{widened_to}" in gpu.launched) == bool(widened_to)
@@ -121,7 +120,7 @@ def test_a_remembered_call_runs_again_until_launches_are_forgotten():
     signature = recent.signature_of((a, a, out), ())
     with emulated_gpu("sm_90a") as gpu:
         assert recent.repeat(signature, out) is None
-        steps, workspace = dispatch.plan_steps(check_product(a, a, out=out), out, 0)
+        steps, workspace = plan_steps(check_product(Call(a, a, out=out)), out, 0)
         steps.queue(tune=True)
         recent.remember(signature, steps, out, workspace)
         a *= 2
@@ -151,6 +150,6 @@ def test_prebuild_covers_conversions_and_what_they_feed():
 @pytest.mark.compile
 @pytest.mark.parametrize("arch", ["sm_75", "sm_100a"])
 def test_every_conversion_compiles_without_local_memory(arch):
-    for source in conversion.all_sources(arch_target(arch)):
+    for source in launches.all_sources(arch_target(arch)):
         _, log = build_cubin(source, arch, "--ptxas-options=-v")
         assert " 0 bytes stack frame" in log and "warning" not in log, log

@@ -10,13 +10,12 @@ import pytest
 import torch
 
 from ssblast_gemm.gemm import DTYPES, emit_kernel
-from ssblast_gemm.gemm.conversion.launches import DecodeParams, decode_source
+from ssblast_gemm.gemm.conversion.launches import DecodeParams
 from ssblast_gemm.gemm.descriptors.params import Params
 from ssblast_gemm.gemm.diagnostics.samples import random_sample
 from ssblast_gemm.gemm.emit.launcher import plan_emitted
 from ssblast_gemm.gemm.emit.run import find_nvcc, read_tag
 from ssblast_gemm.gemm.selection.targets import arch_target
-from ssblast_gemm.gemm.selection.widening import feed_for
 from ssblast_gemm.runtime import load_kernel
 from tests.support.emulator import emulated_gpu
 from tests.support.emulator.tma import encode_tiled
@@ -53,13 +52,12 @@ def build_for_host(source):
 def test_the_launcher_gives_the_exact_product(tmp_path, name, shape, arch):
     fmt, target = DTYPES[name], arch_target(arch)
     sample = random_sample(name, *shape, "cpu", integers=True)
-    feed = feed_for(fmt, shape[2], target)
-    expected = [(decode_source(fmt, feed.dtype), DecodeParams)] if feed.widened else []
-    expected.append((plan_emitted(fmt, *shape, feed, target).source, Params))
+    expected = list(plan_emitted(fmt, shape, target).kernels.items())
 
     @ctypes.CFUNCTYPE(c_int, c_uint, c_uint, c_uint, c_size_t, c_void_p)
     def on_launch(blocks, threads, cluster, shared_bytes, address):
-        source, params = expected.pop(0)
+        role, source = expected.pop(0)
+        params = DecodeParams if role == "widen" else Params
         geometry = {"shared_bytes": shared_bytes, "cluster": cluster}
         load_kernel(source, 0).prepare(params.from_address(address), blocks, threads, **geometry)(0)
         return 1

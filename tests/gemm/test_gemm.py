@@ -1,6 +1,5 @@
 """Results of the public gemm(), element by element, on the CPU and on every kernel family."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -8,23 +7,10 @@ import torch
 from ssblast_gemm.gemm import DTYPES, gemm, to_blocked
 from ssblast_gemm.gemm.diagnostics.samples import random_sample
 from ssblast_gemm.gemm.families import FAMILIES
+from tests.support.operands import oracle_operand
 
 pytestmark = pytest.mark.timeout(120)
 
-ORACLES = {
-    "bf16": ml_dtypes.bfloat16,
-    "f16": np.float16,
-    "tf32": np.float32,
-    "s8": np.int8,
-    "u8": np.uint8,
-    "e4m3": ml_dtypes.float8_e4m3fn,
-    "e5m2": ml_dtypes.float8_e5m2,
-    "e3m2": ml_dtypes.float6_e3m2fn,
-    "e2m3": ml_dtypes.float6_e2m3fn,
-    "e2m1": ml_dtypes.float4_e2m1fn,
-    "ue4m3": ml_dtypes.float8_e4m3fn,
-    "ue8m0": ml_dtypes.float8_e8m0fnu,
-}
 SHAPES = [(1, 1, 1), (17, 33, 8), (257, 129, 130), (1, 520, 1024), (384, 256, 512), (5, 7, 0)]
 
 
@@ -38,30 +24,6 @@ def family_device(request, monkeypatch):
         pytest.skip(f"this GPU cannot run the {request.param} family")
     monkeypatch.setenv("SSBLAST_GEMM_FAMILY", request.param)
     return "cuda"
-
-
-def stored_as(values, dtype, bits, device):
-    """An ml_dtypes array as the torch tensor that gemm takes, made without our own packing."""
-    raw = values.view(np.uint8)
-    if bits < 8:
-        stream = np.unpackbits(raw[..., None], axis=2, bitorder="little")[..., :bits]
-        raw = np.packbits(stream.reshape(len(raw), -1), axis=1, bitorder="little")
-    return torch.from_numpy(raw).to(device).view(dtype)
-
-
-def oracle_operand(fmt, element, dtype, shape, device, rng):
-    """An operand, its blocked scales, and its values in float64 according to ml_dtypes."""
-    if fmt.out == torch.int32:
-        codes = rng.integers(0, 256, shape, dtype=np.uint8).view(ORACLES[element])
-    else:
-        codes = (rng.standard_normal(shape) * 2).clip(-6, 6).astype(ORACLES[element])
-    values, blocked = codes.astype(np.float64), None
-    if fmt.block:
-        sizes = np.exp2(rng.uniform(-3, 3, (shape[0], -(-shape[1] // fmt.block))))
-        scales = sizes.astype(ORACLES[fmt.scale_element])
-        values *= np.repeat(scales.astype(np.float64), fmt.block, axis=1)[:, : shape[1]]
-        blocked = to_blocked(stored_as(scales, fmt.sf, 8, device))
-    return stored_as(codes, dtype, fmt.bits, device), blocked, values
 
 
 def documented_error(name, k):

@@ -10,28 +10,9 @@ from torch._subclasses import FakeTensorMode
 
 from ssblast_gemm.gemm import DTYPES, gemm, quantize, to_blocked
 from ssblast_gemm.gemm.diagnostics.samples import random_sample
+from tests.support.operands import awkward_views
 
 pytestmark = pytest.mark.timeout(120)
-
-SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-
-
-def awkward_views(tensor):
-    """Copies of `tensor` that are unaligned, transposed, padded or strided, amid NaN bits."""
-    rows, columns = tensor.shape
-    bits = tensor.view(SAME_SIZE_INTEGER[tensor.element_size()])
-
-    def room(*shape):
-        return bits.new_zeros(shape).bitwise_not()
-
-    views = [
-        room(rows * columns + 1)[1:].reshape(rows, columns),
-        room(columns, rows).T,
-        room(rows, columns + 3)[:, :columns],
-        room(rows, 256)[:, :columns],
-        room(2 * rows, 3 * columns)[::2, ::3],
-    ]
-    return [view.copy_(bits).view(tensor.dtype) for view in views]
 
 
 @pytest.mark.parametrize("name", ["f16", "tf32", "s8", "e4m3", "e3m2", "nvfp4", "mxfp8"])

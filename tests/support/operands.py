@@ -1,142 +1,175 @@
-"""Products on small integers, which every kernel must get exactly right, in hostile memory."""
+"""Builds the operands of the GEMM tests.
 
+`Product` drives the back end on small integers in hostile memory. For `gemm()` itself there are
+`oracle_operand`, which owes nothing to the package's own packing, and `awkward_views`.
+"""
+
+import ml_dtypes
+import numpy as np
 import torch
 
+from ssblast_gemm.gemm import to_blocked
+from ssblast_gemm.gemm.backend.exact_product import Draws, ExactProduct
+from ssblast_gemm.gemm.backend.geometry import plan_launch
 from ssblast_gemm.gemm.backend.prepared import prepare_gemm
+from ssblast_gemm.gemm.backend.synthetic import SyntheticOperand
 from ssblast_gemm.gemm.backend.windows import WindowedGemm
-from ssblast_gemm.gemm.descriptors.operands import Operand, Output, Scale
+from ssblast_gemm.gemm.descriptors.operands import Arguments, Output, Window, elements_of
 from ssblast_gemm.gemm.descriptors.records import GemmDesc
+from ssblast_gemm.gemm.formats.table import TORCH_TYPES
 from ssblast_gemm.gemm.frontend.launch import launch_gemm
+from ssblast_gemm.gemm.selection.catalog import sum_type
 from ssblast_gemm.gemm.selection.cost_model import Limits
 from ssblast_gemm.gemm.selection.targets import device_target
-from ssblast_gemm.gemm.tuning.trial import TORCH_TYPES, operand_types
-from ssblast_gemm.runtime import current_stream
+from ssblast_gemm.runtime.integers import round_up
 
-GUARD = 77
 #: A shape, and windows of it: inside, thin in each direction, and up to its ragged edges.
 WINDOWED_SHAPE = 430, 404, 700
 WINDOWS = (
-    (range(32, 256), range(64, 352), range(256, 640)),
-    (range(128, 192), range(128, 404), range(512)),
-    (range(192, 430), range(64), range(512, 700)),
+    Window(range(32, 256), range(64, 352), range(256, 640)),
+    Window(range(128, 192), range(128, 404), range(512)),
+    Window(range(192, 430), range(64), range(512, 700)),
 )
+ORACLES = {
+    "bf16": ml_dtypes.bfloat16,
+    "f16": np.float16,
+    "tf32": np.float32,
+    "s8": np.int8,
+    "u8": np.uint8,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+    "e3m2": ml_dtypes.float6_e3m2fn,
+    "e2m3": ml_dtypes.float6_e2m3fn,
+    "e2m1": ml_dtypes.float4_e2m1fn,
+    "ue4m3": ml_dtypes.float8_e4m3fn,
+    "ue8m0": ml_dtypes.float8_e8m0fnu,
+}
 _MARGIN = 8
+_SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
-def window(values, dtype, device):
-    """The values amid NaN (or, for integers, nonzero) bytes that no kernel may use."""
-    rows, k = values.shape
-    shape = (rows + 2, (k + 47) // 16 * 16 * dtype.itemsize)
-    buffer = torch.full(shape, 0xFF, dtype=torch.uint8, device=device).view(dtype)
-    return buffer[1:-1, 16 : 16 + k].copy_(values.to(dtype))
+class Product(ExactProduct):
+    """An exact product on device 0 that runs and checks itself.
 
-
-class Matrix:
-    """An operand and its exact values. `scale` is None, "one", "row", "block" or "block by row"."""
-
-    def __init__(self, values, dtype, device, scale=None, low=None):
-        rows, k = values.shape
-        self.planes = [window(plane, dtype, device) for plane in (values, low) if plane is not None]
-        self.high = self.planes[0].cpu().double()
-        self.low = torch.zeros_like(self.high) if low is None else self.planes[1].cpu().double()
-        scale_of = Scale()
-        if scale is not None:
-            blocks = -(-k // 128) if scale.startswith("block") else 1
-            factors = torch.randint(-1, 2, (1 if scale == "one" else rows, blocks)).exp2()
-            self.high *= factors.repeat_interleave(128, 1)[:, :k] if blocks > 1 else factors
-            self.scales = factors.to(device)
-            strides = {
-                "one": (0, 0),
-                "row": (1, 0),
-                "block": (1, rows),
-                "block by row": (blocks, 1),
-            }
-            if scale == "block":
-                self.scales = self.scales.T.contiguous()
-            scale_of = Scale(self.scales.data_ptr(), *strides[scale])
-        pitch = self.planes[0].stride(0) * dtype.itemsize
-        addresses = [plane.data_ptr() for plane in self.planes]
-        self.operand = Operand(addresses[0], pitch, scale_of, *addresses[1:])
-
-    @classmethod
-    def of_integers(cls, rows, k, dtype, device, scale, two_planes):
-        values, low = torch.randint(0 if dtype == torch.uint8 else -3, 4, (2, rows, k)).float()
-        return cls(values, dtype, device, scale, low / 8 if two_planes else None)
-
-
-class Product:
-    """`layout` is that of C: "aligned", "unaligned" or "transposed"."""
+    Each of `scales` is None, "one", "row", "block" or "block by row". `layout` is that of C:
+    "aligned", "unaligned" or "transposed".
+    """
 
     def __init__(
         self,
         device,
         dtype,
-        m,
-        n,
-        k,
-        *,
+        *shape,
         out=None,
         alpha=1,
         beta=0,
         scales=(None, None),
         layout="aligned",
     ):
-        torch.manual_seed(m + n + k)
-        self.alpha, self.beta = alpha, beta
-        self.a, self.b = (
-            Matrix.of_integers(rows, k, element, device, scale, dtype == "f16x2")
-            for rows, element, scale in zip((m, n), operand_types(dtype), scales, strict=True)
-        )
-        out = out or ("s32" if dtype in ("s8", "u8") else "f32")
-        rows, columns = (n, m) if layout == "transposed" else (m, n)
-        skew = layout == "unaligned"
-        shape = (rows + 2, -(-columns // _MARGIN) * _MARGIN + 2 * _MARGIN + skew)
-        self._buffer = torch.empty(shape, dtype=TORCH_TYPES[out], device=device)
-        self.c = self._buffer[1:-1, _MARGIN : _MARGIN + columns]
-        if layout == "transposed":
-            self.c = self.c.T
-        self.whole = range(m), range(n), range(k)
-        self._before = torch.randint(-9, 10, (m, n)).double()
-        self.output = Output(self.c.data_ptr(), *self.c.stride(), out)
-        self.desc = GemmDesc.of(dtype, m, n, k, self.a.operand, self.b.operand, self.output, beta)
+        (m, n, k), draws = shape, Draws(device, sum(shape))
+        operands = [
+            draws.operand(dtype, element, (rows, k), _scales(kind, rows, k, draws))
+            for rows, element, kind in zip((m, n), elements_of(dtype), scales, strict=True)
+        ]
+        c = _output(m, n, TORCH_TYPES[out or sum_type(dtype)], layout, device)
+        super().__init__(dtype, operands, c, (alpha, beta))
 
-    def exact(self, window=None):
-        rows, columns, inner = (slice(r.start, r.stop) for r in window or self.whole)
-        a_high, a_low = self.a.high[rows, inner], self.a.low[rows, inner]
-        b_high, b_low = self.b.high[columns, inner], self.b.low[columns, inner]
-        product = a_high @ b_high.T + a_low @ b_high.T + a_high @ b_low.T
+    def multiply(self, a, b):
         if self.desc.dtype == "f16x2" and device_target(0).family == "simt":
-            product += a_low @ b_low.T  # It adds the planes before it multiplies.
-        result = self._before.clone()
-        result[rows, columns] = self.alpha * product + self.beta * result[rows, columns]
-        return result
+            return a.sum(dim=0) @ b.sum(dim=0).T  # It adds the planes before it multiplies.
+        return super().multiply(a, b)
 
     def run(self, spec=None, *, window=None, **options):
         """Runs the given launch, or else the library's choice, and returns the kernel's name."""
-        self._buffer.fill_(GUARD)
-        unread = torch.nan if self.c.is_floating_point() else GUARD
-        self.c.copy_(self._before) if self.beta else self.c.fill_(unread)
-        arguments = self.a.operand, self.b.operand, self.output, self.alpha, self.beta
-        if options.get("overlap") and self.c.is_cuda:
-            torch.cuda.synchronize()  # It would not wait for C to be filled.
+        target = device_target(0)
         if window:
-            windowed = WindowedGemm(0, device_target(0), self.desc, *arguments)
-            prepared = windowed.prepare(*window, **options)
+            windowed = WindowedGemm(0, target, self.desc, self.arguments)
+            prepared = windowed.prepare(*window, spec=spec, **options)
         elif spec:
-            limits = Limits(workspace=True, **options)
-            prepared = prepare_gemm(0, device_target(0), spec, self.desc, limits, *arguments)
+            plan = plan_launch(spec, self.desc, target, Limits(workspace=True, **options))
+            prepared = prepare_gemm(0, plan, self.arguments)
         else:
-            return launch_gemm(0, current_stream(0), *self.desc[:4], *arguments, **options)
-        prepared.launch(current_stream(0))
+            self.reset()
+            return launch_gemm(0, self.desc, self.arguments, **options)
+        self.launch(prepared)
         return prepared.name
 
     def check(self, spec=None, **options):
+        """Runs it, asserts that C is exact and its surroundings intact, and names the kernel."""
         name = self.run(spec, **options)
-        result = self.c.cpu().clone()
-        wrong = (result != self.exact(options.get("window")).to(result.dtype)).nonzero()
-        assert len(wrong) == 0, (
-            f"{name}, {spec}: {len(wrong)} wrong, from {wrong[0].tolist()} to {wrong[-1].tolist()}"
-        )
-        self.c.fill_(GUARD)
-        assert (self._buffer == GUARD).all(), f"{name}, {spec} wrote outside C"
+        assert self.wrong_elements(options.get("window")) == 0, f"{name}, {spec}, {options}"
         return name
+
+
+def product_of(dtype, a, b, device="cuda"):
+    """Multiplies the given values in the library's choice of kernel, and returns float64.
+
+    Each operand is (rows, K), or (planes, rows, K).
+    """
+    held = [
+        SyntheticOperand(dtype, element, x.reshape(-1, *x.shape[-2:]).to(device), None, margin=16)
+        for x, element in zip((a, b), elements_of(dtype), strict=True)
+    ]
+    c = torch.empty((a.shape[-2], b.shape[-2]), device=device)
+    arguments = Arguments(held[0].operand, held[1].operand, Output(c.data_ptr(), c.stride(0)))
+    launch_gemm(0, GemmDesc.of(dtype, (*c.shape, a.shape[-1]), arguments), arguments)
+    return c.cpu().double()
+
+
+def _scales(kind, rows, k, draws):
+    if kind in ("one", "row"):
+        return draws.scales(1 if kind == "one" else rows, 1)
+    if kind is None:
+        return None
+    by_row = draws.scales_along_k(rows, k, 128)
+    return by_row if kind == "block by row" else by_row.T.contiguous().T
+
+
+def _output(m, n, dtype, layout, device):
+    rows, columns = (n, m) if layout == "transposed" else (m, n)
+    width = round_up(columns, _MARGIN) + 2 * _MARGIN + (layout == "unaligned")
+    arena = torch.empty((rows + 2, width), dtype=dtype, device=device)
+    c = arena[1:-1, _MARGIN : _MARGIN + columns]
+    return c.T if layout == "transposed" else c
+
+
+def _stored_as(values, dtype, bits, device):
+    """Converts an ml_dtypes array to the tensor that gemm takes, without our own packing."""
+    raw = values.view(np.uint8)
+    if bits < 8:
+        stream = np.unpackbits(raw[..., None], axis=2, bitorder="little")[..., :bits]
+        raw = np.packbits(stream.reshape(len(raw), -1), axis=1, bitorder="little")
+    return torch.from_numpy(raw).to(device).view(dtype)
+
+
+def oracle_operand(fmt, element, dtype, shape, device, rng):
+    """Draws an operand, its blocked scales, and its values in float64 according to ml_dtypes."""
+    if fmt.out == torch.int32:
+        codes = rng.integers(0, 256, shape, dtype=np.uint8).view(ORACLES[element])
+    else:
+        codes = (rng.standard_normal(shape) * 2).clip(-6, 6).astype(ORACLES[element])
+    values, blocked = codes.astype(np.float64), None
+    if fmt.block:
+        sizes = np.exp2(rng.uniform(-3, 3, (shape[0], -(-shape[1] // fmt.block))))
+        scales = sizes.astype(ORACLES[fmt.scale_element])
+        values *= np.repeat(scales.astype(np.float64), fmt.block, axis=1)[:, : shape[1]]
+        blocked = to_blocked(_stored_as(scales, fmt.sf, 8, device))
+    return _stored_as(codes, dtype, fmt.bits, device), blocked, values
+
+
+def awkward_views(tensor):
+    """Makes copies of `tensor` that are unaligned, transposed, padded or strided, amid NaN bits."""
+    rows, columns = tensor.shape
+    bits = tensor.view(_SAME_SIZE_INTEGER[tensor.element_size()])
+
+    def room(*shape):
+        return bits.new_zeros(shape).bitwise_not()
+
+    views = [
+        room(rows * columns + 1)[1:].reshape(rows, columns),
+        room(columns, rows).T,
+        room(rows, columns + 3)[:, :columns],
+        room(rows, 256)[:, :columns],
+        room(2 * rows, 3 * columns)[::2, ::3],
+    ]
+    return [view.copy_(bits).view(tensor.dtype) for view in views]

@@ -1,128 +1,85 @@
-"""Products of small integers, which kernels must get exactly right. first_use.py runs this."""
+"""Runs every kernel for some types on exact products. first_use.py decides when, and where."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from ssblast_gemm.gemm.backend.first_use import NO_MEMORY, PASSED, RUNNING, Types
+from ssblast_gemm.gemm.backend.exact_product import Draws, ExactProduct
+from ssblast_gemm.gemm.backend.geometry import plan_launch
 from ssblast_gemm.gemm.backend.prepared import PreparedGemm, prepare_gemm
-from ssblast_gemm.gemm.conversion.quantization import to_blocked
-from ssblast_gemm.gemm.descriptors.instantiate import elements_of
-from ssblast_gemm.gemm.descriptors.operands import (
-    BLACKWELL_TYPES,
-    OUTPUT_BYTES,
-    SCALE_BLOCK,
-    Operand,
-    Output,
-    Scale,
-    values_per_microscale,
-)
-from ssblast_gemm.gemm.descriptors.records import GemmDesc, LaunchSpec
-from ssblast_gemm.gemm.formats.table import DTYPES, SCALE_STORAGE
+from ssblast_gemm.gemm.backend.windows import WindowedGemm
+from ssblast_gemm.gemm.descriptors.operands import Window, elements_of, k_multiple_of
+from ssblast_gemm.gemm.descriptors.records import KernelDesc, LaunchSpec, Types
+from ssblast_gemm.gemm.formats.product import SCALE_BLOCK
+from ssblast_gemm.gemm.formats.table import TORCH_TYPES
 from ssblast_gemm.gemm.selection.catalog import family_for, kernels_for
 from ssblast_gemm.gemm.selection.cost_model import Limits
 from ssblast_gemm.gemm.selection.targets import Target, device_target
-from ssblast_gemm.gemm.tuning.trial import TORCH_TYPES, stored
-from ssblast_gemm.runtime import current_stream
-from ssblast_gemm.runtime.integers import ceil_div, round_up
+from ssblast_gemm.runtime.integers import round_up
 
-#: Operands are the first K values of longer rows, and C the first N of longer ones.
-_MARGIN = 128
+#: `main` prints this and a kernel's name before it runs it, and PASSED after the last.
+RUNNING, PASSED = "running ", "passed"
+#: Its exit status when the GPU has no room for the check, which says nothing about the kernels.
+NO_MEMORY = 3
+
 #: Ragged, and long enough to go round every ring of stages. On so few SMs, each CTA also takes more
 #: tiles than it has accumulators.
 _M, _N, _STAGES, _SMS = 700, 840, 9, 4
+#: One ends inside a tile and halfway through the longest stage; the other runs to the edges.
+_WINDOWS = (
+    Window(range(128, 416), range(256, 544), range(256, 384)),
+    Window(range(384, _M), range(128, _N), range(256)),
+)
 
 
-class ExactProduct:
-    """C = 2 A Bᵀ (+ C), with the expected result computed on the CPU in float64."""
+class Case(NamedTuple):
+    """A launch to check, and the product that it computes."""
 
-    def __init__(self, desc: GemmDesc, device: torch.device) -> None:
-        self.desc, self._device = desc, device
-        self._generator = torch.Generator().manual_seed(0)
-        self._held: list[Tensor] = []
-        a_element, b_element = elements_of(desc.dtype)
-        self._a, a, a_low = self._operand(desc.m, a_element)
-        self._b, b, b_low = self._operand(desc.n, b_element)
-        self._start = self._integers(-3, 3, desc.m + 1, desc.n + _MARGIN).to(TORCH_TYPES[desc.out])
-        expected = self._start.double()
-        inside = expected[: desc.m, : desc.n]
-        inside.mul_(desc.accumulates).add_((a + a_low) @ b.T + a @ b_low.T, alpha=2)
-        self._expected = expected.to(self._start.dtype)
-        self._c = torch.empty_like(self._start, device=device)
-
-    def prepare(self, target: Target, spec: LaunchSpec, limits: Limits) -> PreparedGemm:
-        desc = self.desc
-        c = Output(self._c.data_ptr(), self._c.stride(0), 1, desc.out)
-        operands = self._a, self._b, c, 2, int(desc.accumulates)
-        return prepare_gemm(self._device.index or 0, target, spec, desc, limits, *operands)
-
-    def wrong_elements(self, prepared: PreparedGemm) -> int:
-        """Counts those around C too, which must stay as they were."""
-        self._c.copy_(self._start)
-        prepared.launch(current_stream(self._device.index or 0))
-        return int((self._c.cpu() != self._expected).sum())
-
-    def _integers(self, least: int, most: int, rows: int, columns: int) -> Tensor:
-        shape = rows, columns
-        return torch.randint(least, most + 1, shape, generator=self._generator, dtype=torch.float32)
-
-    def _hold(self, tensor: Tensor) -> int:
-        self._held.append(tensor.to(self._device))
-        return self._held[-1].data_ptr()
-
-    def _operand(self, rows: int, element: str) -> tuple[Operand, Tensor, Tensor]:
-        """The operand, and the values of its high and low planes."""
-        desc = self.desc
-        columns = round_up(desc.k, _MARGIN) + _MARGIN
-        values = self._integers(0 if element == "u8" else -3, 3, rows, columns)
-        low = torch.zeros_like(values)
-        data = stored(values, element)
-        operand = Operand(self._hold(data), data.stride(0) * data.itemsize)
-        if desc.dtype == "f16x2":
-            low = self._integers(-3, 3, rows, columns)
-            operand = operand._replace(low=self._hold(low.half()))
-        elif block := values_per_microscale(desc.dtype) or desc.scales_along_k * SCALE_BLOCK:
-            scales = self._integers(-1, 1, rows, columns // block).exp2()
-            scales[:, ceil_div(desc.k, block) :] = torch.nan
-            values = values * scales.repeat_interleave(block, dim=1)
-            operand = self._with_scales(operand, scales)
-        return operand, values[:, : desc.k].double(), low[:, : desc.k].double()
-
-    def _with_scales(self, operand: Operand, scales: Tensor) -> Operand:
-        if self.desc.scales_along_k:
-            return operand._replace(scale=Scale(self._hold(scales), scales.shape[1], 1))
-        blocked = to_blocked(scales.to(SCALE_STORAGE[str(DTYPES[self.desc.dtype].scale_element)]))
-        pitch = blocked.numel() // ceil_div(len(scales), 128)
-        return operand._replace(microscales=self._hold(blocked), microscale_pitch=pitch)
+    product: ExactProduct
+    prepared: PreparedGemm
+    window: Window | None = None
 
 
-def launches_to_check(
-    target: Target, types: Types, device: torch.device
-) -> Iterator[tuple[ExactProduct, PreparedGemm]]:
-    """Each of the group's kernels, in both operand orders, with and without beta."""
+def memory_of(device: int) -> torch.device:
+    """Names where the GPU's tensors live."""
+    return torch.device("cuda", device)
+
+
+def cases(device: int, types: Types) -> Iterator[Case]:
+    """Lists each kernel in both operand orders, with and without beta, and then on windows."""
+    target = device_target(device)
     family = family_for(target, types.dtype)
-    kernels = kernels_for(target, family, types.dtype, types.scales_along_k)
-    multiple = BLACKWELL_TYPES[types.dtype].k_multiple if types.dtype in BLACKWELL_TYPES else 1
-    k = round_up(_STAGES * family.tile_k(kernels[0], types.dtype) + 40, multiple)
-    for accumulates in (False, True):
-        tma_output = not accumulates or OUTPUT_BYTES[types.out] == 4
-        desc = GemmDesc(types.dtype, _M, _N, k, *types[1:], tma_output, accumulates)
-        product = ExactProduct(desc, device)
-        for swapped, seen in ((False, desc), (True, desc.swapped())):
-            for kernel in (kernel for kernel in kernels if kernel.serves(seen)):
-                spec = LaunchSpec(kernel, swapped, swizzle=2)
-                yield product, product.prepare(target, spec, Limits(sm_limit=_SMS))
+    kernels = kernels_for(target, family, types)
+    k = _STAGES * family.tile_k(kernels[0], types.dtype) + 40
+    k = round_up(max(k, *(w.inner.stop + 1 for w in _WINDOWS)), k_multiple_of(types.dtype))
+    for beta in (0, 1):
+        product = _product(types, k, beta, memory_of(device))
+        yield from _whole_cases(device, target, product, kernels)
+    # The solver adds to float32, with the core kernels, and lets them start early.
+    if types.out == "f32":
+        windowed = WindowedGemm(device, target, product.desc, product.arguments)
+        for kernel in kernels_for(target, family, types, core=True):
+            for overlap, window in enumerate(_WINDOWS):
+                spec = LaunchSpec(kernel, swizzle=2)
+                yield Case(
+                    product, windowed.prepare(*window, _SMS, bool(overlap), spec=spec), window
+                )
 
 
-def main(device: torch.device, types: Types) -> int:
+def main() -> int:
+    """Checks the device and types that the command line names, and returns the exit status."""
+    index, dtype, out, scales_along_k = sys.argv[-4:]
     try:
-        for product, prepared in launches_to_check(device_target(device.index or 0), types, device):
+        for product, prepared, window in cases(
+            int(index), Types(dtype, out, scales_along_k == "1")
+        ):
             print(RUNNING + prepared.name, flush=True)
-            if wrong := product.wrong_elements(prepared):
+            product.launch(prepared)
+            if wrong := product.wrong_elements(window):
                 print(f"{wrong} elements are wrong", file=sys.stderr)
                 return 1
     except torch.OutOfMemoryError:
@@ -132,7 +89,26 @@ def main(device: torch.device, types: Types) -> int:
     return 0
 
 
-if __name__ == "__main__":
-    index, dtype, out, scales_along_k = sys.argv[1:]
-    torch.cuda.set_device(int(index))
-    sys.exit(main(torch.device("cuda", int(index)), Types(dtype, out, scales_along_k == "1")))
+def _product(types: Types, k: int, beta: int, device: torch.device) -> ExactProduct:
+    draws = Draws(device)
+    a, b = (
+        draws.operand(
+            types.dtype,
+            element,
+            (rows, k),
+            draws.scales_along_k(rows, k, SCALE_BLOCK) if types.scales_along_k else None,
+        )
+        for rows, element in zip((_M, _N), elements_of(types.dtype), strict=True)
+    )
+    arena = torch.empty((_M + 1, _N + 128), dtype=TORCH_TYPES[types.out], device=device)
+    return ExactProduct(types.dtype, (a, b), arena[:_M, :_N], (2, beta))
+
+
+def _whole_cases(
+    device: int, target: Target, product: ExactProduct, kernels: tuple[KernelDesc, ...]
+) -> Iterator[Case]:
+    for swapped, seen in ((False, product.desc), (True, product.desc.swapped())):
+        for kernel in (kernel for kernel in kernels if kernel.serves(seen)):
+            spec = LaunchSpec(kernel, swapped, swizzle=2)
+            plan = plan_launch(spec, product.desc, target, Limits(sm_limit=_SMS))
+            yield Case(product, prepare_gemm(device, plan, product.arguments))

@@ -6,7 +6,6 @@ fault destroys instead of the caller's.
 
 from __future__ import annotations
 
-import hashlib
 import os
 import subprocess
 import sys
@@ -15,29 +14,22 @@ import warnings
 from typing import NamedTuple
 
 from ssblast_gemm.detect import describe_gpu, nvrtc_version
+from ssblast_gemm.gemm.backend.exact_check import NO_MEMORY, PASSED, RUNNING
+from ssblast_gemm.gemm.descriptors.records import Types
 from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.selection.catalog import family_for, sources_for
 from ssblast_gemm.gemm.selection.targets import Target, device_target, target_of
 from ssblast_gemm.runtime import CompileError, cache_folder, compile_all
-from ssblast_gemm.runtime.cache import read_entry, write_entry
+from ssblast_gemm.runtime.cache import digest_of, read_entry, write_entry
 from ssblast_gemm.runtime.source import PACKAGE_ROOT
 
-#: The child prints this and a kernel's name before it runs it, and PASSED after the last.
-RUNNING, PASSED = "running ", "passed"
-#: Its exit status when the GPU has no room for the check, which says nothing about the kernels.
-NO_MEMORY = 3
-
-_CHILD = [sys.executable, "-m", "ssblast_gemm.gemm.backend.exact_check"]
+_CHILD = [
+    sys.executable,
+    "-c",
+    "from ssblast_gemm.gemm.backend.exact_check import main; raise SystemExit(main())",
+]
 #: Nearly all of it is for importing torch on a busy machine.
 _TIME_LIMIT = 120.0
-
-
-class Types(NamedTuple):
-    """What a group of kernels multiplies. A group is checked, and accepted, as a whole."""
-
-    dtype: str
-    out: str
-    scales_along_k: bool
 
 
 class _Verdict(NamedTuple):
@@ -52,9 +44,7 @@ _accepted: set[tuple[int, Types]] = set()
 _failed_devices: set[int] = set()
 
 
-def checked_target(
-    device: int, dtype: str, out: str = "f32", scales_along_k: bool = False
-) -> Target:
+def checked_target(device: int, types: Types) -> Target:
     """The GPU with the newest family whose kernels for these types may be launched.
 
     Within a process the answer never changes, so operands that were packed for it stay usable.
@@ -62,9 +52,8 @@ def checked_target(
     """
     target = device_target(device)
     family = FAMILIES[target.family]
-    if not family.needs_first_use_check or dtype not in family.types:
+    if not family.needs_first_use_check or types.dtype not in family.dtypes:
         return target
-    types = Types(dtype, out, scales_along_k)
     with _lock:
         if (device, types) not in _accepted and device not in _failed_devices:
             _check(device, target, types)
@@ -96,16 +85,15 @@ def _check(device: int, target: Target, types: Types) -> None:
 
 def _entry_name(device: int, target: Target, types: Types) -> str:
     """A verdict holds for one GPU model, driver, compiler and version of the kernels."""
-    texts = [(source.text, source.headers()) for source in sources_for(target, *types)]
-    inputs = (target.model, describe_gpu(device).driver, nvrtc_version(), texts)
-    digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]
+    texts = [(source.text, source.headers()) for source in sources_for(target, types)]
+    digest = digest_of(target.model, describe_gpu(device).driver, nvrtc_version(), texts)
     return f"checks/{types.dtype}-{types.out}-{target.arch}-{digest}"
 
 
 def _run_check(device: int, target: Target, types: Types) -> _Verdict:
     try:
         # Here, so that the time limit need not allow for it: the child finds them in the cache.
-        compile_all(sources_for(target, *types), target.arch, announce=True)
+        compile_all(sources_for(target, types), target.arch, announce=True)
     except CompileError as error:
         return _Verdict(" ".join(str(error).splitlines()[:2]))
     # The child must import this very package, and this torch.

@@ -5,23 +5,16 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from ssblast_gemm.gemm.descriptors.operands import Operand, Output
-from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, LaunchSpec
+from ssblast_gemm.gemm.descriptors.operands import Arguments
+from ssblast_gemm.gemm.descriptors.params import Schedule
+from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, LaunchSpec, Types
 from ssblast_gemm.gemm.descriptors.tensor_map import TensorMapDesc
 from ssblast_gemm.gemm.families import FAMILIES
-from ssblast_gemm.gemm.selection.catalog import kernel_source
+from ssblast_gemm.gemm.selection.catalog import kernel_source, sum_type
 from ssblast_gemm.gemm.selection.cost_model import Limits, select
 from ssblast_gemm.gemm.selection.targets import Target
 from ssblast_gemm.runtime import KernelSource
-
-
-class Schedule(NamedTuple):
-    """As in kernels/params.cuh."""
-
-    cluster_m: int
-    cluster_n: int
-    splits: int
-    swizzle: int
+from ssblast_gemm.runtime.integers import ceil_div
 
 
 class GemmPlan(NamedTuple):
@@ -30,6 +23,8 @@ class GemmPlan(NamedTuple):
     #: The product as the kernel sees it: M and N are exchanged if ``swapped``.
     desc: GemmDesc
     swapped: bool
+    #: Whether the kernel leaves a partial sum for each split of K, for another to add up.
+    uses_workspace: bool
     kernel: KernelDesc
     source: KernelSource
     grid: int
@@ -38,37 +33,40 @@ class GemmPlan(NamedTuple):
     shared_bytes: int
     schedule: Schedule
 
-    def orient(self, a: Operand, b: Operand, c: Output) -> tuple[Operand, Operand, Output]:
-        """The caller's matrices as the kernel sees them."""
-        if self.swapped:
-            return b, a, Output(c.address, c.column_stride, c.row_stride, c.dtype)
-        return a, b, c
+    def orient(self, arguments: Arguments) -> Arguments:
+        """Arranges the caller's matrices as the kernel sees them."""
+        return arguments.swapped() if self.swapped else arguments
 
-    def tensor_maps(self, a: Operand, b: Operand, c: Output) -> dict[int, TensorMapDesc]:
-        """The maps of oriented matrices, by their index in ``params.MAP_FIELDS``."""
-        return FAMILIES[self.kernel.family].tensor_maps(self.kernel, self.desc, a, b, c)
+    def tensor_maps(self, oriented: Arguments) -> dict[int, TensorMapDesc]:
+        """Describes the kernel's tensor maps, by their index in ``params.MAP_FIELDS``."""
+        return FAMILIES[self.kernel.family].tensor_maps(self.kernel, self.desc, oriented)
 
 
 def plan_gemm(desc: GemmDesc, target: Target) -> GemmPlan:
-    """The cost model's choice among the launches that are one kernel and need no workspace."""
+    """Plans the cost model's choice among the launches that need no workspace."""
     return plan_launch(select(desc, target), desc, target, Limits())
 
 
 def plan_launch(spec: LaunchSpec, desc: GemmDesc, target: Target, limits: Limits) -> GemmPlan:
+    """Works out the binary, the grid and the schedule of one way to run a product."""
     kernel = spec.kernel
     family = FAMILIES[kernel.family]
     if spec.swapped:
         desc = desc.swapped()
-    groups_m = -(-desc.m // (kernel.tile_m * kernel.cluster_m))
-    groups = groups_m * -(-desc.n // (kernel.tile_n * kernel.cluster_n))
+    uses_workspace = spec.splits > 1 and not family.uses_clusters
+    if uses_workspace:
+        desc = desc._replace(out=sum_type(desc.dtype))
+    groups_m = ceil_div(desc.m, kernel.tile_m * kernel.cluster_m)
+    groups = groups_m * ceil_div(desc.n, kernel.tile_n * kernel.cluster_n)
     group_size = kernel.cluster_m * kernel.cluster_n * spec.splits
     # A cluster that shares K does one tile only. Without clusters, the hardware hands out tiles.
     if spec.splits == 1 and family.uses_clusters:
         groups = min(groups, limits.sm_count(target) // group_size)
-    source, threads, shared_bytes = _binary(kernel, desc.dtype, desc.out, desc.scales_along_k)
+    source, threads, shared_bytes = _binary(kernel, desc.types)
     return GemmPlan(
         desc,
         spec.swapped,
+        uses_workspace,
         kernel,
         source,
         groups * group_size,
@@ -80,9 +78,7 @@ def plan_launch(spec: LaunchSpec, desc: GemmDesc, target: Target, limits: Limits
 
 
 @functools.cache
-def _binary(
-    kernel: KernelDesc, dtype: str, out: str, scales_along_k: bool
-) -> tuple[KernelSource, int, int]:
-    """A kernel's source, threads and shared bytes."""
-    family, source = FAMILIES[kernel.family], kernel_source(kernel, dtype, out, scales_along_k)
-    return source, family.threads(kernel), family.shared_bytes(kernel, dtype, scales_along_k)
+def _binary(kernel: KernelDesc, types: Types) -> tuple[KernelSource, int, int]:
+    """Returns a kernel's source, threads and shared bytes."""
+    family = FAMILIES[kernel.family]
+    return kernel_source(kernel, types), family.threads(kernel), family.shared_bytes(kernel, types)

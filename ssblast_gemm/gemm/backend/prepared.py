@@ -1,4 +1,4 @@
-"""A product with its kernel loaded and its arguments filled in, ready to be queued many times."""
+"""Loads a product's kernel and fills in its arguments, so that it can be queued many times."""
 
 from __future__ import annotations
 
@@ -9,58 +9,42 @@ from typing import NamedTuple
 
 import torch
 
-from ssblast_gemm.gemm.backend.geometry import GemmPlan, plan_launch
-from ssblast_gemm.gemm.descriptors.operands import Operand, Output, Scale
+from ssblast_gemm.gemm.backend.geometry import GemmPlan
+from ssblast_gemm.gemm.descriptors.operands import Arguments, Output, Scale
 from ssblast_gemm.gemm.descriptors.params import params_of
-from ssblast_gemm.gemm.descriptors.records import GemmDesc, LaunchSpec
 from ssblast_gemm.gemm.descriptors.tensor_map import encode_tensor_maps
 from ssblast_gemm.gemm.families import FAMILIES
-from ssblast_gemm.gemm.selection.catalog import SUM_SPLITS_THREADS, sum_splits_source, sum_type
-from ssblast_gemm.gemm.selection.cost_model import Limits
-from ssblast_gemm.gemm.selection.targets import Target
+from ssblast_gemm.gemm.selection.catalog import SUM_SPLITS_THREADS, sum_splits_source
 from ssblast_gemm.runtime import Kernel, Launch, load_kernel
+from ssblast_gemm.runtime.integers import ceil_div
 
 
 class PreparedGemm(NamedTuple):
+    """A product that is ready to run, and the name of its kernel."""
+
     name: str
     #: Takes a stream handle.
     launch: Callable[[int], None]
 
 
-def prepare_gemm(
-    device: int,
-    target: Target,
-    spec: LaunchSpec,
-    desc: GemmDesc,
-    limits: Limits,
-    a: Operand,
-    b: Operand,
-    c: Output,
-    alpha: float,
-    beta: float,
-) -> PreparedGemm:
-    if spec.splits > 1 and not FAMILIES[spec.kernel.family].uses_clusters:
-        plan = plan_launch(spec, desc._replace(out=sum_type(desc.dtype)), target, limits)
-        launch = _split_launch(device, plan, *plan.orient(a, b, c), alpha, beta)
-    else:
-        plan = plan_launch(spec, desc, target, limits)
-        launch = _launch(device, plan, *plan.orient(a, b, c), alpha, beta)
-    return PreparedGemm(plan.source.name, launch)
+def prepare_gemm(device: int, plan: GemmPlan, arguments: Arguments) -> PreparedGemm:
+    """Readies a planned launch for the caller's matrices."""
+    prepare = _split_launch if plan.uses_workspace else _launch
+    return PreparedGemm(plan.source.name, prepare(device, plan, plan.orient(arguments)))
 
 
-def load_with_params(
-    device: int, plan: GemmPlan, a: Operand, b: Operand, c: Output, alpha: float, beta: float
-) -> tuple[Kernel, Structure]:
-    """The plan's kernel, and its argument for oriented matrices."""
+def load_with_params(device: int, plan: GemmPlan, oriented: Arguments) -> tuple[Kernel, Structure]:
+    """Loads the plan's kernel, and fills in its argument."""
     kernel = load_kernel(plan.source, device)
-    params = params_of(plan.desc[1:4], a, b, c, alpha, beta, plan.schedule)
-    if maps := plan.tensor_maps(a, b, c):
+    params = params_of(plan.desc, oriented, plan.schedule)
+    if maps := plan.tensor_maps(oriented):
         with kernel.context:
             encode_tensor_maps(maps, memoryview(params).cast("B"))
     return kernel, params
 
 
 def prepare_launch(kernel: Kernel, params: Structure, plan: GemmPlan) -> Launch:
+    """Makes the launch, with a copy of the argument."""
     # These kernels always start early. Without `Params.overlap`, they wait before touching memory.
     early = FAMILIES[plan.kernel.family].uses_clusters
     return kernel.prepare(
@@ -73,29 +57,24 @@ def prepare_launch(kernel: Kernel, params: Structure, plan: GemmPlan) -> Launch:
     )
 
 
-def _launch(
-    device: int, plan: GemmPlan, a: Operand, b: Operand, c: Output, alpha: float, beta: float
-) -> Launch:
-    return prepare_launch(*load_with_params(device, plan, a, b, c, alpha, beta), plan)
+def _launch(device: int, plan: GemmPlan, oriented: Arguments) -> Launch:
+    return prepare_launch(*load_with_params(device, plan, oriented), plan)
 
 
-def _split_launch(
-    device: int, plan: GemmPlan, a: Operand, b: Operand, c: Output, alpha: float, beta: float
-) -> Callable[[int], None]:
-    """Two kernels: one leaves each part of K in a workspace, the other adds the parts up."""
+def _split_launch(device: int, plan: GemmPlan, oriented: Arguments) -> Callable[[int], None]:
+    """Prepares two kernels: one leaves each split's sum in a workspace, the other adds them up."""
     desc = plan.desc
     elements = desc.m * desc.n
-    finisher = load_kernel(sum_splits_source(desc.dtype, c.dtype, desc.scales_along_k), device)
+    finisher = load_kernel(sum_splits_source(desc.types._replace(out=oriented.c.dtype)), device)
     # Scales along K belong to the first kernel, and all others to the second.
-    factors = [x if desc.scales_along_k else x._replace(scale=Scale()) for x in (a, b)]
+    a, b = (x if desc.scales_along_k else x._replace(scale=Scale()) for x in oriented[:2])
 
     @functools.lru_cache(maxsize=1)
     def steps(workspace: int) -> tuple[Launch, Launch]:
-        partial_sums = Output(workspace, desc.n, 1, desc.out)
-        params = params_of(desc[1:4], a, b, c, alpha, beta, plan.schedule, partial_sums=workspace)
+        params = params_of(desc, oriented, plan.schedule, partial_sums=workspace)
         return (
-            _launch(device, plan, factors[0], factors[1], partial_sums, 1, 0),
-            finisher.prepare(params, -(-elements // SUM_SPLITS_THREADS), SUM_SPLITS_THREADS),
+            _launch(device, plan, Arguments(a, b, Output(workspace, desc.n, 1, desc.out))),
+            finisher.prepare(params, ceil_div(elements, SUM_SPLITS_THREADS), SUM_SPLITS_THREADS),
         )
 
     def launch(stream: int) -> None:

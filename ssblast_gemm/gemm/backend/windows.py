@@ -1,4 +1,4 @@
-"""Many products on windows of the same three matrices, as a blocked factorization makes them."""
+"""Prepares many products on windows of the same three matrices, for a blocked factorization."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from ctypes import Structure
 
 from ssblast_gemm.gemm.backend.geometry import plan_launch
 from ssblast_gemm.gemm.backend.prepared import PreparedGemm, load_with_params, prepare_launch
-from ssblast_gemm.gemm.descriptors.operands import Operand, Output
+from ssblast_gemm.gemm.descriptors.operands import Arguments, Window
 from ssblast_gemm.gemm.descriptors.params import set_window
-from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc
+from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, LaunchSpec
+from ssblast_gemm.gemm.formats.table import SCALE_TILE_ROWS
 from ssblast_gemm.gemm.selection.cost_model import Limits, select_for_class
 from ssblast_gemm.gemm.selection.targets import Target
 from ssblast_gemm.runtime import Kernel
@@ -16,62 +17,59 @@ from ssblast_gemm.runtime import Kernel
 #: TMA stores whole boxes of C, and loads whole stages of K, of up to these sizes. The kernels with
 #: the longest stages can stop halfway through one.
 _BOX, _STAGE = 32, 256
-#: Block scales are stored in tiles of this many rows.
-_SCALE_ROWS = 128
 
 
 class WindowedGemm:
     """C[rows, columns] = alpha * A[rows, inner] @ B[columns, inner].T + beta * C[rows, columns].
 
     The tensor maps cover the whole matrices, so each kernel's are encoded only once. The kernels
-    are those of ``catalog.core_sources``, and nothing is allocated.
+    are the core ones of ``catalog.sources_for``, and nothing is allocated.
     """
 
-    def __init__(
-        self,
-        device: int,
-        target: Target,
-        desc: GemmDesc,
-        a: Operand,
-        b: Operand,
-        c: Output,
-        alpha: float,
-        beta: float,
-    ) -> None:
-        """``target`` must come from ``checked_target``."""
-        desc.check(a, b)
-        self._device, self._target, self._desc = device, target, desc
-        self._arguments = a, b, c, alpha, beta
-        self._start_multiple = _SCALE_ROWS if a.microscales else _BOX
+    def __init__(self, device: int, target: Target, desc: GemmDesc, arguments: Arguments) -> None:
+        """Takes the whole matrices. ``target`` must come from ``checked_target``."""
+        desc.check(arguments)
+        self._device, self._target, self._desc, self._arguments = device, target, desc, arguments
+        self._start_multiple = SCALE_TILE_ROWS if arguments.a.microscales else _BOX
         self._loaded: dict[KernelDesc, tuple[Kernel, Structure]] = {}
 
     def prepare(
-        self, rows: range, columns: range, inner: range, sm_limit: int = 0, overlap: bool = False
+        self,
+        rows: range,
+        columns: range,
+        inner: range,
+        sm_limit: int = 0,
+        overlap: bool = False,
+        *,
+        spec: LaunchSpec | None = None,
     ) -> PreparedGemm:
-        """The cost model's launch for one window, which must not be empty.
+        """Readies the product on one window, which must not be empty.
 
         Args:
             rows, columns, inner: The window. See ``_is_aligned`` for where its edges may lie.
             sm_limit: From sm_90, leave all SMs but this many free.
             overlap: From sm_90, start as soon as the previous kernel on the stream allows it,
                 without waiting for its results. Later work waits for both.
+            spec: The launch to check or time, in place of the cost model's choice. It must neither
+                swap the operands nor use a workspace.
         """
-        if not self._is_aligned(rows, columns, inner):
-            raise ValueError(f"the window {rows, columns, inner} of {self._desc} is not aligned")
+        window = Window(rows, columns, inner)
+        if not self._is_aligned(window):
+            raise ValueError(f"{window} of {self._desc} is not aligned")
         whole, target, limits = self._desc, self._target, Limits(core=True, sm_limit=sm_limit)
-        desc = GemmDesc(whole.dtype, len(rows), len(columns), len(inner), *whole[4:])
-        plan = plan_launch(select_for_class(desc, target, limits), desc, target, limits)
+        desc = whole.with_shape(len(rows), len(columns), len(inner))
+        plan = plan_launch(spec or select_for_class(desc, target, limits), desc, target, limits)
         loaded = self._loaded.get(plan.kernel)
         if loaded is None:
-            loaded = load_with_params(self._device, plan._replace(desc=whole), *self._arguments)
+            loaded = load_with_params(self._device, plan._replace(desc=whole), self._arguments)
             self._loaded[plan.kernel] = loaded
         kernel, params = loaded
-        set_window(params, rows, columns, inner, plan.schedule, overlap)
+        set_window(params, window, plan.schedule, overlap)
         return PreparedGemm(kernel.name, prepare_launch(kernel, params, plan))
 
-    def _is_aligned(self, rows: range, columns: range, inner: range) -> bool:
-        """TMA stops at the edges of the matrices, but knows nothing of the window's."""
-        whole = self._desc
+    def _is_aligned(self, window: Window) -> bool:
+        """Tells whether TMA keeps within the window. It knows only the edges of the matrices."""
+        whole, (rows, columns, inner) = self._desc, window
         return (
             (rows.start | columns.start) % self._start_multiple == 0
             and inner.start % _STAGE == 0

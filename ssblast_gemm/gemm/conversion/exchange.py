@@ -37,10 +37,6 @@ def as_tensor(array: Any, argument: str) -> Tensor:
     return arrays.as_tensor(array)
 
 
-def as_optional_tensor(array: Any, argument: str) -> Tensor | None:
-    return None if array is None else as_tensor(array, argument)
-
-
 def as_kind(tensor: Tensor, kind: ArrayKind) -> Any:
     """The tensor as that kind of array, if that kind has its dtype; else the tensor itself."""
     if kind == "torch" or tensor.dtype is torch.float4_e2m1fn_x2:
@@ -59,7 +55,15 @@ def check_writable(out: Any) -> None:
         raise ValueError("out is read-only")
 
 
-def write_back(out: Any, tensor: Tensor) -> None:
+def hand_back(result: Tensor, a: Any, out: Any) -> Any:
+    """Returns a product as the caller expects it: in `out`, or else as an array of `a`'s kind."""
+    if out is None:
+        return as_kind(result, array_kind(a))
+    _write_back(out, result)
+    return out
+
+
+def _write_back(out: Any, tensor: Tensor) -> None:
     """Updates `out` from `as_tensor(out)`, in case that was a copy."""
     if isinstance(out, Tensor):
         if out is not tensor:

@@ -8,20 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ssblast_gemm.gemm.conversion import launches as conversion
+from ssblast_gemm.gemm.conversion import launches
 from ssblast_gemm.gemm.conversion.exchange import as_kind, as_tensor
 from ssblast_gemm.gemm.conversion.launches import DecodeJob, Rows
 from ssblast_gemm.gemm.formats import encoding
+from ssblast_gemm.gemm.formats.product import ShapeError
 from ssblast_gemm.gemm.formats.table import (
     BLOCK_SCALED,
     DTYPES,
+    FLOAT_OUTPUTS,
     PACKED_ELEMENTS,
     SCALE_TILE_COLUMNS,
     SCALE_TILE_ROWS,
+    STORAGE,
     TYPE_NAMES,
     Format,
 )
-from ssblast_gemm.gemm.frontend.validation import FLOAT_OUTPUTS, ShapeError
 from ssblast_gemm.runtime import current_stream
 from ssblast_gemm.runtime.arrays import array_kind, on_stream_of
 from ssblast_gemm.runtime.integers import ceil_div, round_up
@@ -99,6 +101,11 @@ def to_blocked(scales: Any) -> Any:
         return as_kind(_block(matrix), array_kind(scales))
 
 
+def as_stored(values: Tensor, element: str) -> Tensor:
+    """Converts values to an element type as a kernel loads it, packing fp6 and fp4."""
+    return pack(values, element) if element in PACKED_ELEMENTS else values.to(STORAGE[element])
+
+
 def _block_scaled_format(name: str) -> Format:
     if name not in BLOCK_SCALED:
         raise ValueError(f"name must be one of {', '.join(BLOCK_SCALED)}, not {name!r}")
@@ -159,9 +166,9 @@ def _encode(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
         return codes, scales
     if values.is_cuda:
         device = values.get_device()
-        values = conversion.with_contiguous_columns(device, values)
+        values = launches.with_contiguous_columns(device, values)
         targets = Rows.of(codes), Rows.of(scales)
-        launch = conversion.encode(device, fmt, TYPE_NAMES[values.dtype], values, *targets)
+        launch = launches.encode(device, fmt, TYPE_NAMES[values.dtype], values, *targets)
         launch(current_stream(device))
     elif fmt.block:
         code_bytes, scale_bytes = encoding.quantize_blocks(values.float(), fmt)
@@ -184,13 +191,13 @@ def _decode(codes: Tensor, scales: Tensor | None, name: str, k: int) -> Tensor:
             return encoding.decode(encoding.unpack_codes(codes, fmt.bits, k), name).contiguous()
         return encoding.dequantize_blocks(codes, scales, fmt, torch.float32).contiguous()
     device, values = codes.get_device(), _empty_values(codes, scales, name, k)
-    codes = conversion.with_contiguous_columns(device, codes)
+    codes = launches.with_contiguous_columns(device, codes)
     scale_rows = Rows()
     if scales is not None:
-        scales = conversion.with_contiguous_columns(device, scales)
+        scales = launches.with_contiguous_columns(device, scales)
         scale_rows = Rows.of(scales)
     job = DecodeJob(Rows.of(codes), Rows.of(values), scale_rows, codes.shape[0])
-    conversion.decode(device, fmt, "f32", job, DecodeJob())(current_stream(device))
+    launches.decode(device, fmt, "f32", job, DecodeJob())(current_stream(device))
     return values
 
 

@@ -2,30 +2,19 @@
 
 from __future__ import annotations
 
+from ssblast_gemm.gemm.descriptors.operands import elements_of
 from ssblast_gemm.gemm.descriptors.params import Params
+from ssblast_gemm.gemm.descriptors.records import Types
 from ssblast_gemm.runtime import KernelSource, entry_point
 
 #: Members of a kernel's Config struct. A string names an Element.
 Constants = dict[str, int | bool | str]
 
-_ELEMENT_PAIRS = {
-    "f16x2": ("f16", "f16"),
-    "e4m3xe5m2": ("e4m3", "e5m2"),
-    "e5m2xe4m3": ("e5m2", "e4m3"),
-    "nvfp4": ("e2m1", "e2m1"),
-    "mxfp8": ("e4m3", "e4m3"),
-    "mxfp4": ("e2m1", "e2m1"),
-}
 
-
-def elements_of(dtype: str) -> tuple[str, str]:
-    """The element types of A and B."""
-    return _ELEMENT_PAIRS.get(dtype, (dtype, dtype))
-
-
-def element_constants(dtype: str, out: str, scales_along_k: bool) -> Constants:
-    a, b = elements_of(dtype)
-    return {"kA": a, "kB": b, "kOut": out, "kScalesAlongK": scales_along_k}
+def element_constants(types: Types) -> Constants:
+    """Gives the members of Config that every kernel has."""
+    a, b = elements_of(types.dtype)
+    return {"kA": a, "kB": b, "kOut": types.out, "kScalesAlongK": types.scales_along_k}
 
 
 def _declaration(name: str, value: int | bool | str) -> str:

@@ -1,8 +1,10 @@
-"""What the GEMM back end is given: raw device addresses, strides and element types."""
+"""Describes what the back end is given: raw device addresses, strides and element types."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
+
+from torch import Tensor
 
 #: Bytes of one element, for each operand type that the kernels load. ``f16x2`` is a high and a
 #: low float16 plane; ``e4m3xe5m2`` is an e4m3 A with an e5m2 B, and ``e5m2xe4m3`` the reverse.
@@ -47,18 +49,44 @@ OUTPUT_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "s32": 4}
 
 #: Operand addresses and pitches are multiples of this many bytes.
 ALIGNMENT = 16
-#: The span of K that shares one scale, when scales vary along K.
-SCALE_BLOCK = 128
-#: The largest M, N or K: the kernels count in 32 bits, up to the end of the last tile.
-MAX_SIZE = 2**31 - 1024
+
+_ELEMENT_PAIRS = {
+    "f16x2": ("f16", "f16"),
+    "e4m3xe5m2": ("e4m3", "e5m2"),
+    "e5m2xe4m3": ("e5m2", "e4m3"),
+    "nvfp4": ("e2m1", "e2m1"),
+    "mxfp8": ("e4m3", "e4m3"),
+    "mxfp4": ("e2m1", "e2m1"),
+}
+
+
+def elements_of(dtype: str) -> tuple[str, str]:
+    """Names the element types of A and B."""
+    return _ELEMENT_PAIRS.get(dtype, (dtype, dtype))
+
+
+def planes(dtype: str) -> int:
+    """Counts the matrices that make up one operand."""
+    return 2 if dtype == "f16x2" else 1
 
 
 def operand_bits(dtype: str) -> int:
+    """Counts the bits of one value in one plane."""
     return BLACKWELL_TYPES[dtype].bits if dtype in BLACKWELL_TYPES else 8 * OPERAND_BYTES[dtype]
 
 
+def alignment_of(dtype: str) -> int:
+    """Gives the bytes of which an operand's address and pitch are multiples."""
+    return BLACKWELL_TYPES[dtype].alignment if dtype in BLACKWELL_TYPES else ALIGNMENT
+
+
+def k_multiple_of(dtype: str) -> int:
+    """Gives the number of which K is a multiple."""
+    return BLACKWELL_TYPES[dtype].k_multiple if dtype in BLACKWELL_TYPES else 1
+
+
 def values_per_microscale(dtype: str) -> int:
-    """0 for a type that has no such scales."""
+    """Counts the values under a block scale that the tensor cores apply; 0 if there is none."""
     return BLACKWELL_TYPES[dtype].values_per_microscale if dtype in BLACKWELL_TYPES else 0
 
 
@@ -72,6 +100,16 @@ class Scale(NamedTuple):
     address: int = 0
     row_stride: int = 0
     block_stride: int = 0
+
+    @classmethod
+    def of(cls, factors: Tensor | None) -> Scale:
+        """Describes a tensor of one value, or of shape (rows,), (rows, 1) or (rows, blocks)."""
+        if factors is None or factors.numel() == 0:
+            return cls()
+        if factors.numel() == 1:
+            return cls(factors.data_ptr())
+        along_k = factors.ndim == 2 and factors.shape[1] > 1
+        return cls(factors.data_ptr(), factors.stride(0), factors.stride(1) if along_k else 0)
 
 
 class Operand(NamedTuple):
@@ -98,3 +136,28 @@ class Output(NamedTuple):
     row_stride: int
     column_stride: int = 1
     dtype: str = "f32"
+
+
+class Arguments(NamedTuple):
+    """The matrices and factors of C = alpha * A @ B.T + beta * C."""
+
+    a: Operand
+    b: Operand
+    c: Output
+    alpha: float = 1
+    beta: float = 0
+
+    def swapped(self) -> Arguments:
+        """Rearranges them for Cᵀ = B Aᵀ."""
+        a, b, c, alpha, beta = self
+        return Arguments(
+            b, a, Output(c.address, c.column_stride, c.row_stride, c.dtype), alpha, beta
+        )
+
+
+class Window(NamedTuple):
+    """The rows and columns of C that a launch updates, and the range of K that it sums."""
+
+    rows: range
+    columns: range
+    inner: range

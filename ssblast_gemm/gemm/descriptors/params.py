@@ -1,4 +1,4 @@
-"""The mirror of kernels/params.cuh."""
+"""Mirrors kernels/params.cuh, the argument of every GEMM kernel, and fills it in."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import ctypes
 import struct
 from collections.abc import Callable
 from ctypes import c_float, c_int, c_longlong, c_ubyte, c_uint64
+from typing import NamedTuple
 
-from ssblast_gemm.gemm.descriptors.operands import Operand, Output
+from ssblast_gemm.gemm.descriptors.operands import Arguments, Window
+from ssblast_gemm.gemm.descriptors.records import GemmDesc
 from ssblast_gemm.runtime.layout import fields_of, struct_of
 
 #: The C++ names of the tensor maps, with which Params starts.
@@ -62,33 +64,32 @@ _pack_window = _packer("product.m", "product.first_k")
 _pack_schedule = _packer("schedule.cluster_m", "overlap")
 
 
+class Schedule(NamedTuple):
+    """How a launch divides its work among CTAs; kernels/params.cuh explains the fields."""
+
+    cluster_m: int
+    cluster_n: int
+    splits: int
+    swizzle: int
+
+
 def params_of(
-    shape: tuple[int, int, int],
-    a: Operand,
-    b: Operand,
-    c: Output,
-    alpha: float,
-    beta: float,
-    schedule: tuple[int, int, int, int],
-    partial_sums: int = 0,
+    desc: GemmDesc, arguments: Arguments, schedule: Schedule, partial_sums: int = 0
 ) -> ctypes.Structure:
-    """Everything but the tensor maps, which are left zero."""
+    """Fills in everything but the tensor maps, which are left zero."""
+    a, b, c, alpha, beta = arguments
     integers = (int(alpha), int(beta)) if c.dtype == "s32" else (0, 0)
     operands = (*a[:2], *a.scale, *a[3:], *b[:2], *b.scale, *b[3:])
-    product = (*shape, 0, 0, 0, *operands, *c[:3], alpha, beta, *integers)
+    product = (desc.m, desc.n, desc.k, 0, 0, 0, *operands, *c[:3], alpha, beta, *integers)
     params = Params()
     _pack_all(params, *product, *schedule, False, partial_sums)
     return params
 
 
-def set_window(
-    params: ctypes.Structure,
-    rows: range,
-    columns: range,
-    inner: range,
-    schedule: tuple[int, int, int, int],
-    overlap: bool,
-) -> None:
-    ends = rows.stop, columns.stop, inner.stop
-    _pack_window(params, *ends, rows.start, columns.start, inner.start)
+def set_window(params: ctypes.Structure, window: Window, schedule: Schedule, overlap: bool) -> None:
+    """Points the argument of a whole product at one window of it."""
+    rows, columns, inner = window
+    _pack_window(
+        params, rows.stop, columns.stop, inner.stop, rows.start, columns.start, inner.start
+    )
     _pack_schedule(params, *schedule, overlap)

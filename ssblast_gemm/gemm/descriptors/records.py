@@ -9,12 +9,26 @@ from ssblast_gemm.gemm.descriptors.operands import (
     BLACKWELL_TYPES,
     FP8_TYPES,
     INTEGER_TYPES,
-    MAX_SIZE,
     OPERAND_BYTES,
     OUTPUT_BYTES,
-    Operand,
+    Arguments,
     Output,
+    alignment_of,
+    k_multiple_of,
+    operand_bits,
+    planes,
+    values_per_microscale,
 )
+from ssblast_gemm.gemm.formats.product import Shape, check_sizes
+
+
+class Types(NamedTuple):
+    """What a kernel multiplies. With a tiling, it fixes a binary."""
+
+    dtype: str
+    out: str = "f32"
+    #: Whether float32 scales change every 128 of K.
+    scales_along_k: bool = False
 
 
 class GemmDesc(NamedTuple):
@@ -25,7 +39,6 @@ class GemmDesc(NamedTuple):
     n: int
     k: int
     out: str = "f32"
-    #: Whether scales change every 128 of K.
     scales_along_k: bool = False
     #: Whether TMA can write C: see ``is_tma_output``.
     tma_output: bool = True
@@ -33,31 +46,42 @@ class GemmDesc(NamedTuple):
     accumulates: bool = False
 
     @classmethod
-    def of(
-        cls, dtype: str, m: int, n: int, k: int, a: Operand, b: Operand, c: Output, beta: float
-    ) -> GemmDesc:
-        scales_along_k = bool(a.scale.block_stride or b.scale.block_stride)
-        return cls(dtype, m, n, k, c.dtype, scales_along_k, is_tma_output(c, n, beta), beta != 0)
+    def of(cls, dtype: str, shape: Shape, arguments: Arguments) -> GemmDesc:
+        """Describes the product of these matrices."""
+        a, b, c, _, beta = arguments
+        along_k = bool(a.scale.block_stride or b.scale.block_stride)
+        return cls(dtype, *shape, c.dtype, along_k, is_tma_output(c, shape[1], beta), beta != 0)
 
-    def check(self, a: Operand, b: Operand) -> None:
+    @property
+    def types(self) -> Types:
+        return Types(self.dtype, self.out, self.scales_along_k)
+
+    @property
+    def operand_bytes(self) -> int:
+        return (self.m + self.n) * self.k * operand_bits(self.dtype) // 8 * planes(self.dtype)
+
+    def with_shape(self, m: int, n: int, k: int) -> GemmDesc:
+        """Describes a product of the same kind, faster than ``_replace`` does."""
+        return GemmDesc(self.dtype, m, n, k, *self[4:])
+
+    def check(self, arguments: Arguments) -> None:
         """Raises ValueError on what would make a kernel fault or misread its operands."""
-        rules = BLACKWELL_TYPES.get(self.dtype)
-        if not (rules or self.dtype in OPERAND_BYTES) or self.out not in OUTPUT_BYTES:
-            raise ValueError(f"no kernel multiplies {self.dtype} into {self.out}")
-        if self.out == "s32" and self.dtype not in INTEGER_TYPES:
-            raise ValueError(f"an s32 output needs integer operands, not {self.dtype}")
-        if self.scales_along_k and self.dtype not in FP8_TYPES:
-            raise ValueError(f"only 8-bit floats take scales along K, not {self.dtype}")
-        if min(self.m, self.n, self.k) < 0 or max(self.m, self.n, self.k) > MAX_SIZE:
-            raise ValueError(f"M, N and K must be from 0 to {MAX_SIZE}, not {self[1:4]}")
-        alignment = rules.alignment if rules else ALIGNMENT
+        dtype, a, b = self.dtype, arguments.a, arguments.b
+        if not (dtype in OPERAND_BYTES or dtype in BLACKWELL_TYPES) or self.out not in OUTPUT_BYTES:
+            raise ValueError(f"no kernel multiplies {dtype} into {self.out}")
+        if self.out == "s32" and dtype not in INTEGER_TYPES:
+            raise ValueError(f"an s32 output needs integer operands, not {dtype}")
+        if self.scales_along_k and dtype not in FP8_TYPES:
+            raise ValueError(f"only 8-bit floats take scales along K, not {dtype}")
+        check_sizes(self.m, self.n, self.k)
+        alignment, multiple = alignment_of(dtype), k_multiple_of(dtype)
         if self.k and (a.address | a.pitch | a.low | b.address | b.pitch | b.low) % alignment:
             raise ValueError(f"operand addresses and pitches must be multiples of {alignment}")
-        if rules and (self.k == 0 or self.k % rules.k_multiple):
-            raise ValueError(f"K must be a positive multiple of {rules.k_multiple} in {self.dtype}")
-        for x in (a, b) if rules and rules.values_per_microscale else ():
+        if self.k % multiple or (self.k == 0 and dtype in BLACKWELL_TYPES):
+            raise ValueError(f"K must be a positive multiple of {multiple} in {dtype}")
+        for x in (a, b) if values_per_microscale(dtype) else ():
             if not x.microscales or (x.microscales | x.microscale_pitch) % ALIGNMENT:
-                raise ValueError(f"{self.dtype} needs block scales aligned to {ALIGNMENT} bytes")
+                raise ValueError(f"{dtype} needs block scales aligned to {ALIGNMENT} bytes")
 
     def swapped(self) -> GemmDesc:
         """The same product as Cᵀ = B Aᵀ, which puts a short M on the instruction's short side."""

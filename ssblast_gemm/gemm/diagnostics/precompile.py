@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 from ssblast_gemm.detect import gpu_count, gpu_problem
-from ssblast_gemm.gemm.conversion import launches as conversion
+from ssblast_gemm.gemm.conversion import launches
+from ssblast_gemm.gemm.descriptors.records import Types
 from ssblast_gemm.gemm.formats.table import DTYPES, TYPE_NAMES
 from ssblast_gemm.gemm.selection import catalog
 from ssblast_gemm.gemm.selection.targets import Target, device_target
@@ -47,10 +48,10 @@ def prebuild(impls: Iterable[str] = _IMPLS, *, progress: bool = False) -> list[t
 
 
 def sources_to_prebuild(target: Target, impls: Iterable[str] = _IMPLS) -> list[KernelSource]:
-    sources = conversion.all_sources(target)
+    sources = launches.all_sources(target)
     for fmt in DTYPES.values():
         if fmt.impl in impls:
             # Whether fp6 and fp4 are widened may depend on K.
             for dtype in dict.fromkeys(feed_for(fmt, k, target).dtype for k in (128, 32)):
-                sources += catalog.sources_for(target, dtype, TYPE_NAMES[fmt.out])
+                sources += catalog.sources_for(target, Types(dtype, TYPE_NAMES[fmt.out]))
     return list(dict.fromkeys(sources))

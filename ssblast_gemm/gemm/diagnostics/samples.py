@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ssblast_gemm.gemm.conversion.quantization import pack, quantize, to_blocked
+from ssblast_gemm.gemm.conversion.quantization import as_stored, quantize, to_blocked
 from ssblast_gemm.gemm.formats import reference
+from ssblast_gemm.gemm.formats.product import Product
 from ssblast_gemm.gemm.formats.table import DTYPES, SCALE_STORAGE, Format
-from ssblast_gemm.gemm.frontend.validation import check_product
+from ssblast_gemm.gemm.frontend.validation import Call, check_product
 from ssblast_gemm.runtime.integers import ceil_div
 
 _CHECKED_ELEMENTS = 2**25  # of the result at one time
@@ -34,12 +35,16 @@ class Sample:
         """Keyword arguments for `gemm`."""
         return {name: getattr(self, name) for name in ("a", "b", "sfa", "sfb", "atype", "btype")}
 
+    def product(self, **options: Any) -> Product:
+        """Checks the operands, with more of `gemm`'s arguments or others in their place."""
+        return check_product(Call(**self.arguments | options))
+
     def error_ratio(self, result: Tensor, previous: Tensor | None = None, **options: Any) -> float:
         """The worst element's error over its bound: at most 1 passes, and a NaN gives infinity.
 
         `options` are those that `gemm` was given, and `previous` is what `out` held before.
         """
-        product = check_product(**self.arguments, out=result, **options)
+        product = self.product(out=result, **options)
         if result.numel() == 0:
             return 0.0
         a, b = reference.operand_values(product)
@@ -72,17 +77,13 @@ def random_sample(
     fmt = DTYPES[name]
     generator = torch.Generator(device).manual_seed(seed)
     draw = _integer_operand if integers else _normal_operand
-    a, sfa = draw(fmt, fmt.a, (m, k), generator)
-    b, sfb = draw(fmt, fmt.b, (n, k), generator)
+    a, sfa = draw(fmt, fmt.a_element, (m, k), generator)
+    b, sfb = draw(fmt, fmt.b_element, (n, k), generator)
     return Sample(a, b, sfa, sfb, fmt.a_element, fmt.b_element, integers)
 
 
 def _rounded(exact: Tensor, dtype: torch.dtype) -> Tensor:
     return exact.long().int() if dtype is torch.int32 else exact.to(dtype)
-
-
-def _stored(values: Tensor, fmt: Format, dtype: torch.dtype) -> Tensor:
-    return pack(values, fmt.a_element).view(dtype) if fmt.bits < 8 else values.to(dtype)
 
 
 def _integers(low: int, high: int, shape: tuple[int, int], generator: torch.Generator) -> Tensor:
@@ -92,24 +93,24 @@ def _integers(low: int, high: int, shape: tuple[int, int], generator: torch.Gene
 
 
 def _normal_operand(
-    fmt: Format, dtype: torch.dtype, shape: tuple[int, int], generator: torch.Generator
+    fmt: Format, element: str, shape: tuple[int, int], generator: torch.Generator
 ) -> tuple[Tensor, Tensor | None]:
     if fmt.out is torch.int32:
-        limits = torch.iinfo(dtype)
-        return _integers(limits.min, limits.max, shape, generator).to(dtype), None
+        limits = torch.iinfo(fmt.a)
+        return _integers(limits.min, limits.max, shape, generator).to(fmt.a), None
     values = torch.randn(shape, generator=generator, device=generator.device, dtype=torch.float32)
     if not fmt.block:
-        return _stored(values, fmt, dtype), None
+        return as_stored(values, element), None
     packed, scales = quantize(values, fmt.name)
     return packed, to_blocked(scales)
 
 
 def _integer_operand(
-    fmt: Format, dtype: torch.dtype, shape: tuple[int, int], generator: torch.Generator
+    fmt: Format, element: str, shape: tuple[int, int], generator: torch.Generator
 ) -> tuple[Tensor, Tensor | None]:
-    stored = _stored(_integers(0 if fmt.name == "u8" else -3, 3, shape, generator), fmt, dtype)
+    stored = as_stored(_integers(0 if element == "u8" else -3, 3, shape, generator), element)
     if fmt.scale_element is None:
         return stored, None
     rows, k = shape
     scales = _integers(0, 2, (rows, ceil_div(k, fmt.block)), generator).exp2()
-    return stored, to_blocked(scales.to(SCALE_STORAGE[fmt.scale_element]))
+    return stored.view(fmt.a), to_blocked(scales.to(SCALE_STORAGE[fmt.scale_element]))

@@ -9,11 +9,9 @@ import torch
 
 from ssblast_gemm.gemm.diagnostics.samples import random_sample
 from ssblast_gemm.gemm.formats import reference
+from ssblast_gemm.gemm.formats.product import Shape
 from ssblast_gemm.gemm.formats.table import DTYPES
-from ssblast_gemm.gemm.frontend import steps as dispatch
-from ssblast_gemm.gemm.frontend.validation import check_product
-
-Shape = tuple[int, int, int]
+from ssblast_gemm.gemm.frontend import steps
 
 # Whole tiles, ragged edges in every direction, and a long sum for a few rows.
 _SHAPES = ((512, 768, 512), (257, 129, 130), (3, 256, 4096))
@@ -41,11 +39,11 @@ def selftest(device: str | torch.device | None = None) -> Iterator[Check]:
         worst = 0.0
         for integers in (True, False):
             sample = random_sample(name, *shape, device, integers=integers)
-            product = check_product(**sample.arguments)
+            product = sample.product()
             # Poisoned, so that an element that is never written fails.
             result = torch.full(shape[:2], 2**30, dtype=product.out_dtype, device=device)
             if result.is_cuda:
-                kernel = dispatch.multiply(product, result, result.get_device(), tune=False)
+                kernel = steps.multiply(product, result, result.get_device(), tune=False)
             else:
                 kernel = "float64 on the CPU"
                 reference.multiply(product, result)

@@ -1,17 +1,20 @@
-"""The statements of an emitted entry point: what dispatch.py and prepared.py do, in C++."""
+"""Writes the statements of an emitted entry point: what steps.py and prepared.py do, in C++."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ssblast_gemm.gemm.backend.geometry import GemmPlan, plan_gemm
-from ssblast_gemm.gemm.descriptors.operands import Operand, Output
+from ssblast_gemm.gemm.conversion.launches import decode_source
+from ssblast_gemm.gemm.descriptors.operands import Arguments, Operand, Output
 from ssblast_gemm.gemm.descriptors.params import MAP_FIELDS
 from ssblast_gemm.gemm.descriptors.records import GemmDesc
 from ssblast_gemm.gemm.descriptors.tensor_map import TensorMapDesc
+from ssblast_gemm.gemm.formats.product import Shape
 from ssblast_gemm.gemm.formats.table import TYPE_NAMES, Format
 from ssblast_gemm.gemm.selection.targets import Target
-from ssblast_gemm.gemm.selection.widening import Feed
+from ssblast_gemm.gemm.selection.widening import Feed, feed_for
 from ssblast_gemm.runtime import KernelSource
 from ssblast_gemm.runtime.integers import ceil_div
 
@@ -20,19 +23,32 @@ _ADDRESSES = {name: i << 48 for i, name in enumerate(("a_rows", "b_rows", "sfa",
 _POINTERS = {address: name for name, address in _ADDRESSES.items()}
 
 
-def plan_emitted(fmt: Format, m: int, n: int, k: int, feed: Feed, target: Target) -> GemmPlan:
-    return plan_gemm(GemmDesc.of(feed.dtype, m, n, k, *_matrices(fmt, n, feed), 0), target)
+class EmittedPlan(NamedTuple):
+    """All that is decided about an emitted product."""
+
+    fmt: Format
+    shape: Shape
+    feed: Feed
+    gemm: GemmPlan
+
+    @property
+    def kernels(self) -> dict[str, KernelSource]:
+        """Lists the kernels in the order of their launches, by their roles."""
+        widen = {"widen": decode_source(self.fmt, self.feed.dtype)} if self.feed.widened else {}
+        return {**widen, "multiply": self.gemm.source}
 
 
-def entry_point_body(
-    fmt: Format,
-    m: int,
-    n: int,
-    k: int,
-    feed: Feed,
-    plan: GemmPlan,
-    kernels: dict[str, KernelSource],
-) -> str:
+def plan_emitted(fmt: Format, shape: Shape, target: Target) -> EmittedPlan:
+    """Chooses how the operands are fed, and the cost model's kernel for them."""
+    _, n, k = shape
+    feed = feed_for(fmt, k, target)
+    desc = GemmDesc.of(feed.dtype, shape, _arguments(fmt, n, feed))
+    return EmittedPlan(fmt, shape, feed, plan_gemm(desc, target))
+
+
+def entry_point_body(emitted: EmittedPlan) -> str:
+    """Writes the statements that ready the operands and launch the product."""
+    fmt, (m, n, k), feed, plan = emitted
     aligned = ("sfa", "sfb", "c") if fmt.block else ("c",)
     lines = [
         *(f'launcher::require_aligned({name}, "{name}");' for name in aligned),
@@ -41,9 +57,9 @@ def entry_point_body(
         f"constexpr long long kM = {m}, kN = {n};",
         f"constexpr long long kRowBytes = {feed.row_bytes}, kPitch = {_pitch(feed)};",
         "launcher::Workspace a_workspace(stream), b_workspace(stream);",
-        *(_widening(fmt, k, feed, kernels["widen"]) if feed.widened else _aligning(feed)),
+        *(_widening(fmt, k, feed, emitted.kernels["widen"]) if feed.widened else _aligning(feed)),
         "",
-        *_multiplying(plan, *plan.orient(*_matrices(fmt, n, feed))),
+        *_multiplying(plan, plan.orient(_arguments(fmt, n, feed))),
     ]
     return "\n".join(f"  {line}".rstrip() for line in lines)
 
@@ -52,7 +68,7 @@ def _pitch(feed: Feed) -> int:
     return feed.pitch if feed.widened or feed.row_bytes % feed.alignment else feed.row_bytes
 
 
-def _matrices(fmt: Format, n: int, feed: Feed) -> tuple[Operand, Operand, Output]:
+def _arguments(fmt: Format, n: int, feed: Feed) -> Arguments:
     native_scales = fmt.block and not feed.widened
     a, b = (
         Operand(
@@ -60,7 +76,7 @@ def _matrices(fmt: Format, n: int, feed: Feed) -> tuple[Operand, Operand, Output
         )
         for rows, scales in (("a_rows", "sfa"), ("b_rows", "sfb"))
     )
-    return a, b, Output(_ADDRESSES["c"], n, 1, TYPE_NAMES[fmt.out])
+    return Arguments(a, b, Output(_ADDRESSES["c"], n, 1, TYPE_NAMES[fmt.out]))
 
 
 def _aligning(feed: Feed) -> Iterator[str]:
@@ -94,7 +110,8 @@ def _widening(fmt: Format, k: int, feed: Feed, kernel: KernelSource) -> Iterator
     yield f"launcher::launch({kernel.name}, {{blocks, conversion::kThreads}}, jobs, stream);"
 
 
-def _multiplying(plan: GemmPlan, a: Operand, b: Operand, c: Output) -> Iterator[str]:
+def _multiplying(plan: GemmPlan, oriented: Arguments) -> Iterator[str]:
+    a, b, c, _, _ = oriented
     if plan.swapped:
         yield "// Computed as C^T = B * A^T, which suits so few rows better."
     yield "gemm::Params params = {};"
@@ -111,7 +128,7 @@ def _multiplying(plan: GemmPlan, a: Operand, b: Operand, c: Output) -> Iterator[
     yield "};"
     schedule = ", ".join(f".{name} = {value}" for name, value in plan.schedule._asdict().items())
     yield f"params.schedule = {{{schedule}}};"
-    for index, view in plan.tensor_maps(a, b, c).items():
+    for index, view in plan.tensor_maps(oriented).items():
         yield from _encoding(MAP_FIELDS[index], view)
     yield "const launcher::Geometry geometry = {"
     yield (

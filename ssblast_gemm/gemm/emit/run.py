@@ -17,23 +17,19 @@ from torch import Tensor
 
 from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.gemm.backend.first_use import checked_target
-from ssblast_gemm.gemm.conversion.exchange import (
-    as_kind,
-    as_optional_tensor,
-    as_tensor,
-    check_writable,
-    write_back,
-)
+from ssblast_gemm.gemm.conversion.exchange import hand_back
 from ssblast_gemm.gemm.descriptors.operands import ALIGNMENT
+from ssblast_gemm.gemm.descriptors.records import Types
 from ssblast_gemm.gemm.emit.source_text import Tag
 from ssblast_gemm.gemm.emit.writer import File, source_path_of
+from ssblast_gemm.gemm.formats.product import Product, ShapeError
 from ssblast_gemm.gemm.formats.table import DTYPES, TYPE_NAMES
 from ssblast_gemm.gemm.frontend.eager import apart_from
-from ssblast_gemm.gemm.frontend.validation import Product, ShapeError, check_dtypes, check_product
+from ssblast_gemm.gemm.frontend.validation import Call, check_dtypes, check_product, with_tensors
 from ssblast_gemm.gemm.selection.targets import FAMILY_SETTING, arch_target
 from ssblast_gemm.gemm.selection.widening import feed_for
 from ssblast_gemm.runtime import CompileError, CudaError, current_stream
-from ssblast_gemm.runtime.arrays import array_kind, on_stream_of
+from ssblast_gemm.runtime.arrays import on_stream_of
 from ssblast_gemm.runtime.cache import digest_of, read_entry, write_entry
 
 _WINDOWS = sys.platform == "win32"
@@ -67,20 +63,16 @@ def run_kernel(
     path = source_path_of(file)
     texts = read_pair(path)
     tag = Tag.parse(texts[0].decode(errors="replace"), path.name)
-    check_writable(out)
     with on_stream_of(a):
-        result = as_optional_tensor(out, "out")
-        product = _checked(tag, path, as_tensor(a, "a"), as_tensor(b, "b"), sfa, sfb, result)
+        call = with_tensors(Call(a, b, sfa, sfb, out))
+        product, result = _checked(tag, path, call), call.out
         if result is None:
             result = product.a.new_empty((tag.m, tag.n), dtype=product.out_dtype)
         else:
             product = apart_from(product, result)
             torch.autograd.graph.increment_version(result)
         _call(_library(path, texts, tag), product, result)
-        if out is None:
-            return as_kind(result, array_kind(a))
-        write_back(out, result)
-        return out
+        return hand_back(result, a, out)
 
 
 def read_tag(file: File) -> Tag:
@@ -102,20 +94,11 @@ def read_pair(path: Path) -> tuple[bytes, bytes]:
     return path.read_bytes(), header.read_bytes() if header.exists() else b""
 
 
-def _checked(
-    tag: Tag, path: Path, a: Tensor, b: Tensor, sfa: Any, sfb: Any, out: Tensor | None
-) -> Product:
-    fmt = DTYPES[tag.name]
-    check_dtypes(a, b, fmt)
-    product = check_product(
-        a,
-        b,
-        as_optional_tensor(sfa, "sfa"),
-        as_optional_tensor(sfb, "sfb"),
-        out,
-        atype=fmt.name if fmt.block else fmt.a_element,
-        btype=fmt.name if fmt.block else fmt.b_element,
-    )
+def _checked(tag: Tag, path: Path, call: Call) -> Product:
+    fmt, a = DTYPES[tag.name], call.a
+    check_dtypes(a, call.b, fmt)
+    atype, btype = (fmt.name, fmt.name) if fmt.block else (fmt.a_element, fmt.b_element)
+    product = check_product(call._replace(atype=atype, btype=btype))
     found, expected = (product.m, product.n, product.k), (tag.m, tag.n, tag.k)
     if product.fmt is not fmt or found != expected:
         raise ShapeError(
@@ -148,7 +131,7 @@ def _check_first_use(tag: Tag, path: Path, device: int) -> None:
         return
     fmt, target = DTYPES[tag.name], arch_target(tag.arch)
     dtype = feed_for(fmt, tag.k, target).dtype
-    if checked_target(device, dtype, TYPE_NAMES[fmt.out]).family != target.family:
+    if checked_target(device, Types(dtype, TYPE_NAMES[fmt.out])).family != target.family:
         raise RuntimeError(
             f"{path.name} uses the tcgen05 kernels, which failed their check on this GPU or are "
             f"turned off by {FAMILY_SETTING}; emit it with arch='sm_89' to use mma.sync"

@@ -7,12 +7,10 @@ import shlex
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ssblast_gemm.gemm.conversion.launches import decode_source
 from ssblast_gemm.gemm.emit.launcher import entry_point_body, plan_emitted
 from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.formats.table import DTYPES, Format
 from ssblast_gemm.gemm.selection.targets import Target
-from ssblast_gemm.gemm.selection.widening import feed_for
 from ssblast_gemm.runtime import KernelSource
 
 FORMAT_VERSION = 1
@@ -69,23 +67,20 @@ class Tag(NamedTuple):
 def emitted_texts(tag: Tag, target: Target, header_name: str) -> tuple[str, str]:
     """The .cu, which holds what is particular to this product, and the .cuh that it includes."""
     fmt = DTYPES[tag.name]
-    feed = feed_for(fmt, tag.k, target)
-    plan = plan_emitted(fmt, tag.m, tag.n, tag.k, feed, target)
-    kernels = {"multiply": plan.source.without_checks()}
-    if feed.widened:
-        kernels = {"widen": decode_source(fmt, feed.dtype).without_checks(), **kernels}
+    plan = plan_emitted(fmt, (tag.m, tag.n, tag.k), target)
+    kernels = {role: kernel.without_checks() for role, kernel in plan.kernels.items()}
 
     inputs = ("a", "b", "sfa", "sfb") if fmt.block else ("a", "b")
     parameters = "".join(f"const void* {name}, " for name in inputs) + "void* c"
     signature = f'extern "C" void {tag.entry_point}(\n    {parameters}, cudaStream_t stream)'
     error_signature = f'extern "C" const char* {tag.entry_point}_error()'
     call = f"run({', '.join(inputs)}, c, stream)"
-    body = entry_point_body(fmt, tag.m, tag.n, tag.k, feed, plan, kernels)
+    body = entry_point_body(plan)
 
     source = "\n\n".join(
         [
             _summary(tag, header_name.removesuffix(".cuh")),
-            *([_UNTESTED] if FAMILIES[plan.kernel.family].needs_first_use_check else []),
+            *([_UNTESTED] if FAMILIES[plan.gemm.kernel.family].needs_first_use_check else []),
             f'#include "{header_name}"',
             "// Named after this product, so that emitted files can be linked together.\n"
             + "\n".join(

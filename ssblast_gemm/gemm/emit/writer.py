@@ -10,8 +10,9 @@ from typing import Any
 
 from ssblast_gemm.gemm.conversion.exchange import as_tensor
 from ssblast_gemm.gemm.emit.source_text import Tag, emitted_texts
+from ssblast_gemm.gemm.formats.product import MAX_SIZE
 from ssblast_gemm.gemm.formats.table import DTYPES, dtype_name
-from ssblast_gemm.gemm.frontend.validation import MAX_EXTENT, check_dtypes, check_shapes
+from ssblast_gemm.gemm.frontend.validation import check_dtypes, check_shapes
 from ssblast_gemm.gemm.selection.targets import Target, arch_target, device_target
 from ssblast_gemm.runtime.files import write_together
 
@@ -104,8 +105,8 @@ def _checked_size(size: int | None, argument: str) -> int:
     if not hasattr(size, "__index__"):
         raise TypeError(f"{argument} must be an integer, not {size!r}")
     size, least = operator.index(size), 0 if argument == "k" else 1
-    if not least <= size <= MAX_EXTENT:
-        raise ValueError(f"{argument} must be from {least} to {MAX_EXTENT}, not {size}")
+    if not least <= size <= MAX_SIZE:
+        raise ValueError(f"{argument} must be from {least} to {MAX_SIZE}, not {size}")
     return size
 
 

@@ -10,10 +10,11 @@ from ssblast_gemm.gemm.descriptors.operands import (
     FP8_TYPES,
     OPERAND_BYTES,
     OUTPUT_BYTES,
-    Operand,
+    Arguments,
     Output,
+    planes,
 )
-from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc
+from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, Types
 from ssblast_gemm.gemm.descriptors.tensor_map import DATA_TYPES, TensorMapDesc
 from ssblast_gemm.runtime import KernelSource
 
@@ -31,10 +32,6 @@ class Rates(NamedTuple):
     split_cycles: float
     #: The extra for starting and ending a cluster that shares its loads.
     cluster_cycles: float = 400.0
-
-
-def planes(dtype: str) -> int:
-    return 2 if dtype == "f16x2" else 1
 
 
 def products(dtype: str) -> int:
@@ -62,7 +59,8 @@ class Family(ABC):
     #: The shared memory of a CTA on the largest GPU that this family is meant for.
     shared_limit: int
     rates: Rates
-    types: frozenset[str] = frozenset(OPERAND_BYTES)
+    #: The operand types that it loads.
+    dtypes: frozenset[str] = frozenset(OPERAND_BYTES)
     uses_tensor_cores = True
     #: Whether the kernels are persistent, add up a split K within a cluster, and may be launched
     #: with programmatic stream serialization.
@@ -77,7 +75,7 @@ class Family(ABC):
         """``capability`` is 10 * major + minor."""
 
     @abstractmethod
-    def kernels(self, dtype: str, scales_along_k: bool) -> tuple[KernelDesc, ...]:
+    def kernels(self, types: Types) -> tuple[KernelDesc, ...]:
         """Every kernel for the type. Some may need more shared memory than a GPU has."""
 
     @abstractmethod
@@ -88,10 +86,10 @@ class Family(ABC):
     def threads(self, kernel: KernelDesc) -> int: ...
 
     @abstractmethod
-    def shared_bytes(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> int: ...
+    def shared_bytes(self, kernel: KernelDesc, types: Types) -> int: ...
 
     @abstractmethod
-    def step_cycles(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> float:
+    def step_cycles(self, kernel: KernelDesc, types: Types) -> float:
         """The time to multiply one stage, with the operands at hand."""
 
     @abstractmethod
@@ -109,14 +107,13 @@ class Family(ABC):
         return kernel.row_bytes // OPERAND_BYTES[dtype]
 
     def tensor_maps(
-        self, kernel: KernelDesc, desc: GemmDesc, a: Operand, b: Operand, c: Output
+        self, kernel: KernelDesc, desc: GemmDesc, arguments: Arguments
     ) -> dict[int, TensorMapDesc]:
         """The maps that the kernel reads, by their index in ``Params.maps``."""
         return {}
 
-    def source(
-        self, kernel: KernelDesc, dtype: str, out: str, scales_along_k: bool
-    ) -> KernelSource:
+    def source(self, kernel: KernelDesc, types: Types) -> KernelSource:
+        dtype, out, scales_along_k = types
         words = [
             self.prefix,
             dtype + ("_scaled" if scales_along_k else ""),
@@ -127,12 +124,12 @@ class Family(ABC):
             *([f"d{kernel.deferred}"] if kernel.deferred else []),
         ]
         constants: Constants = {
-            **element_constants(dtype, out, scales_along_k),
+            **element_constants(types),
             **self.type_constants(dtype),
             "kPlanes": planes(dtype),
             "kTileM": kernel.tile_m,
             "kTileN": kernel.tile_n,
             **self.constants(kernel),
-            "kSharedBytes": self.shared_bytes(kernel, dtype, scales_along_k),
+            "kSharedBytes": self.shared_bytes(kernel, types),
         }
         return instantiate("_".join(words), self.function, self.threads(kernel), constants)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from ssblast_gemm.gemm.descriptors.instantiate import Constants
-from ssblast_gemm.gemm.descriptors.records import KernelDesc
-from ssblast_gemm.gemm.families.base import Family, Rates, is_promoted, planes, products
+from ssblast_gemm.gemm.descriptors.operands import planes
+from ssblast_gemm.gemm.descriptors.records import KernelDesc, Types
+from ssblast_gemm.gemm.families.base import Family, Rates, is_promoted, products
 
 _MAX_SPLITS = 32
 
@@ -32,15 +33,15 @@ class MmaSync(Family):
         self.generation = generation
         self.shared_limit = shared_limit
         if generation < 80:
-            self.types = self.types - {"bf16", "tf32"}
+            self.dtypes = self.dtypes - {"bf16", "tf32"}
 
     def runs_on(self, capability: int) -> bool:
         return capability >= self.generation
 
-    def kernels(self, dtype: str, scales_along_k: bool) -> tuple[KernelDesc, ...]:
-        large = _PROMOTED_TILES if is_promoted(dtype) else _WIDE_TILES
+    def kernels(self, types: Types) -> tuple[KernelDesc, ...]:
+        large = _PROMOTED_TILES if is_promoted(types.dtype) else _WIDE_TILES
         tiles = _TURING_TILES if self.generation < 80 else (*large, *_SMALL_TILES)
-        row_bytes = 128 // planes(dtype)
+        row_bytes = 128 // planes(types.dtype)
         return tuple(
             KernelDesc(
                 self.name, tile_m, tile_n, row_bytes, stages, down, across, max_splits=_MAX_SPLITS
@@ -54,11 +55,11 @@ class MmaSync(Family):
     def threads(self, kernel: KernelDesc) -> int:
         return 32 * kernel.warps_m * kernel.warps_n
 
-    def shared_bytes(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> int:
+    def shared_bytes(self, kernel: KernelDesc, types: Types) -> int:
         return kernel.stages * (kernel.tile_m + kernel.tile_n) * 128
 
-    def step_cycles(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> float:
-        row_bytes = kernel.row_bytes * products(dtype)
+    def step_cycles(self, kernel: KernelDesc, types: Types) -> float:
+        row_bytes = kernel.row_bytes * products(types.dtype)
         multiply = kernel.tile_m * kernel.tile_n * row_bytes / 2048
         fragment_rows = kernel.tile_m * kernel.warps_n + kernel.tile_n * kernel.warps_m
         return max(multiply, fragment_rows * row_bytes / 96) + 100

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ssblast_gemm.gemm.descriptors.instantiate import Constants
 from ssblast_gemm.gemm.descriptors.operands import OPERAND_BYTES
-from ssblast_gemm.gemm.descriptors.records import KernelDesc
+from ssblast_gemm.gemm.descriptors.records import KernelDesc, Types
 from ssblast_gemm.gemm.families.base import Family, Rates
 
 _TILE_K = 16
@@ -29,8 +29,8 @@ class Simt(Family):
     def runs_on(self, capability: int) -> bool:
         return True
 
-    def kernels(self, dtype: str, scales_along_k: bool) -> tuple[KernelDesc, ...]:
-        row_bytes = _TILE_K * OPERAND_BYTES[dtype]
+    def kernels(self, types: Types) -> tuple[KernelDesc, ...]:
+        row_bytes = _TILE_K * OPERAND_BYTES[types.dtype]
         return tuple(
             KernelDesc(self.name, side, side, row_bytes, 1, 8, max_splits=_MAX_SPLITS)
             for side in (128, 64)
@@ -42,10 +42,10 @@ class Simt(Family):
     def threads(self, kernel: KernelDesc) -> int:
         return 256
 
-    def shared_bytes(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> int:
+    def shared_bytes(self, kernel: KernelDesc, types: Types) -> int:
         return _TILE_K * (kernel.tile_m + kernel.tile_n + 8) * 4
 
-    def step_cycles(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> float:
+    def step_cycles(self, kernel: KernelDesc, types: Types) -> float:
         return _TILE_K * (kernel.tile_m * kernel.tile_n / 64 + kernel.tile_m + kernel.tile_n)
 
     def constants(self, kernel: KernelDesc) -> Constants:

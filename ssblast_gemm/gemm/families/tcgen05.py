@@ -6,13 +6,14 @@ from ssblast_gemm.gemm.descriptors.instantiate import Constants
 from ssblast_gemm.gemm.descriptors.operands import (
     BLACKWELL_TYPES,
     INTEGER_TYPES,
+    Arguments,
     Operand,
-    Output,
     operand_bits,
+    planes,
     values_per_microscale,
 )
 from ssblast_gemm.gemm.descriptors.params import A_MAP, B_MAP, C_MAP
-from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc
+from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, Types
 from ssblast_gemm.gemm.descriptors.tensor_map import (
     BYTES,
     DATA_TYPES,
@@ -20,7 +21,7 @@ from ssblast_gemm.gemm.descriptors.tensor_map import (
     WORDS,
     TensorMapDesc,
 )
-from ssblast_gemm.gemm.families.base import Family, Rates, output_map, planes, products
+from ssblast_gemm.gemm.families.base import Family, Rates, output_map, products
 from ssblast_gemm.gemm.formats.table import SCALE_TILE_COLUMNS, SCALE_TILE_ROWS
 from ssblast_gemm.runtime.integers import ceil_div, round_up
 
@@ -52,20 +53,20 @@ class Tcgen05(Family):
 
     def __init__(self, name: str, capability: int) -> None:
         self.name, self.capability = name, capability
-        self.types = self.types | frozenset(BLACKWELL_TYPES)
+        self.dtypes = self.dtypes | frozenset(BLACKWELL_TYPES)
         if capability == 103:
-            self.types -= INTEGER_TYPES
+            self.dtypes -= INTEGER_TYPES
 
     def runs_on(self, capability: int) -> bool:
         return capability == self.capability
 
-    def kernels(self, dtype: str, scales_along_k: bool) -> tuple[KernelDesc, ...]:
+    def kernels(self, types: Types) -> tuple[KernelDesc, ...]:
         kernels = []
         for tile_n, ctas in _TILES:
             for boxes in (1, 0):
                 shape = KernelDesc(self.name, _TILE_M, tile_n, _ROW_BYTES, 0, 4, 2, boxes, ctas)
                 deepest_first = (shape._replace(stages=stages) for stages in _STAGES)
-                kernels += [k for k in deepest_first if self._fits(k, dtype, scales_along_k)][:1]
+                kernels += [k for k in deepest_first if self._fits(k, types)][:1]
         return tuple(kernels)
 
     def is_core(self, kernel: KernelDesc, dtype: str) -> bool:
@@ -77,17 +78,20 @@ class Tcgen05(Family):
     def tile_k(self, kernel: KernelDesc, dtype: str) -> int:
         return _ROW_BYTES if _is_padded(dtype) else _ROW_BYTES * 8 // operand_bits(dtype)
 
-    def shared_bytes(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> int:
-        operands = _rows_in_stage(kernel) * _ROW_BYTES * planes(dtype)
-        stage = operands + self._chunks_in_stage(kernel, dtype) * _CHUNK_BYTES
+    def shared_bytes(self, kernel: KernelDesc, types: Types) -> int:
+        operands = _rows_in_stage(kernel) * _ROW_BYTES * planes(types.dtype)
+        stage = operands + self._chunks_in_stage(kernel, types.dtype) * _CHUNK_BYTES
         boxes = kernel.boxes * _WRITER_WARPS * _BOX_ROWS * 128
-        column_scales = scales_along_k * _WRITER_WARPS * kernel.tile_n // 2 * 4
+        column_scales = types.scales_along_k * _WRITER_WARPS * kernel.tile_n // 2 * 4
         barriers_and_padding = 1024
         return round_up(kernel.stages * stage + boxes + column_scales + barriers_and_padding, 1024)
 
-    def step_cycles(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> float:
+    def step_cycles(self, kernel: KernelDesc, types: Types) -> float:
         # The tensor cores, or shared memory, which TMA writes and they then read.
-        return max(2 * kernel.tile_n * products(dtype), 2 * _rows_in_stage(kernel) * planes(dtype))
+        return max(
+            2 * kernel.tile_n * products(types.dtype),
+            2 * _rows_in_stage(kernel) * planes(types.dtype),
+        )
 
     def variant(self, kernel: KernelDesc) -> str:
         return "pair" if kernel.cluster_m == 2 else "single"
@@ -99,7 +103,7 @@ class Tcgen05(Family):
         return {"kValuesPerMicroscale": values_per_microscale(dtype)}
 
     def tensor_maps(
-        self, kernel: KernelDesc, desc: GemmDesc, a: Operand, b: Operand, c: Output
+        self, kernel: KernelDesc, desc: GemmDesc, arguments: Arguments
     ) -> dict[int, TensorMapDesc]:
         bits, tile_k = operand_bits(desc.dtype), self.tile_k(kernel, desc.dtype)
         if _is_padded(desc.dtype):
@@ -109,10 +113,10 @@ class Tcgen05(Family):
         else:
             data_type = DATA_TYPES.get(desc.dtype, BYTES)
             columns, box_columns = desc.k, tile_k
-        maps = {C_MAP: output_map(desc, c, _BOX_ROWS)} if kernel.boxes else {}
+        maps = {C_MAP: output_map(desc, arguments.c, _BOX_ROWS)} if kernel.boxes else {}
         for index, operand, rows, tile_rows, sharers in (
-            (A_MAP, a, desc.m, kernel.tile_m, 1),
-            (B_MAP, b, desc.n, kernel.tile_n, kernel.cluster_m),
+            (A_MAP, arguments.a, desc.m, kernel.tile_m, 1),
+            (B_MAP, arguments.b, desc.n, kernel.tile_n, kernel.cluster_m),
         ):
             shape = (columns, rows), operand.pitch, (box_columns, tile_rows // sharers)
             maps[index] = TensorMapDesc(data_type, operand.address, *shape, _ROW_BYTES)
@@ -126,10 +130,12 @@ class Tcgen05(Family):
         chunk_rows = (kernel.tile_m + kernel.tile_n) // SCALE_TILE_ROWS
         return chunk_rows * _chunks_along(self.tile_k(kernel, dtype), dtype)
 
-    def _fits(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> bool:
-        scale_columns = kernel.stages * self._chunks_in_stage(kernel, dtype) * SCALE_TILE_COLUMNS
+    def _fits(self, kernel: KernelDesc, types: Types) -> bool:
+        scale_columns = (
+            kernel.stages * self._chunks_in_stage(kernel, types.dtype) * SCALE_TILE_COLUMNS
+        )
         return (
-            self.shared_bytes(kernel, dtype, scales_along_k) <= self.shared_limit
+            self.shared_bytes(kernel, types) <= self.shared_limit
             and kernel.tile_n + scale_columns <= _TENSOR_COLUMNS
         )
 

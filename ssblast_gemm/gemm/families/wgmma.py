@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ssblast_gemm.gemm.descriptors.instantiate import Constants
-from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES, OPERAND_BYTES, Operand, Output
+from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES, OPERAND_BYTES, Arguments, planes
 from ssblast_gemm.gemm.descriptors.params import A_MAP, B_MAP, C_MAP
-from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc
+from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, Types
 from ssblast_gemm.gemm.descriptors.tensor_map import BYTES, DATA_TYPES, TensorMapDesc
-from ssblast_gemm.gemm.families.base import Family, Rates, is_promoted, output_map, planes, products
+from ssblast_gemm.gemm.families.base import Family, Rates, is_promoted, output_map, products
 
 _BOX_ROWS, _BOX_ROW_BYTES = 16, 128
 _MAX_STAGES = 12
@@ -84,24 +84,22 @@ class Wgmma(Family):
     def runs_on(self, capability: int) -> bool:
         return capability == 90
 
-    def kernels(self, dtype: str, scales_along_k: bool) -> tuple[KernelDesc, ...]:
+    def kernels(self, types: Types) -> tuple[KernelDesc, ...]:
         kernels = []
-        for tile_m, tile_n, warpgroups, boxes, deferred in _tilings(dtype):
+        for tile_m, tile_n, warpgroups, boxes, deferred in _tilings(types.dtype):
             direct = KernelDesc(self.name, tile_m, tile_n, 128, 0, 4 * warpgroups)
             for shallow in dict.fromkeys((direct._replace(boxes=boxes, deferred=deferred), direct)):
-                kernel = self.with_most_stages(shallow, dtype, scales_along_k)
+                kernel = self._with_most_stages(shallow, types)
                 splittable = tile_m * tile_n <= 128 * 128
                 kernels.append(kernel._replace(max_splits=_MAX_CLUSTER if splittable else 1))
                 if tile_n >= 64:
                     kernels += [kernel._replace(cluster_m=2), kernel._replace(cluster_n=2)]
         return tuple(kernels)
 
-    def with_most_stages(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> KernelDesc:
+    def _with_most_stages(self, kernel: KernelDesc, types: Types) -> KernelDesc:
         deepest_first = (kernel._replace(stages=stages) for stages in range(_MAX_STAGES, 1, -1))
         return next(
-            deep
-            for deep in deepest_first
-            if self.shared_bytes(deep, dtype, scales_along_k) <= self.shared_limit
+            deep for deep in deepest_first if self.shared_bytes(deep, types) <= self.shared_limit
         )
 
     def is_core(self, kernel: KernelDesc, dtype: str) -> bool:
@@ -111,22 +109,24 @@ class Wgmma(Family):
     def threads(self, kernel: KernelDesc) -> int:
         return 32 * kernel.warps_m + 128
 
-    def shared_bytes(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> int:
+    def shared_bytes(self, kernel: KernelDesc, types: Types) -> int:
         rows = kernel.tile_m + kernel.tile_n
-        operands = kernel.stages * rows * kernel.row_bytes * planes(dtype)
+        operands = kernel.stages * rows * kernel.row_bytes * planes(types.dtype)
         boxes = kernel.warps_m * kernel.boxes * _BOX_ROWS * _BOX_ROW_BYTES
-        scales = 4 * rows * (kernel.stages if scales_along_k else 1)
+        scales = 4 * rows * (kernel.stages if types.scales_along_k else 1)
         barriers = 16 * kernel.stages + 16
         return -(-(operands + boxes + scales + barriers) // 1024) * 1024
 
-    def step_cycles(self, kernel: KernelDesc, dtype: str, scales_along_k: bool) -> float:
-        slab_bytes = kernel.tile_m // 64 * kernel.row_bytes * products(dtype)
+    def step_cycles(self, kernel: KernelDesc, types: Types) -> float:
+        slab_bytes = kernel.tile_m // 64 * kernel.row_bytes * products(types.dtype)
         # Every slab reads all of B from shared memory, so thin tiles are bound by that.
         multiply = slab_bytes * max(kernel.tile_n / 64, (64 + kernel.tile_n) / 128)
-        if is_promoted(dtype):
+        if is_promoted(types.dtype):
             # The more warpgroups take turns, the better they hide each other's promotion.
             exposed = {4: 0.5, 8: 0.3, 12: 0.08}[kernel.warps_m]
-            multiply += kernel.tile_m * kernel.tile_n / 128 * exposed * (3 if scales_along_k else 1)
+            multiply += (
+                kernel.tile_m * kernel.tile_n / 128 * exposed * (3 if types.scales_along_k else 1)
+            )
         return multiply + 140
 
     def constants(self, kernel: KernelDesc) -> Constants:
@@ -139,20 +139,20 @@ class Wgmma(Family):
         }
 
     def tensor_maps(
-        self, kernel: KernelDesc, desc: GemmDesc, a: Operand, b: Operand, c: Output
+        self, kernel: KernelDesc, desc: GemmDesc, arguments: Arguments
     ) -> dict[int, TensorMapDesc]:
         data_type = DATA_TYPES.get(desc.dtype, BYTES)
         row_bytes = kernel.row_bytes
         tile_k = row_bytes // OPERAND_BYTES[desc.dtype]
         maps = {}
         for index, operand, rows, box_rows in (
-            (A_MAP, a, desc.m, kernel.tile_m // kernel.cluster_n),
-            (B_MAP, b, desc.n, kernel.tile_n // kernel.cluster_m),
+            (A_MAP, arguments.a, desc.m, kernel.tile_m // kernel.cluster_n),
+            (B_MAP, arguments.b, desc.n, kernel.tile_n // kernel.cluster_m),
         ):
             shape = (desc.k, rows), operand.pitch, (tile_k, box_rows), row_bytes
             maps[index] = TensorMapDesc(data_type, operand.address, *shape)
             if desc.dtype == "f16x2":
                 maps[index + 1] = TensorMapDesc(data_type, operand.low, *shape)
         if kernel.boxes:
-            maps[C_MAP] = output_map(desc, c, _BOX_ROWS)
+            maps[C_MAP] = output_map(desc, arguments.c, _BOX_ROWS)
         return maps

@@ -5,10 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ssblast_gemm.gemm.descriptors.operands import SCALE_BLOCK
 from ssblast_gemm.gemm.formats import encoding
+from ssblast_gemm.gemm.formats.product import SCALE_BLOCK, Product
 from ssblast_gemm.gemm.formats.table import SMALL_FLOATS, Format
-from ssblast_gemm.gemm.frontend.validation import Product
 from ssblast_gemm.runtime.integers import ceil_div
 
 _CHUNK_ELEMENTS = 2**24  # of the float64 result held at one time

@@ -55,6 +55,9 @@ TYPE_NAMES = {
     torch.float16: "f16",
     torch.int32: "s32",
 }
+FLOAT_OUTPUTS = (torch.float32, torch.bfloat16, torch.float16)
+#: The torch dtype for each of the back end's names, of elements and of results.
+TORCH_TYPES = STORAGE | {name: dtype for dtype, name in TYPE_NAMES.items()}
 SCALE_STORAGE = {"ue4m3": torch.float8_e4m3fn, "ue8m0": torch.float8_e8m0fnu}
 _VALUES_PER_SCALE = {"ue4m3": 16, "ue8m0": 32}
 

@@ -4,17 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ssblast_gemm.gemm.conversion.exchange import (
-    as_kind,
-    as_optional_tensor,
-    as_tensor,
-    check_writable,
-    write_back,
-)
+from ssblast_gemm.gemm.conversion.exchange import hand_back
 from ssblast_gemm.gemm.formats.table import torch_dtype_of
 from ssblast_gemm.gemm.frontend import recent, tracing
 from ssblast_gemm.gemm.frontend.eager import gemm_on_tensors
-from ssblast_gemm.runtime.arrays import array_kind, on_stream_of
+from ssblast_gemm.gemm.frontend.validation import Call, with_tensors
+from ssblast_gemm.runtime.arrays import on_stream_of
 from ssblast_gemm.runtime.tracing import is_traced
 
 
@@ -55,34 +50,13 @@ def gemm(
     """
     if out_dtype is not None:
         out_dtype = torch_dtype_of(out_dtype, "out_dtype")
+    arguments = a, b, sfa, sfb, out, atype, btype, alpha, beta, scale_a, scale_b, out_dtype
     if is_traced(a):
-        return tracing.record(
-            a, b, sfa, sfb, out, atype, btype, alpha, beta, scale_a, scale_b, out_dtype
-        )
-    signature = recent.signature_of(
-        (a, b, sfa, sfb, out, scale_a, scale_b), (atype, btype, alpha, beta, out_dtype)
-    )
+        return tracing.record(Call(*arguments))
+    arrays = a, b, sfa, sfb, out, scale_a, scale_b
+    signature = recent.signature_of(arrays, (atype, btype, alpha, beta, out_dtype))
     if signature is not None and (result := recent.repeat(signature, out)) is not None:
         return result
 
-    check_writable(out)
     with on_stream_of(a):
-        result = gemm_on_tensors(
-            as_tensor(a, "a"),
-            as_tensor(b, "b"),
-            as_optional_tensor(sfa, "sfa"),
-            as_optional_tensor(sfb, "sfb"),
-            as_optional_tensor(out, "out"),
-            atype,
-            btype,
-            alpha,
-            beta,
-            as_optional_tensor(scale_a, "scale_a"),
-            as_optional_tensor(scale_b, "scale_b"),
-            out_dtype,
-            signature,
-        )
-        if out is None:
-            return as_kind(result, array_kind(a))
-        write_back(out, result)
-        return out
+        return hand_back(gemm_on_tensors(with_tensors(Call(*arguments)), signature), a, out)

@@ -6,40 +6,26 @@ import torch
 from torch import Tensor
 
 from ssblast_gemm.gemm.formats import reference
+from ssblast_gemm.gemm.formats.product import Product
 from ssblast_gemm.gemm.frontend import recent
-from ssblast_gemm.gemm.frontend import steps as dispatch
-from ssblast_gemm.gemm.frontend.validation import Product, check_product
+from ssblast_gemm.gemm.frontend.steps import addressable, plan_steps
+from ssblast_gemm.gemm.frontend.validation import Call, check_product
 
 _INPUTS = ("a", "b", "sfa", "sfb", "scale_a", "scale_b")
 
 
-def gemm_on_tensors(
-    a: Tensor,
-    b: Tensor,
-    sfa: Tensor | None,
-    sfb: Tensor | None,
-    out: Tensor | None,
-    atype: str | None,
-    btype: str | None,
-    alpha: float,
-    beta: float,
-    scale_a: Tensor | None,
-    scale_b: Tensor | None,
-    out_dtype: torch.dtype | None,
-    signature: recent.Signature | None = None,
-) -> Tensor:
+def gemm_on_tensors(call: Call, signature: recent.Signature | None = None) -> Tensor:
     """Runs the product. If `signature` is given, `recent.repeat` can then run it again."""
-    checked = product = check_product(
-        a, b, sfa, sfb, out, atype, btype, alpha, beta, scale_a, scale_b, out_dtype
-    )
+    checked = product = check_product(call)
+    out = call.out
     if out is None:
-        out = a.new_empty((product.m, product.n), dtype=product.out_dtype)
+        out = call.a.new_empty((product.m, product.n), dtype=product.out_dtype)
     else:
         product = apart_from(product, out)
         torch.autograd.graph.increment_version(out)
     if out.is_cuda and out.numel():
-        product = dispatch.addressable(product, out.get_device())
-        steps, workspace = dispatch.plan_steps(product, out, out.get_device())
+        product = addressable(product, out.get_device())
+        steps, workspace = plan_steps(product, out, out.get_device())
         steps.queue(tune=True)
         # If an input was copied, the steps point at memory that is about to be freed.
         if signature is not None and product is checked:

@@ -8,21 +8,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ssblast_gemm.gemm.frontend.launch import LAUNCH_CACHES, settled_launch
+from ssblast_gemm.gemm.frontend.launch import settled_launch
 from ssblast_gemm.gemm.frontend.steps import Steps
 from ssblast_gemm.gemm.selection.targets import forced_family
-from ssblast_gemm.runtime import current_stream
+from ssblast_gemm.runtime import LaunchCache, current_stream
 
 Signature = tuple[Any, ...]
 
-_MAX_CALLS = 2048
 # In a loop, torch's allocator alternates between a few addresses.
 _MAX_PLACEMENTS = 16
 _PLAIN = (Tensor, torch.nn.Parameter)
 _OPTION_TYPES = frozenset({int, float, str, torch.dtype, type(None)})
 
 
-class _Call(NamedTuple):
+class _Remembered(NamedTuple):
     shape: tuple[int, int]
     strides: tuple[int, int]
     out_dtype: torch.dtype
@@ -33,8 +32,7 @@ class _Call(NamedTuple):
     launches: dict[tuple[int, int], tuple[Callable[[int], None], ...]]
 
 
-_calls: dict[Signature, _Call] = {}
-LAUNCH_CACHES.append(_calls)
+_calls: LaunchCache[Signature, _Remembered] = LaunchCache(2048)
 
 
 def signature_of(arrays: tuple[Any, ...], options: tuple[Any, ...]) -> Signature | None:
@@ -78,15 +76,13 @@ def repeat(signature: Signature, out: Tensor | None) -> Tensor | None:
 
 def remember(signature: Signature, steps: Steps, out: Tensor, workspace: Tensor | None) -> None:
     """`steps` may refer to no memory but that of the signature's arrays and of these two."""
-    product = settled_launch(steps.device, *steps.arguments)
+    product = settled_launch(steps.device, steps.desc, steps.arguments)
     if product is None:
         return
-    if len(_calls) >= _MAX_CALLS:
-        _calls.clear()
     address, size = (0, 0) if workspace is None else (workspace.data_ptr(), workspace.numel())
     m, n = out.shape
-    fresh = _Call((m, n), (n, 1), out.dtype, out.device, steps.device, size, {})
-    launches = _calls.setdefault(signature, fresh).launches
+    fresh = _Remembered((m, n), (n, 1), out.dtype, out.device, steps.device, size, {})
+    launches = _calls.keep(signature, fresh).launches
     if len(launches) >= _MAX_PLACEMENTS:
         launches.clear()
     launches[out.data_ptr(), address] = (*steps.conversions, product.launch)

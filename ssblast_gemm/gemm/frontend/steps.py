@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from ssblast_gemm.gemm.backend.first_use import checked_target
-from ssblast_gemm.gemm.conversion import launches as conversion
+from ssblast_gemm.gemm.conversion import launches
 from ssblast_gemm.gemm.conversion.launches import DecodeJob, Rows
-from ssblast_gemm.gemm.descriptors.operands import ALIGNMENT, Operand, Output, Scale
+from ssblast_gemm.gemm.descriptors.operands import ALIGNMENT, Arguments, Operand, Output, Scale
+from ssblast_gemm.gemm.descriptors.records import GemmDesc, Types
+from ssblast_gemm.gemm.formats.product import Product
 from ssblast_gemm.gemm.formats.table import TYPE_NAMES
 from ssblast_gemm.gemm.frontend.launch import launch_gemm
-from ssblast_gemm.gemm.frontend.validation import Product
 from ssblast_gemm.gemm.selection.widening import CACHE_LINE, Feed, feed_for
 from ssblast_gemm.runtime import Launch, current_stream
 from ssblast_gemm.runtime.integers import ceil_div, round_up
@@ -24,16 +25,16 @@ class Steps(NamedTuple):
 
     device: int
     conversions: tuple[Launch, ...]
-    #: Those of `launch_gemm`, from the type to beta.
-    arguments: tuple[Any, ...]
+    desc: GemmDesc
+    arguments: Arguments
 
     def queue(self, tune: bool) -> str:
         """Launches them on the current stream, and names the GEMM kernel."""
-        device, conversions, arguments = self
+        device, conversions, desc, arguments = self
         stream = current_stream(device)
         for launch in conversions:
             launch(stream)
-        return launch_gemm(device, stream, *arguments, tune=tune)
+        return launch_gemm(device, desc, arguments, tune=tune)
 
 
 def multiply(product: Product, out: Tensor, device: int, tune: bool) -> str:
@@ -49,7 +50,7 @@ def addressable(product: Product, device: int) -> Product:
     copies: dict[str, Any] = {}
     for name in ("a", "b") if product.fmt.bits < 8 or product.fmt.block else ():
         if (matrix := getattr(product, name)).stride(1) != 1:
-            copies[name] = conversion.with_contiguous_columns(device, matrix)
+            copies[name] = launches.with_contiguous_columns(device, matrix)
     for name in ("sfa", "sfb") if product.fmt.block else ():
         if not (scales := getattr(product, name)).is_contiguous() or scales.data_ptr() % ALIGNMENT:
             copies[name] = scales.view(torch.uint8).clone(memory_format=torch.contiguous_format)
@@ -63,7 +64,7 @@ def addressable(product: Product, device: int) -> Product:
 def plan_steps(product: Product, out: Tensor, device: int) -> tuple[Steps, Tensor | None]:
     """The steps of an addressable product, and the workspace that they use, if any."""
     fmt, m, n, k, a, b, sfa, sfb, scale_a, scale_b, alpha, beta, out_dtype = product
-    feed = feed_for(fmt, k, checked_target(device, fmt.name, TYPE_NAMES[out_dtype]))
+    feed = feed_for(fmt, k, checked_target(device, Types(fmt.name, TYPE_NAMES[out_dtype])))
     a_bytes, b_bytes = _copy_bytes(a, feed), _copy_bytes(b, feed)
     workspace = out.new_empty(a_bytes + b_bytes, dtype=torch.uint8) if a_bytes + b_bytes else None
     start = 0 if workspace is None else workspace.data_ptr()
@@ -75,24 +76,25 @@ def plan_steps(product: Product, out: Tensor, device: int) -> tuple[Steps, Tenso
     ):
         microscales = 0 if block_scales is None else block_scales.data_ptr()
         if k == 0:
-            operands.append(Operand(0, 0, _scale(scale)))
+            operands.append(Operand(0, 0, Scale.of(scale)))
         elif copy is None:
-            operands.append(Operand(*Rows.of(matrix)[:2], _scale(scale), 0, microscales))
+            operands.append(Operand(*Rows.of(matrix)[:2], Scale.of(scale), 0, microscales))
         elif feed.widened:
             scales = Rows.blocked(microscales, ceil_div(k, fmt.block)) if fmt.block else Rows()
             values = Rows(copy, feed.pitch, feed.row_bytes)
             jobs.append(DecodeJob(Rows.of(matrix), values, scales, matrix.shape[0]))
-            operands.append(Operand(copy, feed.pitch, _scale(scale)))
+            operands.append(Operand(copy, feed.pitch, Scale.of(scale)))
         else:
-            conversions.append(conversion.align(device, matrix, Rows(copy, feed.pitch, feed.pitch)))
-            operands.append(Operand(copy, feed.pitch, _scale(scale), 0, microscales))
+            conversions.append(launches.align(device, matrix, Rows(copy, feed.pitch, feed.pitch)))
+            operands.append(Operand(copy, feed.pitch, Scale.of(scale), 0, microscales))
     if jobs:
-        conversions.append(conversion.decode(device, fmt, feed.dtype, *jobs))
+        conversions.append(launches.decode(device, fmt, feed.dtype, *jobs))
 
     row_stride, column_stride = out.stride()
     c = Output(out.data_ptr(), row_stride, column_stride, TYPE_NAMES[out_dtype])
-    arguments = (feed.dtype, m, n, k, *operands, c, alpha, beta)
-    return Steps(device, tuple(conversions), arguments), workspace
+    arguments = Arguments(operands[0], operands[1], c, alpha, beta)
+    desc = GemmDesc.of(feed.dtype, (m, n, k), arguments)
+    return Steps(device, tuple(conversions), desc, arguments), workspace
 
 
 def _copy_bytes(matrix: Tensor, feed: Feed) -> int:
@@ -106,12 +108,3 @@ def _copy_bytes(matrix: Tensor, feed: Feed) -> int:
     if loadable and not feed.widened:
         return 0
     return round_up(matrix.shape[0] * feed.pitch, CACHE_LINE)
-
-
-def _scale(scale: Tensor | None) -> Scale:
-    if scale is None or scale.numel() == 0:
-        return Scale()
-    if scale.numel() == 1:
-        return Scale(scale.data_ptr())
-    varies_along_k = scale.ndim == 2 and scale.shape[1] > 1
-    return Scale(scale.data_ptr(), scale.stride(0), scale.stride(1) if varies_along_k else 0)

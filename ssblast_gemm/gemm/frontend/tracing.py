@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ssblast_gemm.gemm.frontend.eager import gemm_on_tensors
-from ssblast_gemm.gemm.frontend.validation import check_format
+from ssblast_gemm.gemm.frontend.validation import Call, check_format
 
 _ARGUMENTS = (
     "Tensor a, Tensor b, Tensor? sfa, Tensor? sfb, {out}, str? atype, str? btype, "
@@ -19,31 +19,32 @@ _ARGUMENTS = (
 )
 
 
-def record(a: Any, b: Any, sfa: Any, sfb: Any, out: Any, *options: Any) -> Any:
-    """Takes the arguments of `gemm_on_tensors`, which checks them when the graph runs."""
-    arguments = [
-        value.detach() if isinstance(value, Tensor) else value
-        for value in (a, b, sfa, sfb, out, *options)
-    ]
-    if out is None:
+def record(call: Call) -> Any:
+    """Adds the call to the graph that is being traced. It is checked when the graph runs."""
+    arguments = [value.detach() if isinstance(value, Tensor) else value for value in call]
+    if call.out is None:
         return _new_product(*arguments)
     _product_into(*arguments)
-    return out
+    return call.out
+
+
+def _multiply(*arguments: Any) -> Tensor:
+    return gemm_on_tensors(Call(*arguments))
 
 
 def _write_product(*arguments: Any) -> None:
-    gemm_on_tensors(*arguments)
+    _multiply(*arguments)
 
 
-def _empty_product(a: Tensor, b: Tensor, sfa: Tensor | None, *others: Any) -> Tensor:
-    _sfb, _out, atype, btype, *_factors, out_dtype = others
-    fmt = check_format(a, b, sfa, atype, btype)
-    return a.new_empty((a.shape[0], b.shape[0]), dtype=out_dtype or fmt.out)
+def _empty_product(*arguments: Any) -> Tensor:
+    call = Call(*arguments)
+    default = check_format(call).out
+    return call.a.new_empty((call.a.shape[0], call.b.shape[0]), dtype=call.out_dtype or default)
 
 
 _new_product = torch.library.custom_op(
     "ssblast_gemm::gemm",
-    gemm_on_tensors,
+    _multiply,
     mutates_args=(),
     schema=f"({_ARGUMENTS.format(out='Tensor? out')}) -> Tensor",
 )

@@ -10,63 +10,54 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES, SCALE_BLOCK
-from ssblast_gemm.gemm.formats.table import DTYPES, Format, dtype_name
+from ssblast_gemm.gemm.conversion.exchange import as_tensor, check_writable
+from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES
+from ssblast_gemm.gemm.formats.product import SCALE_BLOCK, Product, Shape, ShapeError, check_sizes
+from ssblast_gemm.gemm.formats.table import DTYPES, FLOAT_OUTPUTS, Format, dtype_name
 from ssblast_gemm.runtime.integers import ceil_div
 
-FLOAT_OUTPUTS = (torch.float32, torch.bfloat16, torch.float16)
-MAX_EXTENT = 2**31 - 1
+#: The arguments of `gemm` that are arrays.
+ARRAYS = ("a", "b", "sfa", "sfb", "out", "scale_a", "scale_b")
 
 
-class ShapeError(TypeError, ValueError):
-    """A wrong shape. NumPy code expects a ValueError for that, and OpenGEMM code a TypeError."""
+class Call(NamedTuple):
+    """The arguments of `gemm`, in its order and not yet checked."""
+
+    a: Any
+    b: Any
+    sfa: Any = None
+    sfb: Any = None
+    out: Any = None
+    atype: str | None = None
+    btype: str | None = None
+    alpha: float = 1
+    beta: float = 0
+    scale_a: Any = None
+    scale_b: Any = None
+    out_dtype: torch.dtype | None = None
 
 
-class Product(NamedTuple):
-    """The checked arguments of `alpha * (scale_a * a) @ (scale_b * b).T + beta * out`.
-
-    `scale_a` and `scale_b` hold one value, or are (rows,), (rows, 1) or (rows, blocks of K).
-    """
-
-    fmt: Format
-    m: int
-    n: int
-    k: int
-    a: Tensor
-    b: Tensor
-    sfa: Tensor | None
-    sfb: Tensor | None
-    scale_a: Tensor | None
-    scale_b: Tensor | None
-    alpha: float
-    beta: float
-    out_dtype: torch.dtype
+def with_tensors(call: Call) -> Call:
+    """Replaces each of the call's arrays by a plain tensor, on the same memory where it can."""
+    check_writable(call.out)
+    given = (name for name in ARRAYS if name in ("a", "b") or getattr(call, name) is not None)
+    tensors: dict[str, Any] = {name: as_tensor(getattr(call, name), name) for name in given}
+    return call._replace(**tensors)
 
 
-def check_product(
-    a: Tensor,
-    b: Tensor,
-    sfa: Tensor | None = None,
-    sfb: Tensor | None = None,
-    out: Tensor | None = None,
-    atype: str | None = None,
-    btype: str | None = None,
-    alpha: float = 1,
-    beta: float = 0,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> Product:
+def check_product(call: Call) -> Product:
+    """Checks a call whose arrays are tensors, and works out its format, shape and output type."""
+    a, b, sfa, sfb, out, _, _, alpha, beta, scale_a, scale_b, out_dtype = call
     if (sfa is None) != (sfb is None):
         raise TypeError("a block-scaled format takes both sfa and sfb, and a dense one neither")
-    fmt = check_format(a, b, sfa, atype, btype)
+    fmt = check_format(call)
     m, n, k = check_shapes(a, b, fmt)
     device = a.device
     if b.device != device:
         raise ValueError(f"a is on {device} but b is on {b.device}")
     if sfa is not None and sfb is not None:
-        _check_block_scales(sfa, "sfa", fmt, m, k, device)
-        _check_block_scales(sfb, "sfb", fmt, n, k, device)
+        _check_block_scales(sfa, "sfa", a, fmt)
+        _check_block_scales(sfb, "sfb", b, fmt)
 
     if out is not None:
         _check_out(out, m, n, out_dtype, device)
@@ -81,19 +72,21 @@ def check_product(
     alpha, beta = check_factor(alpha, "alpha", integer), check_factor(beta, "beta", integer)
     if beta != 0 and out is None:
         raise ValueError("beta multiplies out, so pass out= too")
+    for name, scale in (("scale_a", scale_a), ("scale_b", scale_b)):
+        if integer and scale is not None:
+            raise ValueError(f"{name} needs a floating-point output: pass out_dtype=torch.float32")
     if scale_a is not None:
-        scale_a = _checked_scale(scale_a, "scale_a", fmt, m, k, device, integer)
+        scale_a = _checked_scale(scale_a, "scale_a", a, fmt)
     if scale_b is not None:
-        scale_b = _checked_scale(scale_b, "scale_b", fmt, n, k, device, integer)
+        scale_b = _checked_scale(scale_b, "scale_b", b, fmt)
     return Product(fmt, m, n, k, a, b, sfa, sfb, scale_a, scale_b, alpha, beta, out_dtype)
 
 
-def check_format(
-    a: Tensor, b: Tensor, sfa: Tensor | None, atype: str | None, btype: str | None
-) -> Format:
-    fmt = DTYPES[dtype_name(a, b, sfa, atype, btype)]
-    check_dtypes(a, b, fmt)
-    if fmt.block and sfa is None:
+def check_format(call: Call) -> Format:
+    """Finds the format that the operands are in."""
+    fmt = DTYPES[dtype_name(call.a, call.b, call.sfa, call.atype, call.btype)]
+    check_dtypes(call.a, call.b, fmt)
+    if fmt.block and call.sfa is None:
         raise TypeError(f"{fmt.name} is block-scaled: pass its scales as sfa and sfb")
     return fmt
 
@@ -104,8 +97,8 @@ def check_dtypes(a: Tensor, b: Tensor, fmt: Format) -> None:
             raise TypeError(f"for {fmt.name}, {argument} must be {expected}, not {found}")
 
 
-def check_shapes(a: Tensor, b: Tensor, fmt: Format) -> tuple[int, int, int]:
-    """M, N and K."""
+def check_shapes(a: Tensor, b: Tensor, fmt: Format) -> Shape:
+    """Checks that the operands fit together, and returns M, N and K."""
     a_shape, b_shape = a.shape, b.shape
     if len(a_shape) != 2 or len(b_shape) != 2 or a_shape[1] != b_shape[1]:
         transposed = len(a_shape) == len(b_shape) == 2 and a_shape[1] == b_shape[0]
@@ -114,8 +107,7 @@ def check_shapes(a: Tensor, b: Tensor, fmt: Format) -> tuple[int, int, int]:
             f"{tuple(b_shape)}" + ("; for a @ b, pass b.T" if transposed else "")
         )
     m, n, k = a_shape[0], b_shape[0], fmt.k_of(a_shape[1])
-    if m > MAX_EXTENT or n > MAX_EXTENT or k > MAX_EXTENT:
-        raise ValueError(f"M, N and K must each be under 2**31, not {m}, {n} and {k}")
+    check_sizes(m, n, k)
     return m, n, k
 
 
@@ -138,9 +130,8 @@ def check_factor(value: Any, argument: str, integer: bool) -> float:
     return int(value)
 
 
-def _check_block_scales(
-    scales: Tensor, argument: str, fmt: Format, rows: int, k: int, device: torch.device
-) -> None:
+def _check_block_scales(scales: Tensor, argument: str, operand: Tensor, fmt: Format) -> None:
+    rows, k, device = len(operand), fmt.k_of(operand.shape[1]), operand.device
     if scales.dtype is not fmt.sf:
         raise TypeError(f"for {fmt.name}, {argument} must be {fmt.sf}, not {scales.dtype}")
     if scales.device != device:
@@ -180,17 +171,8 @@ def _elements_overlap(m: int, n: int, row_stride: int, column_stride: int) -> bo
     return common // row_stride < m and common // column_stride < n
 
 
-def _checked_scale(
-    scale: Tensor,
-    argument: str,
-    fmt: Format,
-    rows: int,
-    k: int,
-    device: torch.device,
-    integer: bool,
-) -> Tensor:
-    if integer:
-        raise ValueError(f"{argument} needs a floating-point output: pass out_dtype=torch.float32")
+def _checked_scale(scale: Tensor, argument: str, operand: Tensor, fmt: Format) -> Tensor:
+    rows, k, device = len(operand), fmt.k_of(operand.shape[1]), operand.device
     if scale.dtype is not torch.float32:
         raise TypeError(f"{argument} must be torch.float32, not {scale.dtype}")
     if scale.device != device:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from ssblast_gemm.gemm.descriptors.operands import OUTPUT_BYTES, operand_bits
+from ssblast_gemm.gemm.descriptors.operands import OUTPUT_BYTES, operand_bits, planes
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, LaunchSpec
-from ssblast_gemm.gemm.families.base import Family, planes
+from ssblast_gemm.gemm.families.base import Family
 from ssblast_gemm.gemm.selection.catalog import family_for, kernels_for
 from ssblast_gemm.gemm.selection.targets import Target
 
@@ -36,6 +36,9 @@ class Limits(NamedTuple):
         return min(self.sm_limit or target.sm_count, target.sm_count)
 
 
+_DEFAULT_LIMITS, WITH_WORKSPACE = Limits(), Limits(workspace=True)
+
+
 class _Costed(NamedTuple):
     """All that does not depend on the shape: a factorization selects for hundreds of them."""
 
@@ -50,7 +53,7 @@ class _Costed(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def select(desc: GemmDesc, target: Target, limits: Limits = Limits()) -> LaunchSpec:  # noqa: B008
+def select(desc: GemmDesc, target: Target, limits: Limits = _DEFAULT_LIMITS) -> LaunchSpec:
     """The launch with the least estimated time."""
     return _spec(*min(_options(desc, target, limits)))
 
@@ -61,13 +64,13 @@ def select_for_class(desc: GemmDesc, target: Target, limits: Limits) -> LaunchSp
     M and N are rounded up, by at most an eighth, and K down to a power of two. Whatever split of K
     is chosen then has enough steps, and no more CTAs than were allowed for.
     """
-    dtype, m, n, k, out, scales_along_k, tma, accumulates = desc
+    m, n, k = desc.m, desc.n, desc.k
     m_step, n_step = 1 << (m >> 4).bit_length(), 1 << (n >> 4).bit_length()
     shape = m + -m % m_step, n + -n % n_step, 1 << k.bit_length() >> 1
-    return select(GemmDesc(dtype, *shape, out, scales_along_k, tma, accumulates), target, limits)
+    return select(desc.with_shape(*shape), target, limits)
 
 
-def ranked(desc: GemmDesc, target: Target, limits: Limits = Limits()) -> list[LaunchSpec]:  # noqa: B008
+def ranked(desc: GemmDesc, target: Target, limits: Limits = _DEFAULT_LIMITS) -> list[LaunchSpec]:
     """Every launch worth considering, the most promising first."""
     return [_spec(*option) for option in sorted(_options(desc, target, limits))]
 
@@ -82,20 +85,14 @@ def _spec(seconds: float, kernel: KernelDesc, swapped: bool, splits: int) -> Lau
 
 @functools.cache
 def _costed_kernels(
-    target: Target,
-    family: Family,
-    dtype: str,
-    out: str,
-    scales_along_k: bool,
-    tma: bool,
-    core: bool,
-    straddles: bool,
+    target: Target, family: Family, desc: GemmDesc, core: bool, straddles: bool
 ) -> tuple[_Costed, ...]:
-    desc = GemmDesc(dtype, 0, 0, 0, out, scales_along_k, tma)
-    usable = [k for k in kernels_for(target, family, dtype, scales_along_k, core) if k.serves(desc)]
+    """Lists the usable kernels with the cost of a step. The shape in ``desc`` is not read."""
+    dtype, types = desc.dtype, desc.types
+    usable = [k for k in kernels_for(target, family, types, core) if k.serves(desc)]
     if not usable:
         # The core kernels cannot write this C.
-        return _costed_kernels(target, family, dtype, out, scales_along_k, tma, False, straddles)
+        return _costed_kernels(target, family, desc, False, straddles)
     # A tile that can be stored by TMA always is.
     staged = {(kernel.tile_m, kernel.tile_n) for kernel in usable if kernel.boxes}
     costed = []
@@ -104,7 +101,7 @@ def _costed_kernels(
             rows = kernel.tile_m / kernel.cluster_n + kernel.tile_n / kernel.cluster_m
             load = rows * kernel.row_bytes * planes(dtype) / family.rates.load_bytes
             load *= _STRADDLING_LOADS if straddles else 1
-            multiply = family.step_cycles(kernel, dtype, scales_along_k)
+            multiply = family.step_cycles(kernel, types)
             # Even hidden loads cost power, and so clock speed.
             step = max(multiply, load) + 0.07 * min(multiply, load)
             spans = kernel.tile_m * kernel.cluster_m, kernel.tile_n * kernel.cluster_n
@@ -124,19 +121,18 @@ def _options(desc: GemmDesc, target: Target, limits: Limits) -> list[_Option]:
 def _oriented_options(
     desc: GemmDesc, swapped: bool, family: Family, target: Target, limits: Limits
 ) -> list[_Option]:
-    dtype, m, n, k, out, scales_along_k, tma, accumulates = desc
+    dtype, m, n, k, out, _, _, accumulates = desc
     clock, memory_bytes, _, store_bytes, start_cycles, split_cycles, cluster_cycles = family.rates
     sms = limits.sm_count(target)
     element_bytes = OUTPUT_BYTES[out] * (1 + accumulates)
-    bits = operand_bits(dtype)
-    traffic = (m + n) * k * bits // 8 * planes(dtype) + m * n * element_bytes
+    traffic = desc.operand_bytes + m * n * element_bytes
     memory_cycles = traffic / (memory_bytes * target.sm_count)
-    straddles = k * bits // 8 % _SECTOR_BYTES != 0
+    straddles = k * operand_bits(dtype) // 8 % _SECTOR_BYTES != 0
     may_split = family.uses_clusters or limits.workspace
 
     options = []
     for kernel, tile_k, step_cycles, span_m, span_n, sharers in _costed_kernels(
-        target, family, dtype, out, scales_along_k, tma, limits.core, straddles
+        target, family, desc.with_shape(0, 0, 0), limits.core, straddles
     ):
         if sharers > sms:
             continue

@@ -41,7 +41,7 @@ class Target(NamedTuple):
         """The operand types that run on tensor cores. The others run on the SIMT kernel."""
         family = FAMILIES[self.family]
         both = (family, FAMILIES[family.fallback])
-        return frozenset().union(*(each.types for each in both if each.uses_tensor_cores))
+        return frozenset().union(*(each.dtypes for each in both if each.uses_tensor_cores))
 
 
 def forced_family() -> str:

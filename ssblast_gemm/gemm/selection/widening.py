@@ -4,7 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ssblast_gemm.gemm.descriptors.operands import ALIGNMENT, BLACKWELL_TYPES
+from ssblast_gemm.gemm.descriptors.operands import (
+    ALIGNMENT,
+    BLACKWELL_TYPES,
+    alignment_of,
+    k_multiple_of,
+)
 from ssblast_gemm.gemm.formats.table import Format, element_bits
 from ssblast_gemm.gemm.selection.targets import Target
 from ssblast_gemm.runtime.integers import ceil_div, round_up
@@ -32,11 +37,9 @@ class Feed(NamedTuple):
 
 def feed_for(fmt: Format, k: int, target: Target) -> Feed:
     row_bytes = ceil_div(k * fmt.bits, 8)
-    rules = BLACKWELL_TYPES.get(fmt.name)
-    if rules is None:
-        return Feed(fmt.name, False, row_bytes, ALIGNMENT)
-    if k > 0 and k % rules.k_multiple == 0 and fmt.name in target.tensor_core_types:
-        return Feed(fmt.name, False, row_bytes, rules.alignment)
+    is_native = k > 0 and k % k_multiple_of(fmt.name) == 0 and fmt.name in target.tensor_core_types
+    if is_native or fmt.name not in BLACKWELL_TYPES:
+        return Feed(fmt.name, False, row_bytes, alignment_of(fmt.name))
     wide = wide_type(fmt, target)
     return Feed(wide, True, k * element_bits(wide) // 8, ALIGNMENT)
 

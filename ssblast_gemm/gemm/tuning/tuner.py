@@ -9,20 +9,19 @@ import warnings
 import torch
 
 from ssblast_gemm.gemm.backend.first_use import checked_target
-from ssblast_gemm.gemm.descriptors.operands import OUTPUT_BYTES, Output, operand_bits
-from ssblast_gemm.gemm.descriptors.records import GemmDesc, LaunchSpec, is_tma_output
-from ssblast_gemm.gemm.formats.table import DTYPES
+from ssblast_gemm.gemm.descriptors.operands import Output
+from ssblast_gemm.gemm.descriptors.records import GemmDesc, LaunchSpec, Types, is_tma_output
+from ssblast_gemm.gemm.formats.table import DTYPES, TYPE_NAMES
 from ssblast_gemm.gemm.selection.catalog import family_for, kernel_source
-from ssblast_gemm.gemm.selection.cost_model import Limits, ranked, select
+from ssblast_gemm.gemm.selection.cost_model import WITH_WORKSPACE, ranked, select
 from ssblast_gemm.gemm.selection.targets import Target
 from ssblast_gemm.gemm.selection.widening import feed_for
 from ssblast_gemm.gemm.tuning import configs
 from ssblast_gemm.gemm.tuning.timing import time_in_turns
-from ssblast_gemm.gemm.tuning.trial import TORCH_TYPES, Trial
+from ssblast_gemm.gemm.tuning.trial import Trial
 from ssblast_gemm.runtime import compile_all
 
 SETTING = "SSBLAST_GEMM_TUNE"
-_LIMITS = Limits(workspace=True)
 
 #: A product is worth tuning from this many multiply-adds, or bytes of operands.
 _LARGE_PRODUCT = 1 << 32
@@ -49,9 +48,9 @@ def known_spec(desc: GemmDesc, target: Target) -> LaunchSpec:
     """The measured choice for this or a nearby shape if there is one, else the cost model's."""
     tuned = configs.known().get(_key(desc, target))
     if tuned is None:
-        return select(desc, target, _LIMITS)
+        return select(desc, target, WITH_WORKSPACE)
     # Only what the cost model offers for this shape is valid, whatever a file says.
-    options = ranked(desc, target, _LIMITS)
+    options = ranked(desc, target, WITH_WORKSPACE)
     wanted = tuned.spec
     for spec in options:
         same = spec[:3] == (wanted.kernel, wanted.swapped, wanted.splits)
@@ -62,8 +61,7 @@ def known_spec(desc: GemmDesc, target: Target) -> LaunchSpec:
 
 def needs_tuning(desc: GemmDesc, target: Target) -> bool:
     """Whether the product is large and unseen, and tuning on first use is on."""
-    operand_bytes = (desc.m + desc.n) * desc.k * operand_bits(desc.dtype) // 8
-    if desc.m * desc.n * desc.k < _LARGE_PRODUCT and operand_bytes < _LARGE_OPERANDS:
+    if desc.m * desc.n * desc.k < _LARGE_PRODUCT and desc.operand_bytes < _LARGE_OPERANDS:
         return False
     setting = os.environ.get(SETTING) or "1"
     if setting not in ("0", "1"):
@@ -93,17 +91,11 @@ def tune(desc: GemmDesc, device: int, *, thorough: bool = True) -> list[LaunchSp
     """
     if min(desc.m, desc.n, desc.k) < 1:
         raise ValueError(f"M, N and K must be positive to tune, not {desc.m}, {desc.n}, {desc.k}")
-    target = checked_target(device, desc.dtype, desc.out, desc.scales_along_k)
+    target = checked_target(device, desc.types)
     sample = sample_of(desc)
     specs = candidates(sample, target, thorough=thorough)
-    oriented = [sample.swapped() if spec.swapped else sample for spec in specs]
-    compile_all(
-        [
-            kernel_source(spec.kernel, seen.dtype, seen.out, seen.scales_along_k)
-            for spec, seen in zip(specs, oriented, strict=True)
-        ],
-        target.arch,
-    )
+    types = {False: sample.types, True: sample.swapped().types}
+    compile_all([kernel_source(spec.kernel, types[spec.swapped]) for spec in specs], target.arch)
     with torch.cuda.device(device):
         trial = Trial(sample, target, device)
         correct = trial.correct(specs)
@@ -129,8 +121,8 @@ def tune(desc: GemmDesc, device: int, *, thorough: bool = True) -> list[LaunchSp
 def tune_format(name: str, m: int, n: int, k: int, device: int) -> list[tuple[str, float]]:
     """Tunes the product that ``gemm`` runs for a format; returns each launch and its seconds."""
     fmt = DTYPES[name]
-    out = next(key for key in OUTPUT_BYTES if TORCH_TYPES[key] == fmt.out)
-    dtype = feed_for(fmt, k, checked_target(device, name, out)).dtype
+    out = TYPE_NAMES[fmt.out]
+    dtype = feed_for(fmt, k, checked_target(device, Types(name, out))).dtype
     desc = GemmDesc(dtype, m, n, k, out, tma_output=is_tma_output(Output(0, n, 1, out), n, 0))
     results = tune(desc, device)
     sample = sample_of(desc)
@@ -140,7 +132,7 @@ def tune_format(name: str, m: int, n: int, k: int, device: int) -> list[tuple[st
 
 def candidates(desc: GemmDesc, target: Target, *, thorough: bool) -> list[LaunchSpec]:
     """The launches to measure, the cost model's choice first."""
-    options = ranked(desc, target, _LIMITS)
+    options = ranked(desc, target, WITH_WORKSPACE)
     hopeful = [spec for spec in options if spec.estimated <= _HOPELESS * options[0].estimated]
     if thorough:
         return hopeful

@@ -2,8 +2,8 @@ import pytest
 
 from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.gemm.families import FAMILIES
-from ssblast_gemm.gemm.frontend.launch import forget_launches
 from ssblast_gemm.gemm.selection.targets import FAMILY_SETTING
+from ssblast_gemm.runtime import forget_launches
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES, OPERAND_BYTES
-from ssblast_gemm.gemm.descriptors.records import GemmDesc
+from ssblast_gemm.gemm.descriptors.records import GemmDesc, Types
 from ssblast_gemm.gemm.families.base import is_promoted
 from ssblast_gemm.gemm.selection.catalog import (
     family_for,
@@ -38,11 +38,11 @@ def covering_sources(target):
             out = ("bf16", "f16", sum_type(dtype))[min(index % 5, 2)]
             if not kernel.serves(GemmDesc(dtype, 0, 0, 0, out)):
                 out = sum_type(dtype)
-            yield kernel_source(kernel, dtype, out, scales_along_k)
+            yield kernel_source(kernel, Types(dtype, out, scales_along_k))
 
 
 def binaries(target, family, dtype, scales_along_k):
-    kernels = kernels_for(target, family, dtype, scales_along_k)
+    kernels = kernels_for(target, family, Types(dtype, scales_along_k=scales_along_k))
     return [kernel for kernel in kernels if kernel.cluster_m == kernel.cluster_n == 1]
 
 
@@ -56,7 +56,7 @@ def cases():
     ]:
         for source in covering_sources(arch_target(arch, family)):
             yield pytest.param(arch, source, id=f"{arch}-{source.name}")
-    yield pytest.param("sm_75", sum_splits_source("s8", "bf16", False), id="sum_splits")
+    yield pytest.param("sm_75", sum_splits_source(Types("s8", "bf16")), id="sum_splits")
 
 
 @pytest.mark.parametrize(("arch", "source"), list(cases()))

@@ -17,7 +17,7 @@ def launches(product, tile, swapped=False):
     """Each cluster shape of the tile's kernel, whole and with K split."""
     desc = product.desc.swapped() if swapped else product.desc
     target = device_target(0)
-    kernels = kernels_for(target, family_for(target, desc.dtype), desc.dtype, desc.scales_along_k)
+    kernels = kernels_for(target, family_for(target, desc.dtype), desc.types)
     fitting = [k for k in kernels if (k.tile_m, k.tile_n) == tile and k.serves(desc)]
     for kernel in fitting:
         if kernel.boxes == fitting[0].boxes:

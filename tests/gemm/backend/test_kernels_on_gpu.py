@@ -3,13 +3,12 @@
 import pytest
 import torch
 
-from ssblast_gemm.gemm.descriptors.operands import OPERAND_BYTES, Operand, Output
-from ssblast_gemm.gemm.descriptors.records import LaunchSpec
+from ssblast_gemm.gemm.descriptors.operands import OPERAND_BYTES, Arguments, Operand, Output
+from ssblast_gemm.gemm.descriptors.records import GemmDesc, LaunchSpec, Types
 from ssblast_gemm.gemm.frontend.launch import launch_gemm
-from ssblast_gemm.gemm.selection.catalog import core_sources, family_for, kernels_for
+from ssblast_gemm.gemm.selection.catalog import family_for, kernels_for, sources_for
 from ssblast_gemm.gemm.selection.targets import device_target
-from ssblast_gemm.runtime import current_stream
-from tests.support.operands import WINDOWED_SHAPE, WINDOWS, Matrix, Product
+from tests.support.operands import WINDOWED_SHAPE, WINDOWS, Product, product_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(120, method="thread")]
 
@@ -32,9 +31,7 @@ def family(request, force_family):
 def test_every_tiling(family, dtype, scales):
     product = Product("cuda", dtype, 777, 648, 1100, alpha=-2, beta=1, scales=scales)
     target = device_target(0)
-    for kernel in kernels_for(
-        target, family_for(target, dtype), dtype, product.desc.scales_along_k
-    ):
+    for kernel in kernels_for(target, family_for(target, dtype), product.desc.types):
         # Few SMs make each CTA take many tiles.
         product.check(LaunchSpec(kernel, swizzle=2), sm_limit=6)
         for splits in (3, 8):
@@ -81,7 +78,9 @@ def test_block_scales_on_one_side(family, scales):
 def test_the_solver_gets_core_kernels(shape, options):
     product = Product("cuda", "f16x2", *shape, alpha=-1, beta=1)
     name = product.check(window=product.whole, **options)
-    assert name in {source.name for source in core_sources(device_target(0), "f16x2")}
+    assert name in {
+        source.name for source in sources_for(device_target(0), Types("f16x2"), core=True)
+    }
 
 
 @pytest.mark.parametrize(("dtype", "scale"), [("f16", None), ("f16x2", None), ("e4m3", "block")])
@@ -94,30 +93,25 @@ def test_only_the_window_is_read_and_written(family, dtype, scale):
 
 def test_each_product_sees_the_one_before():
     """Consecutive launches overlap their start-up, which must not let one read too early."""
-    n, stream = 1024, current_stream(0)
+    n = 1024
     shift = torch.eye(n, device="cuda").roll(1, 0).half()
     x = torch.randint(-99, 100, (n, n), device="cuda").half()
     buffers = [x.clone(), torch.empty_like(x)]
     for turn in range(50):
         source, target = buffers[turn % 2].data_ptr(), buffers[1 - turn % 2].data_ptr()
         a, b = Operand(source, 2 * n), Operand(shift.data_ptr(), 2 * n)
-        launch_gemm(0, stream, "f16", n, n, n, a, b, Output(target, n, 1, "f16"))
+        launch_gemm(
+            0, GemmDesc("f16", n, n, n, "f16"), Arguments(a, b, Output(target, n, 1, "f16"))
+        )
     assert torch.equal(buffers[0], x.roll(50, 1))
-
-
-def multiply(dtype, a, b):
-    (m, k), n = a.high.shape, len(b.high)
-    c = torch.empty((m, n), device="cuda")
-    launch_gemm(0, current_stream(0), dtype, m, n, k, a.operand, b.operand, Output(c.data_ptr(), n))
-    return c.cpu().double()
 
 
 def test_f16x2_has_float32_accuracy(family):
     """On positive values, where a truncating accumulator's errors would all add up."""
     torch.manual_seed(0)
     x, y = torch.rand(2, 1536, 4096) + 1
-    a, b = (Matrix(v, torch.float16, "cuda", low=v - v.half().float()) for v in (x, y))
-    error = multiply("f16x2", a, b) / (x.double() @ y.double().T) - 1
+    a, b = (torch.stack([v, v - v.half().float()]) for v in (x, y))
+    error = product_of("f16x2", a, b) / (x.double() @ y.double().T) - 1
     assert error.mean().abs() < 2**-21
     assert error.abs().max() < 2**-17
 
@@ -127,19 +121,19 @@ def test_f16x2_has_float32_accuracy(family):
 )
 def test_every_fp8_code(family, dtype, element):
     codes = torch.arange(256, dtype=torch.uint8).view(element).float()
-    a = Matrix(codes[:, None], element, "cuda")
+    a = codes[:, None]
     torch.testing.assert_close(
-        multiply(dtype, a, a), a.high @ a.high.T, rtol=0, atol=0, equal_nan=True
+        product_of(dtype, a, a), a.double() @ a.double().T, rtol=0, atol=0, equal_nan=True
     )
 
 
 def test_tf32_is_rounded_to_nearest(family):
-    a = Matrix(torch.tensor([[1 + 2**-10 - 2**-13], [1 + 2**-13]]), torch.float32, "cuda")
-    one = Matrix(torch.ones(1, 1), torch.float32, "cuda")
-    assert multiply("tf32", a, one).flatten().tolist() == [1 + 2**-10, 1]
+    a = torch.tensor([[1 + 2**-10 - 2**-13], [1 + 2**-13]])
+    one = torch.ones(1, 1)
+    assert product_of("tf32", a, one).flatten().tolist() == [1 + 2**-10, 1]
 
 
 def test_split_k_gives_the_same_bits_every_time(family):
-    a, b = (Matrix(torch.randn(rows, 16384), torch.float16, "cuda") for rows in (48, 192))
-    first = multiply("f16", a, b)
-    assert all(torch.equal(first, multiply("f16", a, b)) for _ in range(10))
+    a, b = (torch.randn(rows, 16384) for rows in (48, 192))
+    first = product_of("f16", a, b)
+    assert all(torch.equal(first, product_of("f16", a, b)) for _ in range(10))

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from ssblast_gemm.detect import DeviceInfo
 from ssblast_gemm.gemm.backend.geometry import plan_gemm, plan_launch
-from ssblast_gemm.gemm.descriptors.operands import OPERAND_BYTES, Operand, Output, Scale
+from ssblast_gemm.gemm.descriptors.operands import OPERAND_BYTES, Arguments, Operand, Output, Scale
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, is_tma_output
 from ssblast_gemm.gemm.families import FAMILIES
-from ssblast_gemm.gemm.selection.catalog import core_sources
+from ssblast_gemm.gemm.selection.catalog import sources_for
 from ssblast_gemm.gemm.selection.cost_model import Limits, ranked, select, select_for_class
 from ssblast_gemm.gemm.selection.targets import arch_target, target_of
 
@@ -93,7 +93,7 @@ def test_every_choice_can_be_launched(arch, dtype, shape, tma_output, limits):
 def test_the_solver_needs_few_binaries(arch, types, shape):
     (dtype, scales_along_k), target, limits = types, arch_target(arch), Limits(core=True)
     desc = GemmDesc(dtype, *shape, scales_along_k=scales_along_k, accumulates=True)
-    sources = core_sources(target, dtype, scales_along_k)
+    sources = sources_for(target, desc.types, core=True)
     assert len(sources) <= 3
     assert plan_launch(select(desc, target, limits), desc, target, limits).source in sources
 
@@ -151,5 +151,6 @@ def test_which_outputs_tma_can_write(c, n, beta, expected):
     ],
 )
 def test_what_would_fault_is_refused(dtype, m, a, out, message):
+    arguments = Arguments(a, a, Output(256, 8, 1, out))
     with pytest.raises(ValueError, match=message):
-        GemmDesc.of(dtype, m, 8, 8, a, a, Output(256, 8, 1, out), 0).check(a, a)
+        GemmDesc.of(dtype, (m, 8, 8), arguments).check(arguments)

@@ -10,8 +10,7 @@ from ssblast_gemm.gemm import gemm
 from ssblast_gemm.gemm.descriptors.records import GemmDesc
 from ssblast_gemm.gemm.selection.cost_model import Limits, ranked, select
 from ssblast_gemm.gemm.selection.targets import arch_target, device_target
-from ssblast_gemm.gemm.tuning import configs
-from ssblast_gemm.gemm.tuning import tuner as tuning
+from ssblast_gemm.gemm.tuning import configs, tuner
 from ssblast_gemm.gemm.tuning.trial import Trial
 
 TARGET = arch_target("sm_90a")
@@ -25,7 +24,7 @@ def runner_up(desc=DESC):
 
 @pytest.fixture(autouse=True)
 def tuning_is_on(monkeypatch):
-    monkeypatch.delenv(tuning.SETTING, raising=False)
+    monkeypatch.delenv(tuner.SETTING, raising=False)
 
 
 def test_the_folder_comes_from_the_first_setting_given(tmp_path, monkeypatch):
@@ -42,17 +41,17 @@ def test_a_saved_result_serves_nearby_shapes_on_the_same_model_only():
     result = runner_up()
     configs.add(configs.user_path(), result)
     nearby = DESC._replace(m=8000, k=2000)
-    assert tuning.known_spec(nearby, TARGET).kernel == result.spec.kernel
-    assert not tuning.needs_tuning(nearby, TARGET)
-    assert tuning.needs_tuning(DESC._replace(m=4096), TARGET)
-    assert tuning.needs_tuning(DESC, TARGET._replace(model="another"))
+    assert tuner.known_spec(nearby, TARGET).kernel == result.spec.kernel
+    assert not tuner.needs_tuning(nearby, TARGET)
+    assert tuner.needs_tuning(DESC._replace(m=4096), TARGET)
+    assert tuner.needs_tuning(DESC, TARGET._replace(model="another"))
 
 
 def test_a_result_that_names_no_valid_launch_is_not_used():
     result = runner_up()
     spec = result.spec._replace(kernel=result.spec.kernel._replace(stages=99))
     configs.remember(result._replace(spec=spec))
-    assert tuning.known_spec(DESC, TARGET) == select(DESC, TARGET, LIMITS)
+    assert tuner.known_spec(DESC, TARGET) == select(DESC, TARGET, LIMITS)
 
 
 def test_writers_do_not_lose_each_others_results():
@@ -70,24 +69,24 @@ def test_writers_do_not_lose_each_others_results():
 def test_a_damaged_file_is_reported_and_left_alone(content):
     configs.user_path().write_text(content)
     with pytest.warns(RuntimeWarning, match="not read"):
-        assert tuning.known_spec(DESC, TARGET) == select(DESC, TARGET, LIMITS)
+        assert tuner.known_spec(DESC, TARGET) == select(DESC, TARGET, LIMITS)
     with pytest.warns(RuntimeWarning, match="not saved"):
         configs.remember(runner_up())
     assert configs.user_path().read_text() == content
-    assert tuning.known_spec(DESC, TARGET).measured == 1.0
+    assert tuner.known_spec(DESC, TARGET).measured == 1.0
 
 
 def test_small_shapes_and_the_setting_prevent_tuning(monkeypatch):
-    assert not tuning.needs_tuning(GemmDesc("f16", 512, 512, 512), TARGET)
-    monkeypatch.setenv(tuning.SETTING, "0")
-    assert not tuning.needs_tuning(DESC, TARGET)
-    monkeypatch.setenv(tuning.SETTING, "never")
+    assert not tuner.needs_tuning(GemmDesc("f16", 512, 512, 512), TARGET)
+    monkeypatch.setenv(tuner.SETTING, "0")
+    assert not tuner.needs_tuning(DESC, TARGET)
+    monkeypatch.setenv(tuner.SETTING, "never")
     with pytest.raises(ValueError, match="must be 0 or 1"):
-        tuning.needs_tuning(DESC, TARGET)
+        tuner.needs_tuning(DESC, TARGET)
 
 
 def test_a_huge_product_is_tuned_on_a_part():
-    sample = tuning.sample_of(GemmDesc("f16", 65536, 65536, 4096))
+    sample = tuner.sample_of(GemmDesc("f16", 65536, 65536, 4096))
     assert (sample.m, sample.n, sample.k) == (8192, 16384, 4096)
 
 
@@ -95,7 +94,7 @@ def test_every_shipped_result_is_a_launch_that_selection_offers():
     assert json.loads(configs.SHIPPED_PATH.read_text())["version"] == configs.VERSION
     for result in configs.read(configs.SHIPPED_PATH).values():
         target = arch_target("sm_90a", result.spec.kernel.family)._replace(model=result.model)
-        assert tuning.known_spec(result.desc, target).measured == result.spec.measured
+        assert tuner.known_spec(result.desc, target).measured == result.spec.measured
 
 
 def unseen_operands():
@@ -130,7 +129,7 @@ def test_graph_capture_never_tunes():
 @pytest.mark.gpu
 def test_a_candidate_that_is_fast_but_wrong_loses(monkeypatch):
     desc = GemmDesc("f16", 512, 512, 512)
-    favourite = tuning.candidates(desc, device_target(0), thorough=False)[0]
+    favourite = tuner.candidates(desc, device_target(0), thorough=False)[0]
     runner = Trial.runner
     monkeypatch.setattr(
         Trial,
@@ -138,5 +137,5 @@ def test_a_candidate_that_is_fast_but_wrong_loses(monkeypatch):
         lambda self, spec: (lambda: None) if spec == favourite else runner(self, spec),
     )
     with pytest.warns(RuntimeWarning, match="wrong result"):
-        results = tuning.tune(desc, 0, thorough=False)
+        results = tuner.tune(desc, 0, thorough=False)
     assert favourite[:3] not in [spec[:3] for spec in results]

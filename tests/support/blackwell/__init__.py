@@ -10,19 +10,16 @@ import pytest
 import torch
 
 from ssblast_gemm.detect import describe_gpu
-from ssblast_gemm.gemm.backend import first_use, prepared
-from ssblast_gemm.gemm.backend.exact_check import ExactProduct
-from ssblast_gemm.gemm.descriptors.operands import BLACKWELL_TYPES
+from ssblast_gemm.gemm.backend import exact_check, first_use, prepared
+from ssblast_gemm.gemm.descriptors.operands import k_multiple_of
 from ssblast_gemm.gemm.descriptors.params import MAP_BYTES
-from ssblast_gemm.gemm.descriptors.records import GemmDesc, LaunchSpec
+from ssblast_gemm.gemm.descriptors.records import LaunchSpec
 from ssblast_gemm.gemm.descriptors.tensor_map import PADDED_DATA_TYPES, encode_tensor_maps
 from ssblast_gemm.gemm.diagnostics.samples import random_sample
 from ssblast_gemm.gemm.families import FAMILIES
-from ssblast_gemm.gemm.frontend import steps as dispatch
-from ssblast_gemm.gemm.frontend.validation import check_product
-from ssblast_gemm.gemm.selection.cost_model import Limits
-from ssblast_gemm.gemm.selection.targets import device_target
+from ssblast_gemm.gemm.frontend import steps
 from ssblast_gemm.runtime import launch, source
+from ssblast_gemm.runtime.integers import round_up
 from tests.support.emulator import emulated_gpu, forget_devices
 
 MODEL = Path(__file__).with_name("include")
@@ -40,7 +37,7 @@ class Fault(NamedTuple):
 
 
 def model_headers(fault=None):
-    """A context in which kernels are built with the model in place of ptx/tcgen05.cuh."""
+    """Opens a context in which kernels are built with the model in place of ptx/tcgen05.cuh."""
     read_from_package = source._read_header
 
     def read(path):
@@ -56,7 +53,7 @@ def model_headers(fault=None):
 
 
 def _encode(maps, array):
-    """Maps of the padded types become the model's PaddedMap, within the limits in cuda.h."""
+    """Encodes maps, those of the padded types as the model's PaddedMap, within cuda.h's limits."""
     for index, desc in maps.items():
         if desc.data_type not in PADDED_DATA_TYPES.values():
             encode_tensor_maps({index: desc}, array)
@@ -69,7 +66,7 @@ def _encode(maps, array):
 
 @contextlib.contextmanager
 def modelled_blackwell(host, fault=None, *, checked=True, **emulator_options):
-    """Device 0 gets the Blackwell family. Yields the torch device that its memory is on."""
+    """Gives device 0 the Blackwell family. Yields the torch device that its memory is on."""
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
         if host == "emulator":
@@ -86,31 +83,27 @@ def modelled_blackwell(host, fault=None, *, checked=True, **emulator_options):
         enter(mock.patch.object(BLACKWELL, "needs_first_use_check", not checked))
         enter(mock.patch.object(first_use, "_accepted", set()))
         enter(mock.patch.object(first_use, "_failed_devices", set()))
-        yield torch.device("cpu") if host == "emulator" else torch.device("cuda", 0)
+        memory = torch.device("cpu") if host == "emulator" else torch.device("cuda", 0)
+        enter(mock.patch.object(exact_check, "memory_of", lambda _: memory))
+        yield memory
 
 
-def kernel_of(desc, tile_n, ctas, boxes):
-    kernels = BLACKWELL.kernels(desc.dtype, desc.scales_along_k)
-    return next(k for k in kernels if (k.tile_n, k.cluster_m, k.boxes) == (tile_n, ctas, boxes))
-
-
-def ragged(dtype, m, n, steps, **options):
-    """A product whose K ends within its last stage, as far as the type allows."""
+def ragged_k(dtype, steps):
+    """Gives a K that ends within its last stage, as far as the type allows."""
     tile_k = BLACKWELL.tile_k(None, dtype)
-    multiple = BLACKWELL_TYPES[dtype].k_multiple if dtype in BLACKWELL_TYPES else 1
-    k = (steps - 1) * tile_k + -(-(3 * tile_k // 4 - 3) // multiple) * multiple
-    return GemmDesc(dtype, m, n, k, **options)
+    return (steps - 1) * tile_k + round_up(3 * tile_k // 4 - 3, k_multiple_of(dtype))
 
 
-def wrong_elements(desc, kernel, device, *, sms=2, swapped=False):
-    product = ExactProduct(desc, device)
-    spec = LaunchSpec(kernel, swapped)
-    return product.wrong_elements(product.prepare(device_target(0), spec, Limits(sm_limit=sms)))
+def launch_of(product, tile_n, ctas, boxes, swapped=False):
+    """Picks the kernel with this tile, which `ctas` CTAs share."""
+    kernels = BLACKWELL.kernels(product.desc.types)
+    kernel = next(k for k in kernels if (k.tile_n, k.cluster_m, k.boxes) == (tile_n, ctas, boxes))
+    return LaunchSpec(kernel, swapped)
 
 
 def random_product(name, m, n, k, device):
     """Goes through gemm()'s front end. Returns the kernel, and the error over its bound."""
     sample = random_sample(name, m, n, k, device)
-    product = check_product(**sample.arguments)
+    product = sample.product()
     result = torch.empty((m, n), dtype=product.out_dtype, device=device)
-    return dispatch.multiply(product, result, 0, tune=False), sample.error_ratio(result)
+    return steps.multiply(product, result, 0, tune=False), sample.error_ratio(result)

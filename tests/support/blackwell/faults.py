@@ -5,7 +5,8 @@ A trap ends a CUDA context, so on a GPU each runs in its own process, with this 
 
 import sys
 
-from tests.support.blackwell import Fault, kernel_of, modelled_blackwell, ragged, wrong_elements
+from tests.support.blackwell import Fault, launch_of, modelled_blackwell, ragged_k
+from tests.support.operands import Product
 
 WRONG = "elements are wrong"
 _LOOP, _WRITER = "tcgen05_main_loop.cuh", "tcgen05_writer.cuh"
@@ -56,9 +57,10 @@ FAULTS = {
 
 def outcome(host, name):
     """Runs two tiles of mxfp4 on a pair, which has a single accumulator and uses scale ids."""
-    desc = ragged("mxfp4", 200, 260, 2)
     with modelled_blackwell(host, FAULTS[name][0]) as device:
-        wrong = wrong_elements(desc, kernel_of(desc, 256, 2, 1), device)
+        product = Product(device, "mxfp4", 200, 260, ragged_k("mxfp4", 2))
+        product.run(launch_of(product, 256, 2, 1), sm_limit=2)
+        wrong = product.wrong_elements()
     return f"{wrong} {WRONG}" if wrong else "exact"
 
 

@@ -15,8 +15,7 @@ import torch
 
 from ssblast_gemm.detect import DeviceInfo, probe
 from ssblast_gemm.gemm.descriptors import tensor_map
-from ssblast_gemm.gemm.frontend.launch import forget_launches
-from ssblast_gemm.runtime import launch
+from ssblast_gemm.runtime import forget_launches, launch
 from tests.support.emulator.build import build_kernel, require_gxx
 from tests.support.emulator.kernel import EmulatedKernel, KernelError
 from tests.support.emulator.tma import encode_tiled
