@@ -150,6 +150,8 @@ def test_run_kernel_says_what_the_file_takes(tmp_path):
     source, _ = emit_for(sample)
     with pytest.raises(TypeError, match="on a GPU"):
         run_on(sample)
+    with pytest.raises(ValueError, match="out requires a gradient"):
+        run_on(sample, out=torch.ones(8, 8, requires_grad=True))
     with pytest.raises(TypeError, match=r"\(8, 8, 8\), not f16 with \(9, 8, 8\)"):
         run_on(random_sample("f16", 9, 8, 8, "cpu"))
     with pytest.raises(TypeError, match=r"must be torch\.float16"):

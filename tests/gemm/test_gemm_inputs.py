@@ -1,6 +1,8 @@
 """What gemm() accepts: views, other array types, streams, graphs; and what it refuses."""
 
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from ssblast_gemm.gemm import DTYPES, gemm, quantize, to_blocked
+from ssblast_gemm.gemm import DTYPES, emit_kernel, gemm, quantize, to_blocked
 from ssblast_gemm.gemm.diagnostics.samples import random_sample
 from tests.support.operands import awkward_views
 
@@ -42,6 +44,58 @@ def test_block_scales_may_be_strided_or_longer_than_needed(device):
     sfa = sample.sfa.view(torch.uint8).repeat_interleave(2)[::2].view(sample.sfa.dtype)
     sfb = sample.sfb.view(torch.uint8).repeat(2).reshape(-1, 16).view(sample.sfb.dtype)
     assert sample.error_ratio(gemm(sample.a, sample.b, sfa, sfb)) == 0
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("rows", [129, 256, 384])
+@pytest.mark.parametrize("k", [128, 256, 384])
+def test_the_scales_of_a_longer_k_are_refused(name, rows, k):
+    whole, short = (random_sample(name, rows, rows, length, "cpu") for length in (512, k))
+    cut = whole.a.view(torch.uint8)[:, : DTYPES[name].columns(k)]
+    for bits in (cut, cut.clone(memory_format=torch.contiguous_format), cut.contiguous()[:129]):
+        a = bits.view(whole.a.dtype)
+        with pytest.raises(ValueError, match=r"sfa holds \d+ scales, .* cut along K"):
+            gemm(a, a, whole.sfa, whole.sfa)
+        with pytest.raises(ValueError, match="sfb holds"):
+            gemm(short.a, a, short.sfa, whole.sfa)
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
+def test_surplus_scales_that_follow_the_operands_own_are_taken(device, name):
+    sample = random_sample(name, 512, 256, 256, device, integers=True)
+    whole = gemm(**sample.arguments)
+    for rows in (100, 256, 300):
+        assert torch.equal(gemm(sample.a[:rows], sample.b, sample.sfa, sample.sfb), whole[:rows])
+    for spare in (16, 512):
+        padded = torch.cat([sample.sfb.view(torch.uint8)] * 2)[: len(sample.sfb) + spare]
+        assert torch.equal(
+            gemm(sample.a, sample.b, sample.sfa, padded.view(DTYPES[name].sf)), whole
+        )
+
+
+def test_scales_for_more_rows_than_follow_a_view_are_refused():
+    sample = random_sample("mxfp8", 512, 8, 256, "cpu")
+    with pytest.raises(ValueError, match="sfa holds"):
+        gemm(sample.a[256:], sample.b, sample.sfa, sample.sfb)
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_one_size_limit_holds_for_gemm_and_emit_kernel(tmp_path, axis):
+    def operands(size):
+        m, n, k = (size if i == axis else 1 for i in range(3))
+        return [torch.empty(rows, k, dtype=torch.int8, device="meta") for rows in (m, n)]
+
+    largest, file = 2**31 - 1024, tmp_path / "k"
+    assert gemm(*operands(largest)).numel() == (largest if axis < 2 else 1)
+    assert str(largest) in emit_kernel(*operands(largest), file=file)[0]
+    sizes = {name: largest + 1 if i == axis else 1 for i, name in enumerate("mnk")}
+    for call in (
+        lambda: gemm(*operands(largest + 1)),
+        lambda: emit_kernel(*operands(largest + 1), file=file),
+        lambda: emit_kernel(**sizes, atype="s8", file=file),
+    ):
+        with pytest.raises(ValueError, match=f"to {largest}, not"):
+            call()
 
 
 @pytest.mark.parametrize("name", ["f16", "nvfp4"])
@@ -85,14 +139,59 @@ def test_an_empty_product_is_empty(device, name, shape):
 
 def test_no_gradient_is_recorded_and_autograd_sees_the_write(device):
     a = torch.ones(8, 8, device=device, requires_grad=True)
-    assert not gemm(a, a).requires_grad
     out = torch.ones(8, 8, device=device)
     loss = (a * out).sum()
-    gemm(a, a, out=out)
+    with pytest.warns(UserWarning, match="no gradient"):
+        assert not gemm(a, a).requires_grad
+        gemm(a, a, out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
     with torch.inference_mode():
         assert (gemm(a, a, out=torch.empty(8, 8, device=device)) == 8).all()
+
+
+@pytest.mark.parametrize("name", ["a", "b", "scale_a", "scale_b"])
+def test_a_dropped_gradient_draws_a_warning_on_a_repeated_call_too(device, name):
+    arguments = {key: torch.ones(8, 8, device=device) for key in ("a", "b", "out")}
+    arguments |= {key: torch.ones(8, device=device) for key in ("scale_a", "scale_b")}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        gemm(**arguments)
+        arguments[name].requires_grad_()
+        with torch.no_grad():
+            gemm(**arguments)
+    with pytest.warns(UserWarning, match=rf"to {name}; .*torch\.no_grad") as caught:
+        assert (gemm(**arguments) == 8).all()
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_an_out_that_autograd_follows_is_refused_and_left_alone(device):
+    a, leaf = torch.ones(8, 8, device=device), torch.ones(8, 8, device=device, requires_grad=True)
+    for out in (leaf, 2 * leaf, leaf.T):
+        before = out.detach().clone()
+        with pytest.raises(ValueError, match="out requires a gradient"):
+            gemm(a, a, out=out)
+        assert torch.equal(out, before)
+    with torch.no_grad():
+        assert (gemm(a, a, out=leaf) == 8).all()
+    with pytest.raises(ValueError, match="out requires a gradient"):
+        gemm(a, a, out=leaf)  # The same call, which is now remembered.
+
+
+def test_compiled_code_warns_and_refuses_alike():
+    a, leaf = torch.ones(8, 8), torch.ones(8, 8, requires_grad=True)
+    torch.compiler.reset()
+    whole = torch.compile(lambda x: gemm(a, x, alpha=2**100), fullgraph=True, backend="aot_eager")
+    with pytest.warns(UserWarning, match="no gradient flows from this product to b"):
+        assert (whole(leaf) == 2.0**103).all()
+    with pytest.raises(ValueError, match="out requires a gradient"):
+        torch.compile(lambda x: gemm(a, a, out=2 * x), backend="aot_eager")(leaf)
+
+
+@pytest.mark.parametrize("factor", [10**30, -(2**63), Fraction(10**40, 10**10), np.uint64(2**63)])
+def test_a_large_factor_of_any_real_type(device, factor):
+    a, out = torch.ones(1, 1, device=device), torch.ones(1, 1, device=device)
+    assert gemm(a, a, out=out, alpha=factor, beta=factor).item() == np.float32(2 * float(factor))
 
 
 def test_fake_tensors_launch_nothing():
@@ -250,6 +349,10 @@ READ_ONLY = np.broadcast_to(np.zeros((4, 6), np.float32), (4, 6))
         ({"out_dtype": torch.int32}, ValueError, "must be one of"),
         ({"beta": 1}, ValueError, "pass out="),
         ({"alpha": torch.ones(1)}, TypeError, "scale_a"),
+        ({"alpha": 10**5000}, ValueError, "alpha is used as a float32"),
+        ({"alpha": Fraction(10**400, 3)}, ValueError, "alpha is used as a float32"),
+        ({"beta": -1e39, "out": torch.ones(4, 6)}, ValueError, "beta is used as a float32"),
+        ({"a": INT8, "b": INT8, "alpha": 10**30}, ValueError, "32-bit integer"),
         ({"a": INT8, "b": INT8, "alpha": 0.5}, ValueError, "32-bit integer"),
         ({"a": INT8, "b": INT8, "scale_a": torch.ones(1)}, ValueError, "out_dtype=torch.float32"),
         ({"scale_a": 2.0}, TypeError, "scale_a must be a torch"),

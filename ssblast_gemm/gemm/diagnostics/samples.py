@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ssblast_gemm.gemm.conversion.quantization import as_stored, quantize, to_blocked
 from ssblast_gemm.gemm.formats import reference
-from ssblast_gemm.gemm.formats.product import Product
+from ssblast_gemm.gemm.formats.product import Product, check_sizes
 from ssblast_gemm.gemm.formats.table import DTYPES, SCALE_STORAGE, Format
 from ssblast_gemm.gemm.frontend.validation import Call, check_product
 from ssblast_gemm.runtime.integers import ceil_div
@@ -74,6 +74,7 @@ def random_sample(
     integers: bool = False,
 ) -> Sample:
     """Normally distributed operands, or small integers under power-of-two block scales."""
+    check_sizes(m, n, k)
     fmt = DTYPES[name]
     generator = torch.Generator(device).manual_seed(seed)
     draw = _integer_operand if integers else _normal_operand

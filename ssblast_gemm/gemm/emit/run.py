@@ -25,6 +25,7 @@ from ssblast_gemm.gemm.emit.writer import File, source_path_of
 from ssblast_gemm.gemm.formats.product import Product, ShapeError
 from ssblast_gemm.gemm.formats.table import DTYPES, TYPE_NAMES
 from ssblast_gemm.gemm.frontend.eager import apart_from
+from ssblast_gemm.gemm.frontend.gradients import dropped_gradients, warn_of
 from ssblast_gemm.gemm.frontend.validation import Call, check_dtypes, check_product, with_tensors
 from ssblast_gemm.gemm.selection.targets import FAMILY_SETTING, arch_target
 from ssblast_gemm.gemm.selection.widening import feed_for
@@ -63,8 +64,10 @@ def run_kernel(
     path = source_path_of(file)
     texts = read_pair(path)
     tag = Tag.parse(texts[0].decode(errors="replace"), path.name)
+    call = Call(a, b, sfa, sfb, out)
+    warn_of(dropped_gradients(call))
     with on_stream_of(a):
-        call = with_tensors(Call(a, b, sfa, sfb, out))
+        call = with_tensors(call)
         product, result = _checked(tag, path, call), call.out
         if result is None:
             result = product.a.new_empty((tag.m, tag.n), dtype=product.out_dtype)

@@ -8,6 +8,7 @@ from ssblast_gemm.gemm.conversion.exchange import hand_back
 from ssblast_gemm.gemm.formats.table import torch_dtype_of
 from ssblast_gemm.gemm.frontend import recent, tracing
 from ssblast_gemm.gemm.frontend.eager import gemm_on_tensors
+from ssblast_gemm.gemm.frontend.gradients import dropped_gradients, needs_gradient, warn_of
 from ssblast_gemm.gemm.frontend.validation import Call, with_tensors
 from ssblast_gemm.runtime.arrays import on_stream_of
 from ssblast_gemm.runtime.tracing import is_traced
@@ -30,7 +31,8 @@ def gemm(
 ) -> Any:
     """Compute `alpha * a @ b.T + beta * out` in one of the formats of `DTYPES`.
 
-    On a GPU the work is queued on the current stream. No gradient is recorded.
+    On a GPU the work is queued on the current stream. No gradient is recorded: in grad mode, an
+    input that requires one draws a warning, and such an `out` is an error.
 
     Args:
         a: (M, K) torch, CuPy or NumPy array, with any strides. fp6 and fp4 are packed along K.
@@ -54,6 +56,8 @@ def gemm(
     if is_traced(a):
         return tracing.record(Call(*arguments))
     arrays = a, b, sfa, sfb, out, scale_a, scale_b
+    if needs_gradient(arrays):
+        warn_of(dropped_gradients(Call(*arguments)))
     signature = recent.signature_of(arrays, (atype, btype, alpha, beta, out_dtype))
     if signature is not None and (result := recent.repeat(signature, out)) is not None:
         return result

@@ -11,25 +11,37 @@ import torch
 from torch import Tensor
 
 from ssblast_gemm.gemm.frontend.eager import gemm_on_tensors
-from ssblast_gemm.gemm.frontend.validation import Call, check_format
+from ssblast_gemm.gemm.frontend.gradients import dropped_gradients, warn_of
+from ssblast_gemm.gemm.frontend.validation import Call, check_factor, check_format
 
 _ARGUMENTS = (
     "Tensor a, Tensor b, Tensor? sfa, Tensor? sfb, {out}, str? atype, str? btype, "
-    "Scalar alpha, Scalar beta, Tensor? scale_a, Tensor? scale_b, ScalarType? out_dtype"
+    "Scalar alpha, Scalar beta, Tensor? scale_a, Tensor? scale_b, ScalarType? out_dtype, "
+    "str dropped_gradients"
 )
 
 
 def record(call: Call) -> Any:
     """Adds the call to the graph that is being traced. It is checked when the graph runs."""
+    # Tracing cannot warn without breaking the graph, so the operator does.
+    dropped = dropped_gradients(call)
+    call = call._replace(alpha=_scalar(call.alpha, "alpha"), beta=_scalar(call.beta, "beta"))
     arguments = [value.detach() if isinstance(value, Tensor) else value for value in call]
     if call.out is None:
-        return _new_product(*arguments)
-    _product_into(*arguments)
+        return _new_product(*arguments, dropped)
+    _product_into(*arguments, dropped)
     return call.out
 
 
+def _scalar(factor: Any, argument: str) -> Any:
+    """Converts an integer that is too large for an operator's schema."""
+    is_large = type(factor) is int and abs(factor) >= 2**63
+    return check_factor(factor, argument, integer=False) if is_large else factor
+
+
 def _multiply(*arguments: Any) -> Tensor:
-    return gemm_on_tensors(Call(*arguments))
+    warn_of(arguments[-1])
+    return gemm_on_tensors(Call(*arguments[:-1]))
 
 
 def _write_product(*arguments: Any) -> None:
@@ -37,7 +49,7 @@ def _write_product(*arguments: Any) -> None:
 
 
 def _empty_product(*arguments: Any) -> Tensor:
-    call = Call(*arguments)
+    call = Call(*arguments[:-1])
     default = check_format(call).out
     return call.a.new_empty((call.a.shape[0], call.b.shape[0]), dtype=call.out_dtype or default)
 

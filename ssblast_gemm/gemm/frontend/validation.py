@@ -13,11 +13,20 @@ from torch import Tensor
 from ssblast_gemm.gemm.conversion.exchange import as_tensor, check_writable
 from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES
 from ssblast_gemm.gemm.formats.product import SCALE_BLOCK, Product, Shape, ShapeError, check_sizes
-from ssblast_gemm.gemm.formats.table import DTYPES, FLOAT_OUTPUTS, Format, dtype_name
+from ssblast_gemm.gemm.formats.table import (
+    DTYPES,
+    FLOAT_OUTPUTS,
+    SCALE_TILE_COLUMNS,
+    SCALE_TILE_ROWS,
+    Format,
+    dtype_name,
+)
 from ssblast_gemm.runtime.integers import ceil_div
 
 #: The arguments of `gemm` that are arrays.
 ARRAYS = ("a", "b", "sfa", "sfb", "out", "scale_a", "scale_b")
+#: The least number that rounds to infinity.
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 
 class Call(NamedTuple):
@@ -112,16 +121,19 @@ def check_shapes(a: Tensor, b: Tensor, fmt: Format) -> Shape:
 
 
 def check_factor(value: Any, argument: str, integer: bool) -> float:
-    """`alpha` or `beta` as a Python number."""
-    if type(value) is not int and type(value) is not float:
-        if not isinstance(value, numbers.Real):
-            raise TypeError(
-                f"{argument} must be a real number, not {type(value).__name__}; "
-                "a factor held in a tensor goes in scale_a"
-            )
-        value = float(value)
+    """Converts `alpha` or `beta` to a Python float, or to an int for an int32 output."""
+    is_real = type(value) in (int, float) or isinstance(value, numbers.Real)
+    if not is_real:
+        raise TypeError(
+            f"{argument} must be a real number, not {type(value).__name__}; "
+            "a factor held in a tensor goes in scale_a"
+        )
+    # An integer or a fraction may be too large for a float.
+    magnitude: Any = abs(value if isinstance(value, numbers.Rational) else float(value))
+    if _FLOAT32_OVERFLOW <= magnitude < math.inf:
+        raise ValueError(f"{argument} is used as a float32, so it must be under 3.4e38 in size")
     if not integer:
-        return value
+        return float(value)
     if not (-(2**31) <= value < 2**31 and value == int(value)):
         raise ValueError(
             f"with an int32 output, {argument} must be a 32-bit integer, not {value}; "
@@ -142,12 +154,37 @@ def _check_block_scales(scales: Tensor, argument: str, operand: Tensor, fmt: For
             f"{argument} must hold {expected} scales in the 128x4 blocked layout, not "
             f"{scales.numel()}; to_blocked() makes that layout"
         )
+    if expected and scales.numel() > expected and not _start_with_its_own(scales, operand, fmt):
+        raise ValueError(
+            f"{argument} holds {scales.numel()} scales, not the {expected} of {rows} x {k} values. "
+            "If the operand was cut along K, cut its scales likewise before to_blocked(); if its "
+            f"own come first, pass {argument}.flatten()[:{expected}]"
+        )
     if expected and scales.shape == (rows, ceil_div(k, fmt.block)):
         warnings.warn(
             f"{argument} has the shape of scales that are not blocked yet, but is read as blocked: "
             f"pass to_blocked({argument}), or flatten it if it is blocked already",
             stacklevel=5,
         )
+
+
+def _start_with_its_own(scales: Tensor, operand: Tensor, fmt: Format) -> bool:
+    """Tells whether blocked scales that are too many cannot be those of a longer K.
+
+    Such scales would be misread from the second tile of rows on. Any other surplus comes after the
+    operand's own scales, and OpenGEMM programs may pass it with a contiguous operand.
+    """
+    rows, columns = operand.shape
+    row_tiles = ceil_div(rows, SCALE_TILE_ROWS)
+    own = fmt.blocked_scale_count(1, fmt.k_of(columns))  # for one tile of rows
+    if not operand.is_contiguous():
+        return False
+    stored_rows = (operand.untyped_storage().nbytes() - operand.storage_offset()) // columns
+    if row_tiles == 1 or scales.numel() == own * ceil_div(stored_rows, SCALE_TILE_ROWS):
+        return True  # One tile, or the first rows of a matrix with all of that matrix's scales.
+    tile = SCALE_TILE_ROWS * SCALE_TILE_COLUMNS
+    longer = range(own + tile, scales.numel() // row_tiles + 1, tile)
+    return all(scales.numel() % count for count in longer)
 
 
 def _check_out(

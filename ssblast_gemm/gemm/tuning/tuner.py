@@ -11,6 +11,7 @@ import torch
 from ssblast_gemm.gemm.backend.first_use import checked_target
 from ssblast_gemm.gemm.descriptors.operands import Output
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, LaunchSpec, Types, is_tma_output
+from ssblast_gemm.gemm.formats.product import check_sizes
 from ssblast_gemm.gemm.formats.table import DTYPES, TYPE_NAMES
 from ssblast_gemm.gemm.selection.catalog import family_for, kernel_source
 from ssblast_gemm.gemm.selection.cost_model import WITH_WORKSPACE, ranked, select
@@ -120,6 +121,7 @@ def tune(desc: GemmDesc, device: int, *, thorough: bool = True) -> list[LaunchSp
 
 def tune_format(name: str, m: int, n: int, k: int, device: int) -> list[tuple[str, float]]:
     """Tunes the product that ``gemm`` runs for a format; returns each launch and its seconds."""
+    check_sizes(m, n, k)
     fmt = DTYPES[name]
     out = TYPE_NAMES[fmt.out]
     dtype = feed_for(fmt, k, checked_target(device, Types(name, out))).dtype

@@ -1,0 +1,40 @@
+"""Tells the caller when a product, which autograd cannot follow, would lose a gradient."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+
+from ssblast_gemm.gemm.frontend.validation import ARRAYS, Call
+
+
+def needs_gradient(arrays: tuple[Any, ...]) -> bool:
+    """Tells whether autograd follows any of the arrays. Every call of `gemm` pays for this."""
+    if torch.is_grad_enabled():
+        for array in arrays:
+            if array is not None and getattr(array, "requires_grad", False):
+                return True
+    return False
+
+
+def dropped_gradients(call: Call) -> str:
+    """Names the inputs whose gradients the product drops. Refuses an `out` that has one."""
+    names = [name for name in ARRAYS if needs_gradient((getattr(call, name),))]
+    if "out" in names:
+        raise ValueError(
+            "out requires a gradient, but autograd would not know that it was overwritten; "
+            "pass out.detach(), or call under torch.no_grad()"
+        )
+    return ", ".join(names)
+
+
+def warn_of(names: str) -> None:
+    """Warns whoever called this function's caller that these inputs get no gradient."""
+    if names:
+        warnings.warn(
+            f"no gradient flows from this product to {names}; for inference, detach the inputs or "
+            "call under torch.no_grad(), and for training, call it in a torch.autograd.Function",
+            stacklevel=3,
+        )
