@@ -8,7 +8,7 @@ import math
 import os
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 from filelock import FileLock
 
@@ -22,6 +22,7 @@ _LOCK_SECONDS = 10
 #: The fields that a file spells otherwise.
 _STORED_KEYS = {"scales_along_k": "block_scaled"}
 _Record = TypeVar("_Record", GemmDesc, KernelDesc)
+_FIELD_TYPES = {record: get_type_hints(record) for record in (GemmDesc, KernelDesc)}
 
 
 class Tuned(NamedTuple):
@@ -66,8 +67,16 @@ def read(path: Path) -> dict[Key, Tuned]:
         return {_key(result): result for result in results}
     except FileNotFoundError:
         return {}
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
-        raise ConfigsError(f"{path} is not a file of tuning results ({error!r})") from error
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
+        cause = f"{type(error).__name__}: {str(error)[:200]}"
+        raise ConfigsError(f"{path} is not a file of tuning results ({cause})") from error
 
 
 def add(path: Path, result: Tuned) -> None:
@@ -131,16 +140,27 @@ def _to_json(result: Tuned) -> dict[str, Any]:
 
 
 def _from_json(model: str, stored: dict[str, Any]) -> Tuned:
+    seconds = float(_typed(stored, "seconds", float, int))
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"'seconds' is {seconds}")
     spec = LaunchSpec(
         _record(KernelDesc, stored["kernel"]),
-        bool(stored["swapped"]),
-        int(stored["splits"]),
-        max(1, int(stored["swizzle"])),
-        measured=float(stored["seconds"]),
+        _typed(stored, "swapped", bool),
+        _typed(stored, "splits", int),
+        max(1, _typed(stored, "swizzle", int)),
+        measured=seconds,
     )
     return Tuned(model, _record(GemmDesc, stored["problem"]), spec)
 
 
 def _record(record: type[_Record], stored: dict[str, Any]) -> _Record:
+    """Builds a record from its stored fields, each of which must have the declared type."""
     names = {_STORED_KEYS.get(name, name): name for name in record._fields}
-    return record(**{names[key]: value for key, value in stored.items()})
+    types = _FIELD_TYPES[record]
+    return record(**{names[key]: _typed(stored, key, types[names[key]]) for key in stored})
+
+
+def _typed(stored: dict[str, Any], key: str, *types: type) -> Any:
+    if type(stored[key]) not in types:
+        raise TypeError(f"{key!r} is {type(stored[key]).__name__}, not {types[0].__name__}")
+    return stored[key]

@@ -1,6 +1,7 @@
 """When tuning happens, and how its results are kept and reused."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -63,8 +64,38 @@ def test_writers_do_not_lose_each_others_results():
     }
 
 
+def damaged_results():
+    """Lists files of one shipped result, with one of its values replaced."""
+    line = configs.SHIPPED_PATH.read_text().splitlines()[2].rstrip(",")
+    for key, value in [
+        ("dtype", "null"),
+        ("out", "7"),
+        ("m", "1.5"),
+        ("k", "NaN"),
+        ("block_scaled", "[]"),
+        ("family", "null"),
+        ("tile_m", '"64"'),
+        ("swapped", '"no"'),
+        ("splits", "{}"),
+        ("seconds", "Infinity"),
+        ("seconds", "9" * 400),
+    ]:
+        result = re.sub(f'"{key}": [^,}}]+', f'"{key}": {value}', line)
+        yield f'{{"version": 1, "gpus": {{"sm_90": [{result}]}}}}'
+
+
 @pytest.mark.parametrize(
-    "content", ["", "[1]", '{"version": 2, "gpus": {}}', '{"version": 1, "gpus": {"x": [{}]}}']
+    "content",
+    [
+        "",
+        "[1]",
+        '{"version": 2, "gpus": {}}',
+        '{"version": 1, "gpus": {"x": [{}]}}',
+        '{"version": 1, "gpus": {"x": [{"problem": [], "kernel": "", "seconds": 1}]}}',
+        "[" * 200_000,
+        *damaged_results(),
+    ],
+    ids=len,
 )
 def test_a_damaged_file_is_reported_and_left_alone(content):
     configs.user_path().write_text(content)
