@@ -71,3 +71,12 @@ class DeviceContext:
 @functools.cache
 def device_context(device: int) -> DeviceContext:
     return DeviceContext(device)
+
+
+def is_exclusive(device: int) -> bool:
+    """Tells whether the GPU is in the mode that lets only one process use it at a time."""
+    cuda, action = driver(), "reading the GPU's compute mode"
+    gpu = checked(action, *cuda.cuDeviceGet(device))
+    attribute = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE
+    mode = checked(action, *cuda.cuDeviceGetAttribute(attribute, gpu))
+    return mode == cuda.CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS

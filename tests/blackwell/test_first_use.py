@@ -1,10 +1,14 @@
 """No Blackwell kernel is launched for a user before it has passed its check in a child process."""
 
+import contextlib
+import shutil
+import subprocess
 import sys
 import warnings
-from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from ssblast_gemm.gemm.backend import first_use
 from ssblast_gemm.gemm.backend.first_use import checked_target
@@ -12,8 +16,9 @@ from ssblast_gemm.gemm.descriptors.operands import Arguments, Operand, Output
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, Types
 from ssblast_gemm.gemm.frontend.launch import launch_gemm
 from ssblast_gemm.gemm.selection.targets import device_target
-from ssblast_gemm.runtime import CompileError
-from tests.support.blackwell import HOSTS, modelled_blackwell, random_product
+from ssblast_gemm.runtime import CompileError, CudaError
+from tests.support.blackwell import HOSTS, Fault, modelled_blackwell, random_product
+from tests.support.blackwell.check import small_shapes
 from tests.support.emulator import emulated_gpu
 from tests.support.operands import Product
 
@@ -133,8 +138,69 @@ def test_the_real_check_on_the_model(monkeypatch, host, fault):
     if host == "emulator":
         monkeypatch.setattr(first_use, "compile_all", lambda *_, **__: None)
     expectation = pytest.warns(RuntimeWarning, match=r"tcgen05_mxfp8\w+: \d+ elements are wrong")
-    with modelled_blackwell(host, checked=False), expectation if fault else nullcontext():
+    with (
+        modelled_blackwell(host, checked=False),
+        expectation if fault else contextlib.nullcontext(),
+    ):
         assert checked_target(0, Types("mxfp8", "bf16")).family == ("ada" if fault else "blackwell")
+
+
+@pytest.fixture
+def exclusive(child, monkeypatch):
+    """Gives a context in which no child can open the GPU, as in exclusive-process mode."""
+    child("raise RuntimeError('CUDA-capable device(s) is/are busy or unavailable')")
+
+    @contextlib.contextmanager
+    def process(host="emulator", fault=None, query=lambda: True):
+        modelled = modelled_blackwell(host, fault, checked=False)
+        with modelled, small_shapes(), monkeypatch.context() as patch:
+            patch.setattr(first_use, "is_exclusive", lambda _: True)
+            if host == "emulator":
+                patch.setattr(torch.cuda, "synchronize", lambda _: None)
+                patch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(query=query))
+            yield
+
+    return process
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_an_exclusive_gpu_is_checked_in_this_process(child, exclusive, host):
+    for _ in range(2):
+        with exclusive(host):
+            assert checked_target(0, Types("mxfp8")).family == "blackwell"
+    assert child.runs() == 1
+
+
+def test_a_kernel_that_is_wrong_only_on_windows_is_refused(exclusive):
+    fault = Fault("scheduler.cuh", "tile.row = product_.first_m +", "tile.row =")
+    with exclusive(fault=fault), pytest.warns(RuntimeWarning, match=r"\d+ elements are wrong"):
+        assert checked_target(0, Types("f16")).family == "ada"
+
+
+def crash():
+    raise torch.AcceleratorError("CUDA error: an illegal instruction")
+
+
+@pytest.mark.parametrize(("query", "report"), [(bool, "no answer"), (crash, "illegal instruction")])
+def test_a_hang_or_a_fault_here_is_an_error_once(exclusive, monkeypatch, query, report):
+    monkeypatch.setattr(first_use, "_TIME_LIMIT", 0.5)
+    with (
+        exclusive(query=query),
+        pytest.raises(CudaError, match=f"tcgen05_mxfp8.*{report}.*next one"),
+    ):
+        checked_target(0, Types("mxfp8"))
+    with exclusive(), pytest.warns(RuntimeWarning, match=report):
+        assert checked_target(0, Types("mxfp8")).family == "ada"
+
+
+@pytest.mark.gpu
+def test_the_compute_mode_is_the_one_that_nvidia_smi_reports():
+    if not shutil.which("nvidia-smi"):
+        pytest.skip("needs nvidia-smi")
+    uuid = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
+    command = ["nvidia-smi", "-i", uuid, "--query-gpu=compute_mode", "--format=csv,noheader"]
+    mode = subprocess.check_output(command, text=True).strip()
+    assert first_use.is_exclusive(0) == (mode == "Exclusive_Process")
 
 
 @pytest.mark.gpu

@@ -73,6 +73,8 @@ def cases(device: int, types: Types) -> Iterator[Case]:
 def main() -> int:
     """Checks the device and types that the command line names, and returns the exit status."""
     index, dtype, out, scales_along_k = sys.argv[-4:]
+    if (memory := memory_of(int(index))).type == "cuda":
+        torch.cuda.set_device(memory)
     try:
         for product, prepared, window in cases(
             int(index), Types(dtype, out, scales_along_k == "1")

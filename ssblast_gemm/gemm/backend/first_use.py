@@ -1,7 +1,8 @@
 """Keeps kernels that have never run on real hardware from users until they pass a check there.
 
 The check runs in a child process, which can be stopped if a kernel hangs and whose CUDA context a
-fault destroys instead of the caller's.
+fault destroys instead of the caller's. Only a GPU that admits no second process is checked in this
+one.
 """
 
 from __future__ import annotations
@@ -10,17 +11,21 @@ import os
 import subprocess
 import sys
 import threading
+import time
 import warnings
 from typing import NamedTuple
 
+import torch
+
 from ssblast_gemm.detect import describe_gpu, nvrtc_version
-from ssblast_gemm.gemm.backend.exact_check import NO_MEMORY, PASSED, RUNNING
+from ssblast_gemm.gemm.backend.exact_check import NO_MEMORY, PASSED, RUNNING, cases
 from ssblast_gemm.gemm.descriptors.records import Types
 from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.selection.catalog import family_for, sources_for
 from ssblast_gemm.gemm.selection.targets import Target, device_target, target_of
-from ssblast_gemm.runtime import CompileError, cache_folder, compile_all
+from ssblast_gemm.runtime import CompileError, CudaError, cache_folder, compile_all
 from ssblast_gemm.runtime.cache import digest_of, read_entry, write_entry
+from ssblast_gemm.runtime.driver import is_exclusive
 from ssblast_gemm.runtime.source import PACKAGE_ROOT
 
 _CHILD = [
@@ -37,6 +42,8 @@ class _Verdict(NamedTuple):
     text: str
     #: False if it is not the kernels that failed, so that the next process tries again.
     lasting: bool = True
+    #: Whether the failure has left this process unable to use the GPU.
+    fatal: bool = False
 
 
 _lock = threading.Lock()
@@ -45,10 +52,11 @@ _failed_devices: set[int] = set()
 
 
 def checked_target(device: int, types: Types) -> Target:
-    """The GPU with the newest family whose kernels for these types may be launched.
+    """Returns the GPU with the newest family whose kernels for these types may be launched.
 
-    Within a process the answer never changes, so operands that were packed for it stay usable.
-    After one failure, nothing else is checked or accepted on that GPU.
+    The kernels for one ``Types`` are checked, and accepted, together. Within a process the answer
+    never changes, so operands that were packed for it stay usable. After one failure, nothing else
+    is checked or accepted on that GPU.
     """
     target = device_target(device)
     family = FAMILIES[target.family]
@@ -75,16 +83,21 @@ def _check(device: int, target: Target, types: Types) -> None:
         return
     _failed_devices.add(device)
     retry = f" To check again, delete {cache_folder() / entry}." if verdict.lasting else ""
-    warnings.warn(
+    failure = (
         f"the {family_for(target, types.dtype).prefix} kernels for {types.dtype} failed their "
-        f"check on {target.model}: {verdict.text}. The slower mma.sync kernels take over.{retry}",
-        RuntimeWarning,
-        stacklevel=2,
+        f"check on {target.model}: {verdict.text}."
     )
+    if verdict.fatal:
+        raise CudaError(
+            f"{failure} This process can no longer use the GPU; the next one will use the slower "
+            f"mma.sync kernels.{retry}"
+        )
+    message = f"{failure} The slower mma.sync kernels take over.{retry}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _entry_name(device: int, target: Target, types: Types) -> str:
-    """A verdict holds for one GPU model, driver, compiler and version of the kernels."""
+    """Names a verdict in the cache. It holds for one GPU model, driver, compiler and source."""
     texts = [(source.text, source.headers()) for source in sources_for(target, types)]
     digest = digest_of(target.model, describe_gpu(device).driver, nvrtc_version(), texts)
     return f"checks/{types.dtype}-{types.out}-{target.arch}-{digest}"
@@ -96,6 +109,13 @@ def _run_check(device: int, target: Target, types: Types) -> _Verdict:
         compile_all(sources_for(target, types), target.arch, announce=True)
     except CompileError as error:
         return _Verdict(" ".join(str(error).splitlines()[:2]))
+    verdict = _check_in_child(device, types)
+    if not verdict.lasting and is_exclusive(device):
+        return _check_here(device, types)
+    return verdict
+
+
+def _check_in_child(device: int, types: Types) -> _Verdict:
     # The child must import this very package, and this torch.
     path = os.pathsep.join((str(PACKAGE_ROOT.parent), *filter(None, sys.path)))
     try:
@@ -124,3 +144,37 @@ def _failure(output: bytes, cause: str) -> _Verdict:
     if not started:
         return _Verdict(f"the check could not run ({cause})", lasting=False)
     return _Verdict(f"{started[-1]}: {cause}")
+
+
+def _check_here(device: int, types: Types) -> _Verdict:
+    """Runs the check in the caller's CUDA context, which a fault or a hang then spoils."""
+    if torch.cuda.is_current_stream_capturing():
+        return _failure(b"", "a CUDA graph is being captured")
+    # An error in the caller's earlier work must not be blamed on the kernels.
+    torch.cuda.synchronize(device)
+    name = "the first kernel"
+    try:
+        for product, prepared, window in cases(device, types):
+            name = prepared.name
+            product.launch(prepared)
+            if not _finishes(device):
+                return _Verdict(f"{name}: no answer in {_TIME_LIMIT:g} s", fatal=True)
+            if wrong := product.wrong_elements(window):
+                return _Verdict(f"{name}: {wrong} elements are wrong")
+    except torch.OutOfMemoryError:
+        return _failure(b"", "the GPU is out of memory")
+    except CudaError as error:
+        return _Verdict(str(error))
+    except torch.AcceleratorError as error:
+        return _Verdict(f"{name}: {str(error).splitlines()[0]}", fatal=True)
+    return _Verdict(PASSED)
+
+
+def _finishes(device: int) -> bool:
+    """Waits for the current stream, by polling so that a kernel that hangs is noticed."""
+    stream, deadline = torch.cuda.current_stream(device), time.monotonic() + _TIME_LIMIT
+    while not stream.query():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(1e-3)
+    return True

@@ -71,6 +71,7 @@ def modelled_blackwell(host, fault=None, *, checked=True, **emulator_options):
         enter = stack.enter_context
         if host == "emulator":
             enter(emulated_gpu("sm_100a", **emulator_options))
+            enter(mock.patch.object(first_use, "is_exclusive", lambda _: False))
         else:
             if describe_gpu(0).capability != (9, 0):
                 pytest.skip("the model runs on a Hopper GPU")
