@@ -1,4 +1,4 @@
-"""`info`: the software, the devices, and what each can do."""
+"""Implements `info`, which prints the software, the devices, and what each can do."""
 
 import argparse
 import platform

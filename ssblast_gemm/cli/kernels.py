@@ -1,4 +1,4 @@
-"""`prebuild`, `selftest`, `tune`, `bench`, `emit` and `run`: the GEMM kernels' commands."""
+"""Implements the GEMM kernels' commands: prebuild, selftest, tune, bench, emit and run."""
 
 import argparse
 import math
@@ -186,7 +186,7 @@ def _emitted_file(arguments: argparse.Namespace) -> Path:
 
 
 def _check_and_time(name: str, shape: Shape, multiply: Multiply) -> bool:
-    """Print one row of the table. A wrong result is not timed."""
+    """Prints one row of the table. A wrong result is not timed."""
     for integers in (True, False):
         sample = random_sample(name, *shape, integers=integers)
         # Poisoned, so that an element that is never written fails.

@@ -35,6 +35,7 @@ def is_installed(package: str) -> bool:
 
 @functools.cache
 def nvrtc_version() -> tuple[int, int] | None:
+    """Asks NVRTC for its version; None if it cannot be loaded."""
     try:
         from cuda.bindings import nvrtc
 
@@ -46,6 +47,7 @@ def nvrtc_version() -> tuple[int, int] | None:
 
 @functools.cache
 def nvrtc_architectures() -> tuple[Capability, ...]:
+    """Lists the compute capabilities that NVRTC builds for."""
     if nvrtc_version() is None:
         return ()
     from cuda.bindings import nvrtc
@@ -143,6 +145,7 @@ def kernel_problem(
 
 @functools.cache
 def describe_gpu(index: int) -> DeviceInfo:
+    """Describes the GPU that torch knows by this index."""
     properties = torch.cuda.get_device_properties(index)
     capability = (properties.major, properties.minor)
     driver = _driver()[1]
@@ -159,6 +162,7 @@ def describe_gpu(index: int) -> DeviceInfo:
 
 @functools.cache
 def describe_cpu() -> DeviceInfo:
+    """Describes the host."""
     return DeviceInfo(
         name=f"{platform.machine()} CPU",
         capability=(0, 0),

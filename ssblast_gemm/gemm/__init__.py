@@ -1,4 +1,4 @@
-"""Tensor-core matrix products in 14 formats, and the conversions that feed them."""
+"""Multiplies matrices on tensor cores in 14 formats, and converts arrays to and from them."""
 
 from ssblast_gemm.gemm.conversion.quantization import dequantize, pack, quantize, to_blocked, unpack
 from ssblast_gemm.gemm.diagnostics.precompile import prebuild

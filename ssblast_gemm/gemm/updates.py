@@ -1,4 +1,4 @@
-"""All that the solver knows of gemm: kernels for its updates, and their operands' rounding."""
+"""Gives the solver all that it needs of gemm: kernels for its updates, and their rounding."""
 
 from __future__ import annotations
 

@@ -64,6 +64,7 @@ def _entry_name(source: KernelSource, arch: str) -> str:
 
 
 def compile_cubin(source: KernelSource, arch: str) -> bytes:
+    """Returns the kernel's cubin from the cache, after building it if it is not there."""
     name = _entry_name(source, arch)
     cubin = read_entry(name)
     if cubin is None:

@@ -1,4 +1,4 @@
-"""The CUDA driver: its bindings, its errors, and the context that calls need."""
+"""Wraps the CUDA driver: its bindings, its errors, and the context that calls need."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class CudaError(RuntimeError):
 
 @functools.cache
 def driver() -> Any:
-    """The driver's bindings, imported on first use: a CPU-only install may lack them."""
+    """Imports the driver's bindings on first use, as a CPU-only install may lack them."""
     from cuda.bindings import driver as bindings
 
     return bindings
@@ -34,7 +34,7 @@ def checked(action: str, status: int, *results: Any) -> Any:
 
 @functools.cache
 def raw_function(name: str) -> Callable[..., int]:
-    """For the calls that every launch makes, where the bindings would take most of the time.
+    """Finds a driver function to call directly, where the bindings would take most of the time.
 
     Nothing is converted: an int is passed as a C int, and bytes as a pointer to them.
     """
@@ -43,7 +43,7 @@ def raw_function(name: str) -> Callable[..., int]:
 
 
 class DeviceContext:
-    """Makes a GPU's context current; a new thread has none, and another GPU's may be."""
+    """A GPU's context, to make current: a new thread has none, and another GPU's may be."""
 
     def __init__(self, device: int) -> None:
         torch.cuda.init()

@@ -1,4 +1,4 @@
-"""Integer division that rounds up."""
+"""Divides integers, rounding up."""
 
 
 def ceil_div(value: int, divisor: int) -> int:

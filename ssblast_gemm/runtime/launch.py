@@ -29,7 +29,7 @@ _COOPERATIVE, _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 4, 6
 
 
 def current_stream(device: int) -> int:
-    """The handle of torch's current stream. The public call takes several microseconds more."""
+    """Returns the handle of torch's current stream, microseconds sooner than the public call."""
     return torch._C._cuda_getCurrentRawStream(device)
 
 
@@ -61,7 +61,7 @@ class Kernel:
         overlap: bool = False,
         cooperative: bool = False,
     ) -> Launch:
-        """A launch to fire any number of times, with a copy of ``params``.
+        """Makes a launch to fire any number of times, with a copy of ``params``.
 
         ``overlap`` lets it start once the previous kernel allows it (sm_90 and later).
         """
@@ -70,7 +70,7 @@ class Kernel:
         return Launch(self, bytes(params), config, attributes)
 
     def max_active_clusters(self, threads: int, shared_bytes: int, cluster: int) -> int:
-        """How many such clusters the GPU holds at once; 0 if it cannot hold one."""
+        """Counts the clusters of this kind that the GPU holds at once; 0 if it cannot hold one."""
         attributes, count = _attributes(cluster, False, False), ctypes.c_int()
         config = _config(cluster, threads, shared_bytes, attributes)
         with self.context:
@@ -82,7 +82,7 @@ class Kernel:
 
 
 class Launch:
-    """Call it with a stream handle."""
+    """A kernel with its grid and argument, which is queued by calling it with a stream handle."""
 
     # A factorization keeps hundreds, so each holds bytes, which the garbage collector ignores.
     __slots__ = ("_arguments", "_attributes", "_config", "_kernel", "_params")
@@ -109,7 +109,7 @@ class Launch:
 
 
 def _config(grid: Grid, threads: int, shared_bytes: int, attributes: _Attributes) -> bytes:
-    """A CUlaunchConfig for the default stream."""
+    """Packs a CUlaunchConfig for the default stream."""
     x, y, z = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
     address, count = ctypes.addressof(attributes), len(attributes) // _ATTRIBUTE.size
     return _CONFIG.pack(x, y, z, threads, 1, 1, shared_bytes, 0, address, count)
@@ -138,7 +138,7 @@ _loading = threading.Lock()
 
 
 def load_kernel(source: KernelSource, device: int) -> Kernel:
-    """The kernel, built and loaded on first use."""
+    """Returns the kernel, after building and loading it on first use."""
     key = source, device
     if key not in _loaded:
         with _loading:

@@ -1,4 +1,4 @@
-"""A kernel's source: a few lines that instantiate the package's headers."""
+"""Writes a kernel's source: a few lines that instantiate the package's headers."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _CHECKS = f'\n#include "{LAYOUT_HEADER}"\n'
 
 
 class KernelSource(NamedTuple):
-    """``text`` defines the ``extern "C"`` kernel ``name``, which takes one struct by value."""
+    """A text that defines the ``extern "C"`` kernel ``name``, which takes one struct by value."""
 
     name: str
     text: str

@@ -14,7 +14,7 @@ _NO_DISPATCH = Tensor.__torch_dispatch__
 
 
 def is_traced(array: Any) -> bool:
-    """Whether torch.compile is at work, or the array is a fake or wrapped tensor with no memory."""
+    """Tells whether torch.compile is at work, or the array is a fake or wrapped tensor."""
     return torch.compiler.is_compiling() or (
         getattr(type(array), "__torch_dispatch__", _NO_DISPATCH) is not _NO_DISPATCH
     )

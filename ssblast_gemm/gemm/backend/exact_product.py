@@ -26,7 +26,7 @@ _GUARD = 77
 
 
 class Draws:
-    """Draws repeatable random numbers for one device, whatever torch's defaults and seed are."""
+    """A source of repeatable random numbers, whatever torch's defaults and seed are."""
 
     def __init__(self, device: torch.device | str, seed: int = 0) -> None:
         self._device, self._generator = device, torch.Generator().manual_seed(seed)

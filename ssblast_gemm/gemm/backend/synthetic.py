@@ -15,7 +15,7 @@ _POISON = 0xFF
 
 
 class SyntheticOperand:
-    """Owns the memory of ``operand``. Every byte that a kernel must not use is poisoned."""
+    """An operand that owns its memory. Every byte that a kernel must not use is poisoned."""
 
     def __init__(
         self, dtype: str, element: str, planes: Tensor, scales: Tensor | None, margin: int = 0

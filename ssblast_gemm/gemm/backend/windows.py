@@ -20,7 +20,7 @@ _BOX, _STAGE = 32, 256
 
 
 class WindowedGemm:
-    """C[rows, columns] = alpha * A[rows, inner] @ B[columns, inner].T + beta * C[rows, columns].
+    """A source of launches for C = alpha * A @ B.T + beta * C, each on a window of the matrices.
 
     The tensor maps cover the whole matrices, so each kernel's are encoded only once. The kernels
     are the core ones of ``catalog.sources_for``, and nothing is allocated.

@@ -1,4 +1,4 @@
-"""CuPy and NumPy arguments as tensors, including the NumPy types that ml_dtypes adds."""
+"""Turns CuPy and NumPy arguments into tensors and back, with the types that ml_dtypes adds."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _EXTENDED = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.float
 
 
 def as_tensor(array: Any, argument: str) -> Tensor:
-    """A plain dense tensor on the array's memory, or on a copy if torch cannot describe it."""
+    """Wraps the array's memory in a plain dense tensor, or a copy if torch cannot describe it."""
     if isinstance(array, Tensor):
         if array.layout is not torch.strided:
             raise TypeError(f"{argument} must be dense; call .to_dense()")
@@ -38,7 +38,7 @@ def as_tensor(array: Any, argument: str) -> Tensor:
 
 
 def as_kind(tensor: Tensor, kind: ArrayKind) -> Any:
-    """The tensor as that kind of array, if that kind has its dtype; else the tensor itself."""
+    """Converts a tensor to that kind of array, unless that kind lacks its dtype."""
     if kind == "torch" or tensor.dtype is torch.float4_e2m1fn_x2:
         return tensor
     if tensor.dtype not in _EXTENDED:
@@ -51,6 +51,7 @@ def as_kind(tensor: Tensor, kind: ArrayKind) -> Any:
 
 
 def check_writable(out: Any) -> None:
+    """Raises ValueError if `out` is a read-only NumPy array."""
     if isinstance(out, np.ndarray) and not out.flags.writeable:
         raise ValueError("out is read-only")
 

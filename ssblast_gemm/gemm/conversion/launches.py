@@ -1,4 +1,4 @@
-"""Sources and launches of the kernels that encode, decode and align rows.
+"""Builds and prepares the kernels that encode, decode and align rows.
 
 The matrices must not be empty.
 """
@@ -47,7 +47,7 @@ _CONVERTED = (*(DTYPES[name] for name in PACKED_ELEMENTS), *BLOCK_SCALED.values(
 
 
 class Rows(NamedTuple):
-    """As in kernels/fragment.cuh."""
+    """Rows of ``bytes`` bytes each that start ``pitch`` apart, as in kernels/fragment.cuh."""
 
     address: int = 0
     pitch: int = 0
@@ -55,18 +55,18 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Tensor) -> Rows:
-        """The rows of a matrix whose columns are contiguous."""
+        """Describes a matrix whose columns are contiguous."""
         size = matrix.element_size()
         return cls(matrix.data_ptr(), matrix.stride(0) * size, matrix.shape[1] * size)
 
     @classmethod
     def blocked(cls, address: int, scales_per_row: int) -> Rows:
-        """Scales in the 128x4 blocked layout."""
+        """Describes scales in the 128x4 blocked layout."""
         return cls(address, -1, scales_per_row)
 
 
 class DecodeJob(NamedTuple):
-    """As in kernels/decode.cuh."""
+    """One matrix to decode: its codes, its scales, and where its values go."""
 
     codes: Rows = Rows()
     values: Rows = Rows()
@@ -118,6 +118,7 @@ def align_source(element_bytes: int) -> KernelSource:
 
 
 def all_sources(target: Target) -> list[KernelSource]:
+    """Lists every conversion kernel that may run on the target."""
     return [
         *(encode_source(fmt, input_type) for fmt in _CONVERTED for input_type in _INPUTS),
         *(decode_source(fmt, "f32") for fmt in _CONVERTED),
@@ -129,6 +130,7 @@ def all_sources(target: Target) -> list[KernelSource]:
 def encode(
     device: int, fmt: Format, input_type: str, values: Tensor, codes: Rows, scales: Rows
 ) -> Launch:
+    """Prepares the launch that rounds values to a format's codes and scales."""
     rows, k = values.shape
     fragments = ceil_div(scales.bytes * fmt.block or k, _ENCODE_VALUES)
     params = EncodeParams(Rows.of(values), codes, scales, rows, fragments)
@@ -138,6 +140,7 @@ def encode(
 
 
 def decode_blocks(job: DecodeJob) -> int:
+    """Counts the CTAs that a job takes."""
     threads = ceil_div(job.rows, _DECODE_ROWS) * ceil_div(job.values.bytes, _DECODE_BYTES)
     return ceil_div(threads, THREADS)
 
@@ -145,11 +148,13 @@ def decode_blocks(job: DecodeJob) -> int:
 def decode(
     device: int, fmt: Format, output_type: str, first: DecodeJob, second: DecodeJob
 ) -> Launch:
+    """Prepares one launch that decodes two matrices, either of which may have no rows."""
     blocks = decode_blocks(first) + decode_blocks(second)
     return _prepare(decode_source(fmt, output_type), device, DecodeParams(first, second), blocks)
 
 
 def align(device: int, matrix: Tensor, destination: Rows) -> Launch:
+    """Prepares the launch that copies a view to contiguous rows, padded with zeros."""
     rows, columns = matrix.shape
     params = AlignParams(matrix.data_ptr(), *matrix.stride(), rows, columns, destination)
     blocks = ceil_div(rows, _ALIGN_ROWS) * ceil_div(destination.bytes, _ALIGN_BYTES)
@@ -157,7 +162,7 @@ def align(device: int, matrix: Tensor, destination: Rows) -> Launch:
 
 
 def with_contiguous_columns(device: int, matrix: Tensor) -> Tensor:
-    """The matrix itself, or a copy if its columns are strided."""
+    """Returns the matrix itself, or a copy if its columns are strided."""
     if matrix.stride(1) == 1 or matrix.numel() == 0:
         return matrix
     copy = matrix.new_empty(matrix.shape)

@@ -1,4 +1,4 @@
-"""The public conversions: quantize, dequantize, pack, unpack and to_blocked."""
+"""Implements the public conversions: quantize, dequantize, pack, unpack and to_blocked."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.i
 
 
 def quantize(x: Any, name: str) -> tuple[Any, Any]:
-    """Round (rows, K) values to "nvfp4", "mxfp8" or "mxfp4".
+    """Rounds (rows, K) values to "nvfp4", "mxfp8" or "mxfp4".
 
     A block that holds NaN or Inf, or for nvfp4 a magnitude over 2784, gets a NaN scale.
 
@@ -48,7 +48,7 @@ def quantize(x: Any, name: str) -> tuple[Any, Any]:
 
 
 def dequantize(packed: Any, scales: Any, name: str) -> Any:
-    """The float32 values of what `quantize` returned."""
+    """Decodes what `quantize` returned to float32."""
     fmt = _block_scaled_format(name)
     with on_stream_of(packed):
         codes = _typed_matrix(packed, "packed", fmt.a)
@@ -67,7 +67,7 @@ def dequantize(packed: Any, scales: Any, name: str) -> Any:
 
 
 def pack(x: Any, elem: str) -> Any:
-    """Round (rows, K) values to "e3m2", "e2m3" or "e2m1", and pack each row densely in uint8.
+    """Rounds (rows, K) values to "e3m2", "e2m3" or "e2m1", and packs each row densely in uint8.
 
     Rounding is to nearest, ties to even, and saturates. These types have no NaN: it becomes 0.
     """
@@ -77,7 +77,7 @@ def pack(x: Any, elem: str) -> Any:
 
 
 def unpack(packed: Any, elem: str, k: int) -> Any:
-    """The first `k` values of each row that `pack` wrote, in float32."""
+    """Decodes the first `k` values of each row that `pack` wrote to float32."""
     fmt = _packed_format(elem)
     with on_stream_of(packed):
         codes = _matrix(packed, "packed")
@@ -90,7 +90,7 @@ def unpack(packed: Any, elem: str, k: int) -> Any:
 
 
 def to_blocked(scales: Any) -> Any:
-    """(rows, K / block) scales in the flat 128x4 blocked layout that `gemm` and cuBLAS take.
+    """Puts (rows, K / block) scales in the flat 128x4 layout that `gemm` and cuBLAS take.
 
     Rows are padded to a multiple of 128 and columns to a multiple of 4, with zero bytes.
     """
@@ -159,7 +159,7 @@ def _empty_blocked(scales: Tensor) -> Tensor:
 
 @operator_when_traced("encode", _empty_codes)
 def _encode(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
-    """The operand and its scales, of which an unscaled format has no columns."""
+    """Rounds values to an operand and its scales, of which an unscaled format has no columns."""
     fmt = DTYPES[name]
     codes, scales = _empty_codes(values, name)
     if values.numel() == 0:

@@ -1,4 +1,4 @@
-"""The few lines of C++ that make one kernel out of a header's template."""
+"""Writes the few lines of C++ that make one kernel out of a header's template."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _declaration(name: str, value: int | bool | str) -> str:
 
 
 def instantiate(name: str, function: str, threads: int, constants: Constants) -> KernelSource:
-    """A kernel that runs ``gemm::<function><Config>``, from the header of that name."""
+    """Writes a kernel that runs ``gemm::<function><Config>``, from the header of that name."""
     header = f"gemm/kernels/{function}.cuh"
     plain = entry_point(name, header, f"gemm::{function}<Config>", Params, f"{threads}, 1")
     include, kernel = plain.text.split("\n\n", 1)

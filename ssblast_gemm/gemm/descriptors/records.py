@@ -1,4 +1,4 @@
-"""The three plain records of kernel selection: a product, a kernel, and a way to launch it."""
+"""Defines the records of kernel selection: a product, a kernel, and a way to launch it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from ssblast_gemm.gemm.formats.product import Shape, check_sizes
 
 
 class Types(NamedTuple):
-    """What a kernel multiplies. With a tiling, it fixes a binary."""
+    """The types that a kernel multiplies and writes. With a tiling, they fix a binary."""
 
     dtype: str
     out: str = "f32"
@@ -84,7 +84,7 @@ class GemmDesc(NamedTuple):
                 raise ValueError(f"{dtype} needs block scales aligned to {ALIGNMENT} bytes")
 
     def swapped(self) -> GemmDesc:
-        """The same product as Cᵀ = B Aᵀ, which puts a short M on the instruction's short side."""
+        """Describes the product as Cᵀ = B Aᵀ, which puts a short M on the MMA's short side."""
         dtype = "e5m2xe4m3" if self.dtype == "e4m3xe5m2" else self.dtype
         return GemmDesc(
             dtype, self.n, self.m, self.k, self.out, self.scales_along_k, False, self.accumulates
@@ -92,7 +92,7 @@ class GemmDesc(NamedTuple):
 
 
 def is_tma_output(c: Output, n: int, beta: float) -> bool:
-    """Whether C's rows are whole 16-byte units that are overwritten or, unrounded, added to."""
+    """Tells whether TMA can write C: whole 16-byte units, replaced or added to unrounded."""
     size = OUTPUT_BYTES[c.dtype]
     return (
         c.column_stride == 1
@@ -124,7 +124,7 @@ class KernelDesc(NamedTuple):
     deferred: int = 0
 
     def serves(self, desc: GemmDesc) -> bool:
-        """Whether this kernel, taken from its family's list for the type, can write that C."""
+        """Tells whether this kernel, from its family's list for the type, can write that C."""
         if not self.boxes:
             return True
         return desc.tma_output and self.tile_n * OUTPUT_BYTES[desc.out] % 128 == 0
@@ -142,6 +142,7 @@ class LaunchSpec(NamedTuple):
     measured: float | None = None
 
     def describe(self) -> str:
+        """Says in a few words what is launched."""
         kernel = self.kernel
         words = [f"{kernel.family} {kernel.tile_m}×{kernel.tile_n}", f"{kernel.stages} stages"]
         if kernel.cluster_m * kernel.cluster_n > 1:

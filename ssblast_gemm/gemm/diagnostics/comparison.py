@@ -21,6 +21,8 @@ TURNS = 25
 
 
 class Comparison(NamedTuple):
+    """The times of one product in our kernels and in cuBLAS."""
+
     seconds: float
     #: None where cuBLAS, as torch exposes it, has no such product.
     cublas_seconds: float | None
@@ -38,7 +40,7 @@ def _tf32_product(a: Tensor, b: Tensor, out: Tensor) -> None:
 
 
 def cublas_call(name: str, sample: Sample, out: Tensor) -> Callable[[], object] | None:
-    """The same product, with the same output type and float32 or int32 sums, if cuBLAS has it."""
+    """Makes a call of the same product in cuBLAS, with the same sums and output, if it has one."""
     a, b = sample.a, sample.b.T
     (m, k), n = a.shape, b.shape[1]
     capability = torch.cuda.get_device_capability(a.device)
@@ -65,7 +67,7 @@ def compare_with_cublas(
     *,
     turns: int = TURNS,
 ) -> Comparison:
-    """The GPU time of ``product(sample, out)`` and of cuBLAS, on the current device.
+    """Measures the GPU time of ``product(sample, out)`` and of cuBLAS, on the current device.
 
     Both run as CUDA graphs, in turns, on random operands in enough copies to defeat the L2 cache.
     """

@@ -22,7 +22,7 @@ _IMPLS = ("mm", "smm")
 
 
 def prebuild(impls: Iterable[str] = _IMPLS, *, progress: bool = False) -> list[tuple[str, Path]]:
-    """Compile what `gemm` may run on the current GPU for each format's default output.
+    """Compiles what `gemm` may run on the current GPU for each format's default output.
 
     Args:
         impls: "mm" for the dense formats and "smm" for the block-scaled ones.
@@ -48,6 +48,7 @@ def prebuild(impls: Iterable[str] = _IMPLS, *, progress: bool = False) -> list[t
 
 
 def sources_to_prebuild(target: Target, impls: Iterable[str] = _IMPLS) -> list[KernelSource]:
+    """Lists the conversion kernels, and the GEMM kernels of these kinds of format."""
     sources = launches.all_sources(target)
     for fmt in DTYPES.values():
         if fmt.impl in impls:

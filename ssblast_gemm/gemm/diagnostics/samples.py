@@ -1,4 +1,4 @@
-"""Random operands in any format, and the check of a result against float64."""
+"""Draws random arguments for `gemm` in any format, and checks a result against float64."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Sample:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """Keyword arguments for `gemm`."""
+        """Gives the operands as keyword arguments of `gemm`."""
         return {name: getattr(self, name) for name in ("a", "b", "sfa", "sfb", "atype", "btype")}
 
     def product(self, **options: Any) -> Product:
@@ -40,7 +40,7 @@ class Sample:
         return check_product(Call(**self.arguments | options))
 
     def error_ratio(self, result: Tensor, previous: Tensor | None = None, **options: Any) -> float:
-        """The worst element's error over its bound: at most 1 passes, and a NaN gives infinity.
+        """Measures the worst element's error over its bound: at most 1 passes, and NaN gives Inf.
 
         `options` are those that `gemm` was given, and `previous` is what `out` held before.
         """
@@ -73,7 +73,7 @@ def random_sample(
     *,
     integers: bool = False,
 ) -> Sample:
-    """Normally distributed operands, or small integers under power-of-two block scales."""
+    """Draws normally distributed operands, or small integers under power-of-two block scales."""
     check_sizes(m, n, k)
     fmt = DTYPES[name]
     generator = torch.Generator(device).manual_seed(seed)

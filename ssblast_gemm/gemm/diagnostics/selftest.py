@@ -18,6 +18,8 @@ _SHAPES = ((512, 768, 512), (257, 129, 130), (3, 256, 4096))
 
 
 class Check(NamedTuple):
+    """The outcome of one format on one shape."""
+
     name: str
     shape: Shape
     #: The kernel that ran.
@@ -28,11 +30,12 @@ class Check(NamedTuple):
 
 
 def selftest_cases() -> list[tuple[str, Shape]]:
+    """Lists the formats and shapes that `selftest` runs."""
     return [(name, shape) for name in DTYPES for shape in _SHAPES]
 
 
 def selftest(device: str | torch.device | None = None) -> Iterator[Check]:
-    """One check for each of `selftest_cases`, on the current GPU by default, else on the CPU."""
+    """Runs each of `selftest_cases`, on the current GPU by default, else on the CPU."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     for name, shape in selftest_cases():

@@ -49,7 +49,7 @@ _building = threading.Lock()
 def run_kernel(
     file: File, a: Any, b: Any, sfa: Any = None, sfb: Any = None, out: Any = None
 ) -> Any:
-    """Run a file that `emit_kernel` wrote, edits included, on the current stream.
+    """Runs a file that `emit_kernel` wrote, edits included, on the current stream.
 
     The first call after each change to the .cu or its .cuh builds them, which needs nvcc.
 
@@ -79,20 +79,20 @@ def run_kernel(
 
 
 def read_tag(file: File) -> Tag:
-    """The format, shape and architecture that a file was emitted for."""
+    """Reads the format, shape and architecture that a file was emitted for."""
     path = source_path_of(file)
     return Tag.parse(path.read_text(encoding="utf-8", errors="replace"), path.name)
 
 
 def find_nvcc() -> str | None:
-    """The compiler under CUDA_HOME or CUDA_PATH, or else on the PATH or in its usual place."""
+    """Finds nvcc under CUDA_HOME or CUDA_PATH, or else on the PATH or in its usual place."""
     homes = filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH")))
     folders = [*(os.path.join(home, "bin") for home in homes), None, "/usr/local/cuda/bin"]
     return next(filter(None, (shutil.which("nvcc", path=folder) for folder in folders)), None)
 
 
 def read_pair(path: Path) -> tuple[bytes, bytes]:
-    """Contents, not dates, decide what is built: an edit may come within one clock tick."""
+    """Reads the .cu and its .cuh. Their dates would miss an edit within one clock tick."""
     header = path.with_suffix(".cuh")
     return path.read_bytes(), header.read_bytes() if header.exists() else b""
 
@@ -129,7 +129,7 @@ def _check_architecture(tag: Tag, path: Path, device: int) -> None:
 
 
 def _check_first_use(tag: Tag, path: Path, device: int) -> None:
-    """A file for Blackwell holds the kernels that gemm() checks, and has no others to turn to."""
+    """Refuses a file for Blackwell if gemm() may not use its kernels on this GPU."""
     if not tag.arch.startswith("sm_10"):
         return
     fmt, target = DTYPES[tag.name], arch_target(tag.arch)
@@ -172,7 +172,7 @@ def _library(path: Path, texts: tuple[bytes, bytes], tag: Tag) -> _Library:
 
 
 def build(path: Path, texts: tuple[bytes, bytes], tag: Tag) -> bytes:
-    """The shared library, from the cache if these very texts were built before."""
+    """Builds the shared library, or takes it from the cache if these very texts were built."""
     if _WINDOWS:
         platform = ["-Xlinker", f"/EXPORT:{tag.entry_point},/EXPORT:{tag.entry_point}_error"]
     else:

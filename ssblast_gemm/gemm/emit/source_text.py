@@ -1,4 +1,4 @@
-"""The text of an emitted kernel: the package's own headers, their constants, and an entry point."""
+"""Assembles an emitted kernel from the package's headers, their constants and an entry point."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _LAUNCHER = KernelSource("launcher", '#include "gemm/kernels/launcher.cuh"')
 
 
 class Tag(NamedTuple):
-    """What an emitted file says that it computes."""
+    """The first line of an emitted file, which says what it computes."""
 
     name: str
     m: int
@@ -53,6 +53,7 @@ class Tag(NamedTuple):
 
     @classmethod
     def parse(cls, source: str, file_name: str) -> Tag:
+        """Reads a source's tag, and raises ValueError if it is absent or of a later version."""
         found = _TAG.search(source)
         if not found:
             raise ValueError(
@@ -65,7 +66,7 @@ class Tag(NamedTuple):
 
 
 def emitted_texts(tag: Tag, target: Target, header_name: str) -> tuple[str, str]:
-    """The .cu, which holds what is particular to this product, and the .cuh that it includes."""
+    """Writes the .cu, with what is particular to this product, and the .cuh that it includes."""
     fmt = DTYPES[tag.name]
     plan = plan_emitted(fmt, (tag.m, tag.n, tag.k), target)
     kernels = {role: kernel.without_checks() for role, kernel in plan.kernels.items()}
@@ -140,7 +141,7 @@ def _scale_summary(fmt: Format) -> list[str]:
 
 
 def _inlined_headers(sources: Iterable[KernelSource]) -> Iterable[str]:
-    """Each header once, after those that it needs. Guards let two emitted headers be included."""
+    """Lists each header once, after those it needs, guarded so that two .cuh can be included."""
     headers = {path: text for source in sources for path, text in source.headers().items()}
     for path, text in headers.items():
         guard = "SSBLAST_" + re.sub(r"\W", "_", path).upper()
@@ -148,5 +149,5 @@ def _inlined_headers(sources: Iterable[KernelSource]) -> Iterable[str]:
 
 
 def _without_includes(text: str) -> str:
-    """The text without the directives that inlining replaces. The C++ is left as it is."""
+    """Removes the directives that inlining replaces. The C++ is left as it is."""
     return re.sub(r'^(#pragma once|#include ".*)\n+', "", text, flags=re.MULTILINE).strip()

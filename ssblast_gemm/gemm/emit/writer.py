@@ -40,7 +40,7 @@ def emit_kernel(
     *,
     arch: str | None = None,
 ) -> tuple[str, str]:
-    """Write a standalone CUDA kernel for one format and shape. Needs no GPU and no compiler.
+    """Writes a standalone CUDA kernel for one format and shape. Needs no GPU and no compiler.
 
     Args:
         a, b, sfa, sfb: Operands as for `gemm`. Only shapes and dtypes are read, so meta tensors
@@ -79,7 +79,7 @@ def emit_kernel(
 
 
 def emitted_paths(file: File | None, name: str, m: int, n: int, k: int) -> tuple[Path, Path]:
-    """The .cu and .cuh files that `emit_kernel` writes."""
+    """Names the .cu and .cuh files that `emit_kernel` writes."""
     source = source_path_of(file or f"{name}_{m}_{n}_{k}")
     return source, source.with_suffix(".cuh")
 

@@ -1,4 +1,4 @@
-"""The kernel families: one for each MMA instruction, or generation of it."""
+"""Lists the kernel families: one for each MMA instruction, or generation of it."""
 
 from ssblast_gemm.gemm.families.base import Family
 from ssblast_gemm.gemm.families.mma_sync import MmaSync

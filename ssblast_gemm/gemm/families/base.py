@@ -1,4 +1,4 @@
-"""What selection and launching need to know about a family of kernels."""
+"""Defines what selection and launching need to know about a family of kernels."""
 
 from __future__ import annotations
 
@@ -35,22 +35,25 @@ class Rates(NamedTuple):
 
 
 def products(dtype: str) -> int:
+    """Counts the products of planes that one stage takes."""
     return 3 if dtype == "f16x2" else 1
 
 
 def is_promoted(dtype: str) -> bool:
-    """Whether each stage's sums move to a second set of registers, which limits the tile."""
+    """Tells whether each stage's sums move to a second set of registers, which limits the tile."""
     return dtype in FP8_TYPES or dtype == "f16x2"
 
 
 def output_map(desc: GemmDesc, c: Output, box_rows: int) -> TensorMapDesc:
-    """For the boxes that the epilogue stages: rows of 128 bytes, swizzled."""
+    """Describes C for the boxes that the epilogue stages: rows of 128 bytes, swizzled."""
     size = OUTPUT_BYTES[desc.out]
     shape = (desc.n, desc.m), c.row_stride * size, (128 // size, box_rows)
     return TensorMapDesc(DATA_TYPES[desc.out], c.address, *shape, 128)
 
 
 class Family(ABC):
+    """The kernels around one MMA instruction: their tilings, costs, sources and tensor maps."""
+
     name: str
     #: Begins its kernels' names.
     prefix: str
@@ -72,47 +75,52 @@ class Family(ABC):
 
     @abstractmethod
     def runs_on(self, capability: int) -> bool:
-        """``capability`` is 10 * major + minor."""
+        """Tells whether a GPU can run them. ``capability`` is 10 * major + minor."""
 
     @abstractmethod
     def kernels(self, types: Types) -> tuple[KernelDesc, ...]:
-        """Every kernel for the type. Some may need more shared memory than a GPU has."""
+        """Lists every kernel for the types. Some may need more shared memory than a GPU has."""
 
     @abstractmethod
     def is_core(self, kernel: KernelDesc, dtype: str) -> bool:
-        """Whether it is one of the few binaries that suffice for the solver's shapes."""
+        """Tells whether it is one of the few binaries that suffice for the solver's shapes."""
 
     @abstractmethod
-    def threads(self, kernel: KernelDesc) -> int: ...
+    def threads(self, kernel: KernelDesc) -> int:
+        """Counts the threads of a CTA."""
 
     @abstractmethod
-    def shared_bytes(self, kernel: KernelDesc, types: Types) -> int: ...
+    def shared_bytes(self, kernel: KernelDesc, types: Types) -> int:
+        """Computes the size of the kernel's shared memory. It fails to build if this is wrong."""
 
     @abstractmethod
     def step_cycles(self, kernel: KernelDesc, types: Types) -> float:
-        """The time to multiply one stage, with the operands at hand."""
+        """Estimates the time to multiply one stage, with the operands at hand."""
 
     @abstractmethod
     def constants(self, kernel: KernelDesc) -> Constants:
-        """The members of Config that only this family has."""
+        """Gives the members of Config that only this family has, and that the tiling fixes."""
 
     def type_constants(self, dtype: str) -> Constants:
+        """Gives those that the operand type fixes."""
         return {}
 
     def variant(self, kernel: KernelDesc) -> str:
-        """The part of a name that tells kernels of one tile apart."""
+        """Gives the word in a name that tells kernels of one tile apart."""
         return f"w{kernel.warps_m}x{kernel.warps_n}"
 
     def tile_k(self, kernel: KernelDesc, dtype: str) -> int:
+        """Counts the values of K in one stage."""
         return kernel.row_bytes // OPERAND_BYTES[dtype]
 
     def tensor_maps(
         self, kernel: KernelDesc, desc: GemmDesc, arguments: Arguments
     ) -> dict[int, TensorMapDesc]:
-        """The maps that the kernel reads, by their index in ``Params.maps``."""
+        """Describes the maps that the kernel reads, by their index in ``MAP_FIELDS``."""
         return {}
 
     def source(self, kernel: KernelDesc, types: Types) -> KernelSource:
+        """Writes the kernel, named after its types and tiling."""
         dtype, out, scales_along_k = types
         words = [
             self.prefix,

@@ -1,4 +1,4 @@
-"""The kernels of Turing, Ampere, Ada and RTX 50: kernels/mma_sync_gemm.cuh."""
+"""Describes the kernels of Turing, Ampere, Ada and RTX 50: kernels/mma_sync_gemm.cuh."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _TURING_TILES = ((128, 128, 2, 2, 4), (64, 64, 2, 2, 2), (64, 16, 2, 4, 1))
 
 
 class MmaSync(Family):
+    """The mma.sync kernels of one generation, which keep to its instructions on any later GPU."""
+
     function = "mma_sync_gemm"
     rates = Rates(
         clock_hz=1.5e9,

@@ -1,4 +1,4 @@
-"""The last resort, and the kernel for K = 0: kernels/simt_gemm.cuh."""
+"""Describes the kernels that need no tensor cores: kernels/simt_gemm.cuh."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ _MAX_SPLITS = 32
 
 
 class Simt(Family):
+    """The last resort for a type, and the kernels for K = 0."""
+
     name = "simt"
     prefix = "simt"
     function = "simt_gemm"

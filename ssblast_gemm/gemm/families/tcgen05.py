@@ -1,4 +1,4 @@
-"""Blackwell's kernels: kernels/tcgen05_gemm.cuh. They have run only against a software model."""
+"""Describes Blackwell's kernels: kernels/tcgen05_gemm.cuh."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ _STAGES = range(8, 2, -1)
 
 
 class Tcgen05(Family):
+    """The tcgen05 kernels of one compute capability. They have run only on a software model."""
+
     prefix = "tcgen05"
     function = "tcgen05_gemm"
     shared_limit = 227 * 1024
@@ -79,12 +81,14 @@ class Tcgen05(Family):
         return _ROW_BYTES if _is_padded(dtype) else _ROW_BYTES * 8 // operand_bits(dtype)
 
     def shared_bytes(self, kernel: KernelDesc, types: Types) -> int:
+        # An array that a kernel does not use has a small size in place of none.
         operands = _rows_in_stage(kernel) * _ROW_BYTES * planes(types.dtype)
-        stage = operands + self._chunks_in_stage(kernel, types.dtype) * _CHUNK_BYTES
-        boxes = kernel.boxes * _WRITER_WARPS * _BOX_ROWS * 128
-        column_scales = types.scales_along_k * _WRITER_WARPS * kernel.tile_n // 2 * 4
-        barriers_and_padding = 1024
-        return round_up(kernel.stages * stage + boxes + column_scales + barriers_and_padding, 1024)
+        microscales = self._chunks_in_stage(kernel, types.dtype) * _CHUNK_BYTES
+        stage = operands + (microscales or 16 * (kernel.tile_m + kernel.tile_n) // SCALE_TILE_ROWS)
+        boxes = kernel.boxes * _WRITER_WARPS * _BOX_ROWS * 128 or 128
+        column_scales = _WRITER_WARPS * 4 * (kernel.tile_n // 2 if types.scales_along_k else 4)
+        barriers = 16 * (kernel.stages + self._accumulators(kernel, types.dtype)) + 4
+        return round_up(kernel.stages * stage + boxes + column_scales + barriers, 1024)
 
     def step_cycles(self, kernel: KernelDesc, types: Types) -> float:
         # The tensor cores, or shared memory, which TMA writes and they then read.
@@ -130,18 +134,17 @@ class Tcgen05(Family):
         chunk_rows = (kernel.tile_m + kernel.tile_n) // SCALE_TILE_ROWS
         return chunk_rows * _chunks_along(self.tile_k(kernel, dtype), dtype)
 
+    def _accumulators(self, kernel: KernelDesc, dtype: str) -> int:
+        scale_columns = kernel.stages * self._chunks_in_stage(kernel, dtype) * SCALE_TILE_COLUMNS
+        return (_TENSOR_COLUMNS - scale_columns) // kernel.tile_n
+
     def _fits(self, kernel: KernelDesc, types: Types) -> bool:
-        scale_columns = (
-            kernel.stages * self._chunks_in_stage(kernel, types.dtype) * SCALE_TILE_COLUMNS
-        )
-        return (
-            self.shared_bytes(kernel, types) <= self.shared_limit
-            and kernel.tile_n + scale_columns <= _TENSOR_COLUMNS
-        )
+        has_room = self._accumulators(kernel, types.dtype) > 0
+        return has_room and self.shared_bytes(kernel, types) <= self.shared_limit
 
 
 def _is_padded(dtype: str) -> bool:
-    """Whether each value takes a byte of shared memory although it is stored in less."""
+    """Tells whether each value takes a byte of shared memory although it is stored in less."""
     return operand_bits(dtype) < 8 and not values_per_microscale(dtype)
 
 
@@ -157,7 +160,7 @@ def _chunks_along(k: int, dtype: str) -> int:
 def _scale_map(
     desc: GemmDesc, operand: Operand, rows: int, tile_rows: int, tile_k: int
 ) -> TensorMapDesc:
-    """A row of the map is the chunks of 128 rows, in 8-byte words so that a box can hold four."""
+    """Describes block scales, 128 rows' to a row, in 8-byte words so that a box holds 4 chunks."""
     row_bytes = _chunks_along(desc.k, desc.dtype) * _CHUNK_BYTES
     return TensorMapDesc(
         WORDS,

@@ -1,4 +1,4 @@
-"""Hopper's kernels: kernels/wgmma_gemm.cuh."""
+"""Describes Hopper's kernels: kernels/wgmma_gemm.cuh."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from ssblast_gemm.gemm.descriptors.params import A_MAP, B_MAP, C_MAP
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, Types
 from ssblast_gemm.gemm.descriptors.tensor_map import BYTES, DATA_TYPES, TensorMapDesc
 from ssblast_gemm.gemm.families.base import Family, Rates, is_promoted, output_map, products
+from ssblast_gemm.runtime.integers import round_up
 
 _BOX_ROWS, _BOX_ROW_BYTES = 16, 128
 _MAX_STAGES = 12
@@ -65,6 +66,8 @@ def _tilings(dtype: str) -> tuple[_Tiling, ...]:
 
 
 class Wgmma(Family):
+    """The persistent kernels that load by TMA and multiply with wgmma."""
+
     name = "hopper"
     prefix = "wgmma"
     function = "wgmma_gemm"
@@ -112,10 +115,10 @@ class Wgmma(Family):
     def shared_bytes(self, kernel: KernelDesc, types: Types) -> int:
         rows = kernel.tile_m + kernel.tile_n
         operands = kernel.stages * rows * kernel.row_bytes * planes(types.dtype)
-        boxes = kernel.warps_m * kernel.boxes * _BOX_ROWS * _BOX_ROW_BYTES
+        boxes = kernel.warps_m * kernel.boxes * _BOX_ROWS * _BOX_ROW_BYTES or 16
         scales = 4 * rows * (kernel.stages if types.scales_along_k else 1)
-        barriers = 16 * kernel.stages + 16
-        return -(-(operands + boxes + scales + barriers) // 1024) * 1024
+        barriers = 16 * kernel.stages
+        return round_up(operands + boxes + scales + barriers, 1024)
 
     def step_cycles(self, kernel: KernelDesc, types: Types) -> float:
         slab_bytes = kernel.tile_m // 64 * kernel.row_bytes * products(types.dtype)

@@ -1,4 +1,4 @@
-"""Rounding, packing and block scaling in plain torch: the twin of kernels/small_floats.cuh.
+"""Rounds, packs and block-scales in plain torch, as the twin of kernels/small_floats.cuh.
 
 These functions trust their arguments. The GPU kernels must give the same bits.
 """
@@ -27,7 +27,7 @@ _E4M3_OVERFLOW = 464.0  # halfway from 448 to the next step up
 
 
 def _padded(matrix: torch.Tensor, column_multiple: int, row_multiple: int = 1) -> torch.Tensor:
-    """The matrix with zeros up to these multiples. torch 2.8's `pad` refuses an empty one."""
+    """Pads a matrix with zeros up to these multiples. torch 2.8's `pad` refuses an empty one."""
     rows, columns = matrix.shape
     shape = round_up(rows, row_multiple), round_up(columns, column_multiple)
     if shape == matrix.shape:
@@ -38,7 +38,7 @@ def _padded(matrix: torch.Tensor, column_multiple: int, row_multiple: int = 1) -
 
 
 def encode(values: torch.Tensor, element: str) -> torch.Tensor:
-    """One uint8 code for each float32: nearest, ties to even, saturating. NaN becomes zero."""
+    """Rounds each float32 to a uint8 code: nearest, ties to even, saturating. NaN becomes zero."""
     small = SMALL_FLOATS[element]
     values = values.nan_to_num(0.0)
     magnitude = values.abs().clamp_(max=small.largest)
@@ -62,7 +62,7 @@ def _value_table(element: str) -> tuple[float, ...]:
 
 
 def decode(codes: torch.Tensor, element: str) -> torch.Tensor:
-    """The float32 value of each uint8 code."""
+    """Converts each uint8 code to its float32 value."""
     if SMALL_FLOATS[element].bits == 8:
         return codes.view(STORAGE[element]).float()
     table = torch.tensor(_value_table(element), dtype=torch.float32, device=codes.device)
@@ -70,7 +70,7 @@ def decode(codes: torch.Tensor, element: str) -> torch.Tensor:
 
 
 def pack_codes(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """Rows of codes as dense bytes, the first code in the low bits, zeros after the last."""
+    """Packs rows of codes densely in bytes, the first in the low bits, zeros after the last."""
     if bits == 8:
         return codes
     k = codes.shape[1]
@@ -84,7 +84,7 @@ def pack_codes(codes: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def unpack_codes(packed: torch.Tensor, bits: int, k: int) -> torch.Tensor:
-    """The first `k` codes of each row of bytes."""
+    """Extracts the first `k` codes of each row of bytes."""
     if bits == 8:
         return packed[:, :k]
     if bits == 4:
@@ -97,7 +97,7 @@ def unpack_codes(packed: torch.Tensor, bits: int, k: int) -> torch.Tensor:
 
 
 def decode_scales(codes: torch.Tensor, fmt: Format) -> torch.Tensor:
-    """The float32 value of each uint8 scale code. ue4m3 has no sign, so its top bit is ignored."""
+    """Converts each uint8 scale code to float32. ue4m3 has no sign, so its top bit is ignored."""
     if fmt.scale_element == "ue4m3":
         return decode(codes & 0x7F, "e4m3")
     return codes.view(torch.float8_e8m0fnu).float()
@@ -114,7 +114,7 @@ def _encode_scales(largest: torch.Tensor, fmt: Format) -> torch.Tensor:
 
 
 def quantize_blocks(values: torch.Tensor, fmt: Format) -> tuple[torch.Tensor, torch.Tensor]:
-    """The packed bytes and the scale bytes of (rows, K) float32 values."""
+    """Rounds (rows, K) float32 values to packed bytes and scale bytes."""
     rows, k = values.shape
     count = ceil_div(k, fmt.block)
     blocks = _padded(values, fmt.block).reshape(rows, count, fmt.block)
@@ -127,7 +127,7 @@ def quantize_blocks(values: torch.Tensor, fmt: Format) -> tuple[torch.Tensor, to
 def dequantize_blocks(
     packed: torch.Tensor, scale_codes: torch.Tensor, fmt: Format, dtype: torch.dtype
 ) -> torch.Tensor:
-    """The values of packed bytes under (rows, blocks) scale bytes, multiplied out in `dtype`."""
+    """Decodes packed bytes under (rows, blocks) scale bytes, multiplying them out in `dtype`."""
     k = fmt.k_of(packed.shape[1])
     values = decode(unpack_codes(packed, fmt.bits, k), fmt.a_element).to(dtype)
     scales = decode_scales(scale_codes, fmt).to(dtype)
@@ -135,7 +135,7 @@ def dequantize_blocks(
 
 
 def block_scales(scales: torch.Tensor) -> torch.Tensor:
-    """(rows, columns) scales in the flat 128x4 blocked layout, padded with zeros."""
+    """Puts (rows, columns) scales in the flat 128x4 blocked layout, padded with zeros."""
     rows, columns = scales.shape
     padded = _padded(scales, SCALE_TILE_COLUMNS, SCALE_TILE_ROWS)
     down, across = ceil_div(rows, SCALE_TILE_ROWS), ceil_div(columns, SCALE_TILE_COLUMNS)
@@ -144,7 +144,7 @@ def block_scales(scales: torch.Tensor) -> torch.Tensor:
 
 
 def unblock_scales(blocked: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    """The inverse of `block_scales`."""
+    """Undoes `block_scales`."""
     height, width = round_up(rows, SCALE_TILE_ROWS), round_up(columns, SCALE_TILE_COLUMNS)
     tiles = blocked.flatten()[: height * width].reshape(height // 128, width // 4, 32, 4, 4)
     return tiles.permute(0, 3, 2, 1, 4).reshape(height, width)[:rows, :columns]

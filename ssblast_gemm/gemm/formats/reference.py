@@ -1,4 +1,4 @@
-"""A product in float64: what `gemm` runs on the CPU, and what the kernels are judged against."""
+"""Multiplies in float64, which is what `gemm` does on the CPU and what kernels are judged by."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ _CHUNK_ELEMENTS = 2**24  # of the float64 result held at one time
 
 
 def operand_values(product: Product) -> tuple[Tensor, Tensor]:
-    """What the two operands stand for, with all their scales, in float64."""
+    """Decodes the two operands to float64, with all their scales."""
     return _decoded_pair(product, product.a, product.b)
 
 
 def error_bound(
     product: Product, a: Tensor, b: Tensor, exact: Tensor, added: Tensor | None
 ) -> Tensor:
-    """The documented limit on each element's distance from `exact`, for a float output.
+    """Computes the documented limit on each element's distance from `exact`, for a float output.
 
     `a` and `b` are rows of `operand_values`, and `added` is beta times the previous output.
     """
@@ -51,7 +51,7 @@ def multiply(product: Product, out: Tensor) -> None:
 
 
 def _sum_error(fmt: Format, k: int) -> float:
-    """The error of a sum before it is rounded to the output, relative to |A| |B|^T."""
+    """Bounds the error of a sum before it is rounded to the output, relative to |A| |B|^T."""
     if fmt.out is torch.int32:
         return 2**-21  # the sum is exact; only a float epilogue rounds
     error = (k + 8) * 2**-23

@@ -1,4 +1,4 @@
-"""The 14 GEMM formats, the element types they are made of, and how operands name one."""
+"""Defines the 14 GEMM formats and their element types, and finds the format of operands."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def element_bits(element: str) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    """One value of `DTYPES`. Its first six fields are public."""
+    """A format's operand, scale and output types. Its first six fields are public."""
 
     impl: str  # "mm" is dense, "smm" block-scaled
     a: torch.dtype
@@ -89,15 +89,15 @@ class Format:
     block: int  # values per scale; 0 when dense
 
     def columns(self, k: int) -> int:
-        """The second dimension of a tensor that stores `k` values per row."""
+        """Counts the columns of a tensor that stores `k` values per row."""
         return ceil_div(k * self.bits, 8) if self.bits < 8 else k
 
     def k_of(self, columns: int) -> int:
-        """How many values a stored row of `columns` elements holds."""
+        """Counts the values that a stored row of `columns` elements holds."""
         return columns * 8 // self.bits if self.bits < 8 else columns
 
     def blocked_scale_count(self, rows: int, k: int) -> int:
-        """The length of an operand's scales in the blocked layout, padding included."""
+        """Counts an operand's scales in the blocked layout, padding included."""
         per_row = round_up(ceil_div(k, self.block), SCALE_TILE_COLUMNS)
         return round_up(rows, SCALE_TILE_ROWS) * per_row
 
@@ -147,7 +147,7 @@ def dtype_name(
     btype: str | None = None,
     sftype: str | None = None,
 ) -> str:
-    """The `DTYPES` key for these operands, or for these element names.
+    """Returns the `DTYPES` key for these operands, or for these element names.
 
     Args:
         a, b: The operands. Only their dtypes are read.
@@ -179,7 +179,7 @@ def dtype_name(
 
 
 def torch_dtype_of(dtype: Any, argument: str) -> torch.dtype:
-    """A torch, NumPy, CuPy or ml_dtypes type as torch's. They all use the same names."""
+    """Converts a torch, NumPy, CuPy or ml_dtypes type to torch's. All use the same names."""
     if isinstance(dtype, torch.dtype):
         return dtype
     found = getattr(torch, np.dtype(dtype).name, None)

@@ -1,4 +1,4 @@
-"""The public `gemm`."""
+"""Implements the public `gemm`, which sends a call to tracing, a recent launch or eager.py."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def gemm(
     scale_b: Any = None,
     out_dtype: Any = None,
 ) -> Any:
-    """Compute `alpha * a @ b.T + beta * out` in one of the formats of `DTYPES`.
+    """Computes `alpha * a @ b.T + beta * out` in one of the formats of `DTYPES`.
 
     On a GPU the work is queued on the current stream. No gradient is recorded: in grad mode, an
     input that requires one draws a warning, and such an `out` is an error.

@@ -1,4 +1,4 @@
-"""A product of plain tensors: checks it, finds it an output, and runs it where it is."""
+"""Checks a product of plain tensors, finds it an output, and runs it on their device."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def gemm_on_tensors(call: Call, signature: recent.Signature | None = None) -> Te
 
 
 def apart_from(product: Product, out: Tensor) -> Product:
-    """The product with a copy of each input that writing `out` might change."""
+    """Copies each of the product's inputs that writing `out` might change."""
     start, end = _span(out)
     for name in _INPUTS:
         tensor = getattr(product, name)
@@ -49,7 +49,7 @@ def apart_from(product: Product, out: Tensor) -> Product:
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
-    """The first address of a tensor, and one past its last."""
+    """Returns the first address of a tensor, and one past its last."""
     start = tensor.data_ptr()
     if tensor.is_contiguous():
         return start, start + tensor.nbytes

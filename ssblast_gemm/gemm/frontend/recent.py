@@ -36,7 +36,7 @@ _calls: LaunchCache[Signature, _Remembered] = LaunchCache(2048)
 
 
 def signature_of(arrays: tuple[Any, ...], options: tuple[Any, ...]) -> Signature | None:
-    """All that checking and planning depend on; None unless the arrays are plain torch tensors."""
+    """Collects all that checking and planning depend on; None unless the arrays are plain."""
     if not _OPTION_TYPES.issuperset(map(type, options)):
         return None
     facts: list[Any] = [options, forced_family()]
@@ -75,7 +75,7 @@ def repeat(signature: Signature, out: Tensor | None) -> Tensor | None:
 
 
 def remember(signature: Signature, steps: Steps, out: Tensor, workspace: Tensor | None) -> None:
-    """`steps` may refer to no memory but that of the signature's arrays and of these two."""
+    """Keeps a call's launches, which may use no memory but its arrays, `out` and `workspace`."""
     product = settled_launch(steps.device, steps.desc, steps.arguments)
     if product is None:
         return

@@ -46,7 +46,7 @@ def multiply(product: Product, out: Tensor, device: int, tune: bool) -> str:
 
 
 def addressable(product: Product, device: int) -> Product:
-    """The product itself, or one with copies of the unusual views that no step can read."""
+    """Copies the unusual views that no step can read; without any, returns the product itself."""
     copies: dict[str, Any] = {}
     for name in ("a", "b") if product.fmt.bits < 8 or product.fmt.block else ():
         if (matrix := getattr(product, name)).stride(1) != 1:
@@ -62,7 +62,7 @@ def addressable(product: Product, device: int) -> Product:
 
 
 def plan_steps(product: Product, out: Tensor, device: int) -> tuple[Steps, Tensor | None]:
-    """The steps of an addressable product, and the workspace that they use, if any."""
+    """Plans the steps of an addressable product, and allocates the workspace that they use."""
     fmt, m, n, k, a, b, sfa, sfb, scale_a, scale_b, alpha, beta, out_dtype = product
     feed = feed_for(fmt, k, checked_target(device, Types(fmt.name, TYPE_NAMES[out_dtype])))
     a_bytes, b_bytes = _copy_bytes(a, feed), _copy_bytes(b, feed)
@@ -98,7 +98,7 @@ def plan_steps(product: Product, out: Tensor, device: int) -> tuple[Steps, Tenso
 
 
 def _copy_bytes(matrix: Tensor, feed: Feed) -> int:
-    """The size of the matrix's widened or aligned copy; 0 if it is loaded where it is."""
+    """Counts the bytes of the matrix's widened or aligned copy; 0 if it is loaded where it is."""
     address, pitch, _ = Rows.of(matrix)
     loadable = (
         matrix.stride(1) == 1

@@ -1,4 +1,4 @@
-"""The operators that torch.compile records. Eager calls skip the slow dispatcher.
+"""Defines the operators that torch.compile records. Eager calls skip the slow dispatcher.
 
 Every change of dtype stays inside an operator, as Inductor cannot generate code for fp4 or e8m0.
 """

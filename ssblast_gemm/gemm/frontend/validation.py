@@ -101,6 +101,7 @@ def check_format(call: Call) -> Format:
 
 
 def check_dtypes(a: Tensor, b: Tensor, fmt: Format) -> None:
+    """Raises TypeError unless the operands have the format's dtypes."""
     for argument, found, expected in (("a", a.dtype, fmt.a), ("b", b.dtype, fmt.b)):
         if found != expected:
             raise TypeError(f"for {fmt.name}, {argument} must be {expected}, not {found}")

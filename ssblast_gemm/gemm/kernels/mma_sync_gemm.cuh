@@ -8,6 +8,7 @@
 //   kWarpsM, kWarpsN   how the warps divide it
 //   kStages            the stages in shared memory; 2 on Turing, which has no cp.async
 //   kGeneration        see MmaSync
+//   kSharedBytes       the dynamic shared memory of a launch
 #pragma once
 
 #include "gemm/kernels/epilogue.cuh"
@@ -74,6 +75,7 @@ class MmaSyncGemm {
     ChunkedTile<Config::kTileM> a;
     ChunkedTile<Config::kTileN> b;
   };
+  static_assert(sizeof(Stage[kStages]) == Config::kSharedBytes);
 
   struct Loaders {
     Loader<Config::kTileM> a;

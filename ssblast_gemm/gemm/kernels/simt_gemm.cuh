@@ -72,7 +72,7 @@ __device__ __forceinline__ void simt_gemm(const Params& params) {
     DecodedTile<Config, Config::kA, Config::kTileM> a;
     DecodedTile<Config, Config::kB, Config::kTileN> b;
   };
-  static_assert(sizeof(Stage) <= Config::kSharedBytes);
+  static_assert(sizeof(Stage) == Config::kSharedBytes);
   Stage& stage = *reinterpret_cast<Stage*>(dynamic_shared_memory());
   const Product& product = params.product;
   const int thread_row = threadIdx.x / 16 * 4, thread_column = threadIdx.x % 16 * 4;

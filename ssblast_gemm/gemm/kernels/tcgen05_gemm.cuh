@@ -22,7 +22,7 @@ template <class Config>
 __device__ __forceinline__ void tcgen05_gemm(const Params& params) {
   using namespace tcgen05;
   using G = Geometry<Config>;
-  static_assert(sizeof(Stages<Config>) <= Config::kSharedBytes);
+  static_assert(sizeof(Stages<Config>) == Config::kSharedBytes);
   static_assert(!Config::kScalesAlongK || G::kTileK == kScaleBlock);
   constexpr int kCtas = Config::kCtas;
   constexpr int kLoadWarp = 0, kMultiplyWarp = 1, kAllocateWarp = 2, kFirstWriterWarp = 4;

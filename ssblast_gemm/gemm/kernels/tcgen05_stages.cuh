@@ -55,7 +55,7 @@ struct Geometry {
   }
 };
 
-// families/tcgen05.py bounds the size of this struct; Config::kSharedBytes is its result.
+// families/tcgen05.py computes the size of this struct; Config::kSharedBytes is its result.
 template <class Config>
 struct Stages {
   using G = Geometry<Config>;

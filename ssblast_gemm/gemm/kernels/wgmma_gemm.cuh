@@ -21,7 +21,7 @@ template <class Config>
 __device__ __forceinline__ void wgmma_gemm(const Params& params) {
   using Stages = WgmmaStages<Config>;
   using Consumer = WgmmaConsumer<Config>;
-  static_assert(sizeof(Stages) <= Config::kSharedBytes);
+  static_assert(sizeof(Stages) == Config::kSharedBytes);
   static_assert(!Config::kScalesAlongK || (is_fp8(Config::kA) && Config::kRowBytes == kScaleBlock));
   // The loaders hand most of their registers over: an SM has 512 for each lane of a warpgroup.
   constexpr int kLoaderRegisters = Config::kConsumers == 2 ? 40 : 32;

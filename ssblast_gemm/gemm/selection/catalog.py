@@ -1,4 +1,4 @@
-"""Which kernels exist for a target, and their sources."""
+"""Lists the kernels that exist for a target, and their sources."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ SUM_SPLITS_THREADS = 256
 
 
 def family_for(target: Target, dtype: str, k: int = 1) -> Family:
-    """The target's family if it takes the type, else its fallback. SIMT serves K = 0."""
+    """Picks the target's family if it takes the type, else its fallback. SIMT serves K = 0."""
     family = FAMILIES[target.family if k > 0 else "simt"]
     if dtype not in family.dtypes:
         family = FAMILIES[family.fallback]

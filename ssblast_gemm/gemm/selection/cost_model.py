@@ -23,7 +23,7 @@ _STRADDLING_LOADS = 2
 
 
 class Limits(NamedTuple):
-    """What a caller rules out."""
+    """The restrictions that a caller puts on the choice of a launch."""
 
     #: Only the family's few core binaries.
     core: bool = False
@@ -40,7 +40,7 @@ _DEFAULT_LIMITS, WITH_WORKSPACE = Limits(), Limits(workspace=True)
 
 
 class _Costed(NamedTuple):
-    """All that does not depend on the shape: a factorization selects for hundreds of them."""
+    """A kernel with those of its costs that are the same for every shape."""
 
     kernel: KernelDesc
     tile_k: int
@@ -54,12 +54,12 @@ class _Costed(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def select(desc: GemmDesc, target: Target, limits: Limits = _DEFAULT_LIMITS) -> LaunchSpec:
-    """The launch with the least estimated time."""
+    """Chooses the launch with the least estimated time."""
     return _spec(*min(_options(desc, target, limits)))
 
 
 def select_for_class(desc: GemmDesc, target: Target, limits: Limits) -> LaunchSpec:
-    """``select`` for a similar shape, so that a factorization's many products share few choices.
+    """Chooses for a similar shape, so that a factorization's many products share few choices.
 
     M and N are rounded up, by at most an eighth, and K down to a power of two. Whatever split of K
     is chosen then has enough steps, and no more CTAs than were allowed for.
@@ -71,7 +71,7 @@ def select_for_class(desc: GemmDesc, target: Target, limits: Limits) -> LaunchSp
 
 
 def ranked(desc: GemmDesc, target: Target, limits: Limits = _DEFAULT_LIMITS) -> list[LaunchSpec]:
-    """Every launch worth considering, the most promising first."""
+    """Lists every launch worth considering, the most promising first."""
     return [_spec(*option) for option in sorted(_options(desc, target, limits))]
 
 
@@ -156,12 +156,12 @@ def _oriented_options(
 
 
 def _overlapped(first: float, second: float) -> float:
-    """The time for two kinds of work, of which the longer hides most of the shorter."""
+    """Estimates the time for two kinds of work, of which the longer hides most of the shorter."""
     return first + 0.24 * second if first > second else second + 0.24 * first
 
 
 def _split_counts(most: int, tiles: int, sms: int, family: Family) -> set[int]:
-    """The most splits that still run as one wave, and half as many."""
+    """Gives the most splits that still run as one wave, and half as many."""
     usable = int(sms * _CLUSTERED_SHARE) if family.uses_clusters else sms
     fitting = max(2, min(most, usable // tiles))
     return {fitting, max(2, fitting // 2)}

@@ -1,4 +1,4 @@
-"""A GPU as kernel selection sees it, and the setting that forces an older family on it."""
+"""Describes a GPU for kernel selection, and reads the setting that forces an older family."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _ARCHITECTURES = {
 
 
 class Target(NamedTuple):
+    """A GPU together with the family of kernels that it is to run."""
+
     #: The GPU's name, under which tuning results are kept.
     model: str
     arch: str
@@ -38,19 +40,19 @@ class Target(NamedTuple):
 
     @property
     def tensor_core_types(self) -> frozenset[str]:
-        """The operand types that run on tensor cores. The others run on the SIMT kernel."""
+        """Lists the operand types that run on tensor cores. The others run on the SIMT kernel."""
         family = FAMILIES[self.family]
         both = (family, FAMILIES[family.fallback])
         return frozenset().union(*(each.dtypes for each in both if each.uses_tensor_cores))
 
 
 def forced_family() -> str:
-    """The setting's value, or an empty string."""
+    """Reads the setting, which is empty if it is not set."""
     return os.environ.get(FAMILY_SETTING, "")
 
 
 def device_target(device: int) -> Target:
-    """Its kernels may not have been checked yet: launch only on ``first_use.checked_target``."""
+    """Describes a GPU, unchecked: launch only on what ``first_use.checked_target`` returns."""
     return _device_target(device, forced_family())
 
 
@@ -60,7 +62,7 @@ def _device_target(device: int, family: str) -> Target:
 
 
 def arch_target(arch: str, family: str = "") -> Target:
-    """A typical GPU of an architecture, named as in ``sm_89`` or ``sm_90a``."""
+    """Describes a typical GPU of an architecture, named as in ``sm_89`` or ``sm_90a``."""
     match = re.fullmatch(r"sm_(\d+)a?", arch)
     if not match or int(match[1]) not in _ARCHITECTURES:
         known = ", ".join(_typical_gpu(number).arch for number in _ARCHITECTURES)
@@ -69,7 +71,7 @@ def arch_target(arch: str, family: str = "") -> Target:
 
 
 def target_of(gpu: DeviceInfo, family: str = "") -> Target:
-    """The GPU with its newest family, or with the one named."""
+    """Pairs a GPU with its newest family, or with the one named."""
     if gpu.kernel_problem:
         raise RuntimeError(f"the GEMM kernels cannot run on {gpu.name}: {gpu.kernel_problem}")
     major, minor = gpu.capability

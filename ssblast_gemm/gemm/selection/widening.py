@@ -30,12 +30,13 @@ class Feed(NamedTuple):
 
     @property
     def pitch(self) -> int:
-        """The pitch of a copy. Long rows start on a cache line, so that no load straddles two."""
+        """Gives a copy's pitch. Long rows start on a cache line, so that no load straddles two."""
         step = CACHE_LINE if self.row_bytes > CACHE_LINE else self.alignment
         return round_up(self.row_bytes, step)
 
 
 def feed_for(fmt: Format, k: int, target: Target) -> Feed:
+    """Decides whether a format's operands are loaded as stored, or what they are widened to."""
     row_bytes = ceil_div(k * fmt.bits, 8)
     is_native = k > 0 and k % k_multiple_of(fmt.name) == 0 and fmt.name in target.tensor_core_types
     if is_native or fmt.name not in BLACKWELL_TYPES:
@@ -45,7 +46,7 @@ def feed_for(fmt: Format, k: int, target: Target) -> Feed:
 
 
 def wide_type(fmt: Format, target: Target) -> str:
-    """The fastest type that holds the values of an fp6, fp4 or block-scaled format."""
+    """Picks the fastest type that holds the values of an fp6, fp4 or block-scaled format."""
     if not fmt.block:
         return "e4m3"
     # nvfp4 spans 2^-10 to 2688, which f16 holds. Power-of-two scales need bf16's range.

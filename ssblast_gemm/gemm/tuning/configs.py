@@ -1,4 +1,4 @@
-"""Tuning results on disk: those that ship with the package, and the user's own."""
+"""Reads and writes tuning results: those that ship with the package, and the user's own."""
 
 from __future__ import annotations
 
@@ -42,19 +42,20 @@ Key = tuple[str, str, GemmDesc]
 
 
 def key_of(model: str, family: str, desc: GemmDesc) -> Key:
-    """Sizes share a class, and so a result, in steps of √2. All up to 16 are one class."""
+    """Finds the key of a result. Sizes share one in steps of √2, and all up to 16 share one."""
     m, n, k = (math.ceil(2 * math.log2(max(size, 16))) for size in (desc.m, desc.n, desc.k))
     return model, family, desc._replace(m=m, n=n, k=k)
 
 
 def user_path() -> Path:
+    """Names the user's file of results, which may not exist."""
     chosen = next(filter(None, map(os.environ.get, _FOLDER_SETTINGS)), None)
     folder = Path(chosen).expanduser() if chosen else cache_folder()
     return folder / f"ssblast_gemm_tuned_v{VERSION}.json"
 
 
 def read(path: Path) -> dict[Key, Tuned]:
-    """The results in a file, or none if there is no file."""
+    """Reads the results in a file, or none if there is no file."""
     try:
         document = json.loads(path.read_text(encoding="utf-8"))
         if document["version"] != VERSION:
@@ -98,7 +99,7 @@ def write(path: Path, results: dict[Key, Tuned]) -> None:
 
 
 def known() -> dict[Key, Tuned]:
-    """Every result that this process knows. The user's own replace those that ship."""
+    """Returns every result that this process knows. The user's own replace those that ship."""
     return _load(user_path())
 
 

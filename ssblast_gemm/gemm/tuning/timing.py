@@ -13,7 +13,7 @@ _MAX_COPIES = 8
 
 
 def cold_copies(operand_bytes: int) -> int:
-    """How many sets of operands to use in rotation, so as not to time the L2 cache."""
+    """Counts the sets of operands to use in rotation, so as not to time the L2 cache."""
     return min(-(-_COLD_BYTES // max(operand_bytes, 1)), _MAX_COPIES)
 
 
@@ -32,7 +32,7 @@ def _seconds(work: Callable[[], object], repeats: int) -> float:
 def time_in_turns(
     works: Sequence[Callable[[], object]], *, turns: int = 5, turn_seconds: float = 0.005
 ) -> list[float]:
-    """The median seconds of one call of each, queued back to back on the current stream."""
+    """Measures the median seconds of a call of each, queued back to back on the current stream."""
     repeats = [
         max(1, min(round(turn_seconds / max(_seconds(work, 1), 1e-6)), _MAX_REPEATS))
         for work in works
@@ -46,7 +46,7 @@ def time_in_turns(
 
 
 def as_graph(calls: Sequence[Callable[[], object]]) -> Callable[[], None]:
-    """The calls as one CUDA graph, whose replay leaves the host's share of their time out."""
+    """Captures the calls as one CUDA graph, whose replay leaves the host's time out."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     graph = torch.cuda.CUDAGraph()

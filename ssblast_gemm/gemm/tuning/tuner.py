@@ -46,7 +46,7 @@ _out_of_memory: set[configs.Key] = set()
 
 
 def known_spec(desc: GemmDesc, target: Target) -> LaunchSpec:
-    """The measured choice for this or a nearby shape if there is one, else the cost model's."""
+    """Returns the measured choice for this or a nearby shape, or else the cost model's."""
     tuned = configs.known().get(_key(desc, target))
     if tuned is None:
         return select(desc, target, WITH_WORKSPACE)
@@ -61,7 +61,7 @@ def known_spec(desc: GemmDesc, target: Target) -> LaunchSpec:
 
 
 def needs_tuning(desc: GemmDesc, target: Target) -> bool:
-    """Whether the product is large and unseen, and tuning on first use is on."""
+    """Tells whether the product is large and unseen, and tuning on first use is on."""
     if desc.m * desc.n * desc.k < _LARGE_PRODUCT and desc.operand_bytes < _LARGE_OPERANDS:
         return False
     setting = os.environ.get(SETTING) or "1"
@@ -72,6 +72,7 @@ def needs_tuning(desc: GemmDesc, target: Target) -> bool:
 
 
 def tune_on_first_use(desc: GemmDesc, target: Target, device: int) -> None:
+    """Tunes over few candidates, unless another thread has. If memory is short, it only warns."""
     with _lock:
         if not needs_tuning(desc, target):
             return
@@ -133,7 +134,7 @@ def tune_format(name: str, m: int, n: int, k: int, device: int) -> list[tuple[st
 
 
 def candidates(desc: GemmDesc, target: Target, *, thorough: bool) -> list[LaunchSpec]:
-    """The launches to measure, the cost model's choice first."""
+    """Lists the launches to measure, the cost model's choice first."""
     options = ranked(desc, target, WITH_WORKSPACE)
     hopeful = [spec for spec in options if spec.estimated <= _HOPELESS * options[0].estimated]
     if thorough:
@@ -151,7 +152,7 @@ def _key(desc: GemmDesc, target: Target) -> configs.Key:
 
 
 def sample_of(desc: GemmDesc) -> GemmDesc:
-    """The product, with its longest side halved until it is quick to time."""
+    """Halves the product's longest side until it is quick to time."""
     m, n, k = desc.m, desc.n, desc.k
     while m * n * k > _LARGEST_PRODUCT or max(m * n, m * k, n * k) > _LARGEST_MATRIX:
         longest = max(m, n, k)
@@ -161,7 +162,7 @@ def sample_of(desc: GemmDesc) -> GemmDesc:
 
 
 def _measure(trial: Trial, specs: list[LaunchSpec], turns: int) -> list[LaunchSpec]:
-    """The launches with their times, fastest first. The first given wins a close race."""
+    """Times the launches and sorts them, fastest first. The first given wins a close race."""
     times = time_in_turns([trial.runner(spec) for spec in specs], turns=turns, turn_seconds=0.003)
     order = sorted(range(len(specs)), key=lambda i: times[i] * (_MARGIN if i else 1))
     return [specs[i]._replace(measured=times[i]) for i in order]

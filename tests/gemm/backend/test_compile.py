@@ -7,16 +7,18 @@ import pytest
 
 from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES, OPERAND_BYTES
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, Types
+from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.families.base import is_promoted
 from ssblast_gemm.gemm.selection.catalog import (
     family_for,
     kernel_source,
     kernels_for,
+    sources_for,
     sum_splits_source,
     sum_type,
 )
 from ssblast_gemm.gemm.selection.targets import arch_target
-from ssblast_gemm.runtime import build_cubin
+from ssblast_gemm.runtime import KernelSource, build_cubin
 
 pytestmark = pytest.mark.compile
 
@@ -67,3 +69,22 @@ def test_builds_cleanly(arch, source):
     if "wgmma" in source.name and "_w4x" not in source.name:
         # setmaxnreg would wait forever for registers that the launch did not reserve.
         assert f"Used {128 if '_w12x' in source.name else 168} registers" in log
+
+
+@pytest.mark.parametrize(
+    ("arch", "header", "struct"),
+    [("sm_90a", "wgmma_stages", "WgmmaStages"), ("sm_100a", "tcgen05_stages", "tcgen05::Stages")],
+)
+def test_python_knows_the_shared_memory_of_every_kernel(arch, header, struct):
+    """Only some types are built with each tiling, so here their structs alone are."""
+    target = arch_target(arch)
+    configs = {
+        re.search(r"struct Config \{.*?\};", source.text, re.DOTALL)[0]
+        for dtype in FAMILIES[target.family].dtypes
+        for along_k in {False, dtype in FP8_TYPES}
+        for source in sources_for(target, Types(dtype, sum_type(dtype), along_k))
+    }
+    check = f"static_assert(sizeof(gemm::{struct}<Config>) == Config::kSharedBytes);"
+    text = "".join(f"namespace k{i} {{ {each} {check} }}\n" for i, each in enumerate(configs))
+    source = KernelSource("sizes", f'#include "gemm/kernels/{header}.cuh"\n{text}')
+    assert len(configs) > 50 and build_cubin(source, arch)[1] == ""
