@@ -1,0 +1,79 @@
+"""Files that release 0.1.0 wrote still open. Those in released/ are its own: never edit them."""
+
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from ssblast_gemm import run_kernel
+from ssblast_gemm.gemm.descriptors.records import GemmDesc
+from ssblast_gemm.gemm.diagnostics.samples import random_sample
+from ssblast_gemm.gemm.emit import run
+from ssblast_gemm.gemm.emit.source_text import Tag
+from ssblast_gemm.gemm.selection.targets import arch_target
+from ssblast_gemm.gemm.tuning import configs
+from ssblast_gemm.gemm.tuning.tuner import known_spec, needs_tuning
+
+RELEASED = Path(__file__).with_name("released")
+TUNED = RELEASED / "ssblast_gemm_tuned_v1.json"
+
+needs_nvcc = pytest.mark.skipif(run.find_nvcc() is None, reason="needs nvcc")
+
+
+@pytest.mark.parametrize(
+    ("arch", "model", "desc", "launch"),
+    [
+        (
+            "sm_90a",
+            "NVIDIA H200",
+            GemmDesc("e4m3", 4096, 4096, 4096, "bf16", scales_along_k=True),
+            "hopper 256×128, 4 stages, cluster 2×1, swizzle 4",
+        ),
+        (
+            "sm_89",
+            "NVIDIA GeForce RTX 4090",
+            GemmDesc("f16", 16, 4096, 16384, tma_output=False, accumulates=True),
+            "ada 64×64, 4 stages, K in 2 splits, swapped, swizzle 4",
+        ),
+    ],
+)
+def test_a_version_1_tuning_file_is_obeyed(tmp_path, monkeypatch, arch, model, desc, launch):
+    shutil.copy(TUNED, tmp_path)
+    monkeypatch.setenv("SSBLAST_GEMM_CONFIGS", str(tmp_path))
+    target = arch_target(arch)._replace(model=model)
+    assert known_spec(desc, target).describe() == launch
+    assert not needs_tuning(desc, target)
+
+
+def test_it_is_written_back_byte_for_byte(tmp_path):
+    configs.write(tmp_path / "copy.json", configs.read(TUNED))
+    assert (tmp_path / "copy.json").read_bytes() == TUNED.read_bytes()
+
+
+@pytest.fixture
+def emitted(tmp_path):
+    with zipfile.ZipFile(RELEASED / "emitted_v1.zip") as archive:
+        archive.extractall(tmp_path)
+    return tmp_path / "k.cu"
+
+
+def test_a_version_1_kernel_says_what_it_computes(emitted):
+    assert run.read_tag(emitted) == Tag("f16", 70, 40, 100, "sm_75")
+
+
+@needs_nvcc
+def test_it_builds_and_has_the_entry_points_that_run_kernel_calls(emitted):
+    library = run._library(emitted, run.read_pair(emitted), run.read_tag(emitted))
+    library.multiply(16, 16, 8, None)
+    assert library.last_error() == b"c must start on a 16-byte boundary"
+
+
+@pytest.mark.gpu
+@needs_nvcc
+def test_it_runs(emitted):
+    sample = random_sample("f16", 70, 40, 100, integers=True)
+    assert torch.equal(
+        run_kernel(emitted, sample.a, sample.b), sample.a.float() @ sample.b.float().T
+    )
