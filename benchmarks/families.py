@@ -12,6 +12,8 @@ FAMILIES = {
     "bem": "first-kind boundary elements on an ellipsoid",
     "shifted": "gaussian / sqrt(n) + 2I: well conditioned, far from diagonally dominant",
     "dominant": "uniform with the row's 1-norm on the diagonal, as in HPL-MxP",
+    "jitter": "a noise-free Gaussian process: RBF in 3 dimensions, 1e-6 on the diagonal",
+    "spline": "thin-plate interpolation: symmetric, indefinite, with a zero diagonal",
     "complex": "complex128 with independent standard normal entries",
     "cond1e4": "singular values spaced evenly in the logarithm; any cond<number> is accepted",
 }
@@ -45,6 +47,12 @@ def make(family, n, device="cpu", seed=0):
     if family == "bem":
         a = _distances(_ellipsoid_points(n, device)).reciprocal_()
         a.diagonal().fill_(1.5 * math.sqrt(n))
+        return a
+    if family in ("jitter", "spline"):
+        a = _distances(torch.rand(n, 3, generator=rng, **like)).fill_diagonal_(0)
+        if family == "spline":
+            return torch.xlogy(a.square(), a, out=a)
+        a.square_().div_(-0.18).exp_().diagonal().add_(1e-6)
         return a
     if family == "scaled":
         rows, columns = 10.0 ** (16 * torch.rand(2, n, generator=rng, **like) - 8)

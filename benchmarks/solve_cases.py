@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from benchmarks.irs import IRS_MODES
 
-PRECISIONS = ("auto", "nvfp4", "mxfp8", "fp8", "fp16", "fp16x2", "fp32", "fp64")
+DIGITS = ("int8x3", "int8x4", "int8x5", "int8x6")
+PRECISIONS = ("auto", "nvfp4", "mxfp8", "fp8", "fp16", "fp16x2", "fp32", *DIGITS, "fp64")
 PEERS = ("torch", "cupy", "scipy", *IRS_MODES)
 
 _GENERAL = ("gaussian", "uniform", "scaled", "kernel", "bem", "shifted", "dominant")

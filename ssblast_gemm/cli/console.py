@@ -9,6 +9,7 @@ import torch
 from tqdm import tqdm
 
 from ssblast_gemm import detect
+from ssblast_gemm.solver.planning.precisions import PRECISIONS
 
 PROGRAM = "ssblast-gemm"
 
@@ -70,7 +71,7 @@ def add_precision_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--precision",
         type=str.lower,
-        choices=["auto", "nvfp4", "mxfp8", "fp8", "fp16", "fp16x2", "fp32", "fp64", "e4m3", "f16"],
+        choices=["auto", *PRECISIONS, *(row.alias for row in PRECISIONS.values() if row.alias)],
         default="auto",
         metavar="NAME",
         help="what the updates try first: %(choices)s (default: auto)",

@@ -62,7 +62,7 @@ def solve(
         A: An (n, n) NumPy, CuPy or torch array, real or complex. It is never modified.
         b: The right-hand side, (n,) or (n, k).
         precision: Of the trailing updates that are tried first: "auto", "nvfp4", "mxfp8", "fp8",
-            "fp16", "fp16x2", "fp32" or "fp64".
+            "fp16", "fp16x2", "fp32", "int8x3" to "int8x6", or "fp64".
         assume_a: "gen", or "pos" for a Hermitian positive definite A.
         device: "cpu", "cuda" or "cuda:N". By default, where A is; for a host array, the current
             GPU if that is faster.

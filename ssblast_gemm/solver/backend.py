@@ -16,10 +16,11 @@ from ssblast_gemm.solver.factorization.factors import (
     Transposed,
 )
 from ssblast_gemm.solver.factorization.twin import TwinOperations
-from ssblast_gemm.solver.gpu.operations import GpuOperations, runs_as_stored
+from ssblast_gemm.solver.gpu.operations import GpuOperations
 from ssblast_gemm.solver.gpu.passes import GpuPasses
+from ssblast_gemm.solver.gpu.updates import runs_as_stored
 from ssblast_gemm.solver.gpu.vectors import GpuVectors
-from ssblast_gemm.solver.planning.costs import Problem
+from ssblast_gemm.solver.planning.costs import Approach, Problem
 from ssblast_gemm.solver.planning.memory import MemoryGuard
 from ssblast_gemm.solver.planning.plan import Method, Rung, best_case
 from ssblast_gemm.solver.planning.precisions import FP32, FP64, Precision
@@ -31,7 +32,7 @@ from ssblast_gemm.solver.scaling.equilibrate import Equilibrated
 from ssblast_gemm.solver.scaling.passes import Passes, take_hermitian_part
 
 #: An upper bound on the packed operands and the scratch of a blocked factorization, for each row.
-_SCRATCH_ROW_BYTES = 20_000
+_SCRATCH_ROW_BYTES = 25_000
 
 
 class Backend:
@@ -58,12 +59,25 @@ class Backend:
     def equilibrate(self, problem: Problem, asked: Precision | None) -> Equilibrated:
         """Checks and scales A, and fills the work array that the first attempt will likely want."""
         likely, info = best_case(self.info, problem, asked), self.info
-        if likely is not FP64:
-            if asked is not FP32 and info.kernel_problem and info.capability >= (7, 5):
-                warn_once(f"solving without the tensor-core kernels: {info.kernel_problem}")
+        could_have_kernels = info.has_tensor_cores and info.capability >= (7, 5)
+        if (
+            could_have_kernels
+            and info.kernel_problem
+            and likely.precision is not FP64
+            and asked is not FP32
+        ):
+            warn_once(f"solving without the tensor-core kernels: {info.kernel_problem}")
+        if likely.is_blocked or likely.precision is FP32:
             self._filled = self._new_work(likely)
         scale = equilibrate.equilibrate_positive if problem.is_positive else equilibrate.equilibrate
         return scale(self._matrix, self.passes, self._filled)
+
+    def as_hermitian(self, matrix: Equilibrated) -> Equilibrated | None:
+        """Returns A scaled for Cholesky, or None if it is not Hermitian with a leading diagonal."""
+        found = equilibrate.as_hermitian(self._matrix, self.passes, matrix)
+        if found is not matrix and found is not None:
+            self._filled = None
+        return found
 
     def rescale(self, matrix: Equilibrated) -> Equilibrated | None:
         """Scales A by a matching, if that is affordable and would change anything."""
@@ -73,63 +87,78 @@ class Backend:
         """Tells whether the GPU's kernels take the precision without widening it."""
         return self._device is None or runs_as_stored(self._device, precision)
 
-    def _work_layout(self, precision: Precision) -> tuple[int, torch.dtype]:
+    def _work_layout(self, approach: Approach) -> tuple[int, torch.dtype]:
         """Returns the work array's order, which is whole panels for the kernels, and its type."""
-        dtype = torch.complex64 if self._matrix.is_complex() else torch.float32
-        panel = lu.panel_columns(dtype) if precision.storage else 1
+        dtype = self._matrix.dtype
+        if not approach.precision.is_wide:
+            dtype = torch.complex64 if dtype.is_complex else torch.float32
+        panel = lu.panel_columns(dtype) if approach.is_blocked else 1
         return round_up(len(self._matrix), panel), dtype
 
-    def _new_work(self, precision: Precision) -> torch.Tensor:
-        n, (size, dtype) = len(self._matrix), self._work_layout(precision)
+    def _new_work(self, approach: Approach) -> torch.Tensor:
+        n, (size, dtype), precision = (
+            len(self._matrix),
+            self._work_layout(approach),
+            approach.precision,
+        )
         scratch = _SCRATCH_ROW_BYTES * (1 + dtype.is_complex) if precision.storage else 0
-        needed = size * (size * dtype.itemsize + scratch)
-        with MemoryGuard("the low-precision factorization", needed, self._matrix.device):
+        purpose = f"the {'float64' if precision.is_wide else 'low-precision'} factorization"
+        with MemoryGuard(purpose, size * (size * dtype.itemsize + scratch), self._matrix.device):
             work = self._matrix.new_empty((size, size), dtype=dtype)
         if size > n:
             work[n:] = work[:n, n:] = 0
             work.diagonal()[n:] = 1
         return work
 
+    def _filled_work(self, matrix: Equilibrated, approach: Approach) -> torch.Tensor:
+        work, self._filled = self._filled, None
+        if work is None or (len(work), work.dtype) != self._work_layout(approach):
+            del work
+            work = self._new_work(approach)
+            self.passes.fill(matrix.scaled, work)
+        return work
+
     def factor(self, matrix: Equilibrated, rung: Rung) -> Factors:
         """Factors by the rung's first method.
 
-        Raises Breakdown, as may the factors' ``check``; in float64, LinAlgError.
+        Raises Breakdown, as may the factors' ``check``. The library's float64 LU raises
+        LinAlgError at a zero pivot, and its Cholesky NotDefinite.
         """
         precision, method = rung.precision, rung.methods[0]
-        work, self._filled = self._filled, None
-        if precision is FP64:
-            del work
-            return self._factor_in_float64(matrix, method)
-        if work is None or (len(work), work.dtype) != self._work_layout(precision):
-            del work
-            work = self._new_work(precision)
-            self.passes.survey(matrix.scaled, matrix.exponents, work)
+        if precision is FP64 and not rung.is_blocked:
+            self._filled = None
+            return self._factor_by_library(matrix, method)
+        work = self._filled_work(matrix, rung.approach)
         if matrix.profile.is_asymmetric:
             take_hermitian_part(work)
         if method is Method.SHIFTED:
             # About the 2-norm of the rounding errors, which is what moves the eigenvalues.
             work.diagonal().mul_(1 + 4 * precision.roundoff * (1 + matrix.profile.coupling))
-        if precision is FP32:
+        if not rung.is_blocked:
             # Row-major memory is the column-major transpose, which saves a pass.
             if method is Method.PIVOTED:
                 return Transposed(LibraryLu(work.T, matrix.profile.largest))
             return Transposed(LibraryCholesky(work.T))
-        job = lu.Job(precision, method, matrix.profile)
-        if self._device is None:
-            twin = TwinOperations(work.cpu(), job)
-            lu.factor(twin, method).check()
-            return twin
-        operations = GpuOperations(self._device, work, job, self.kernels, self.standby)
-        return operations.factors(lu.factor(operations, method))
+        job = lu.Job(precision, method, matrix.profile, rung.watch)
+        operations = (
+            TwinOperations(work.cpu(), job)
+            if self._device is None
+            else GpuOperations(self._device, work, job, self.kernels, self.standby)
+        )
+        return operations.factors(lu.factor(operations, job))
 
-    def _factor_in_float64(self, matrix: Equilibrated, method: Method) -> Factors:
+    def _factor_by_library(self, matrix: Equilibrated, method: Method) -> Factors:
         a = self._matrix
         with MemoryGuard("the float64 factorization", a.numel() * a.itemsize, a.device):
+            if method is Method.CHOLESKY:
+                # The transpose of a Hermitian matrix serves as well, and is quicker to write.
+                rows = matrix.scaled.write_to(a.new_empty(a.shape))
+                if matrix.profile.is_asymmetric:
+                    take_hermitian_part(rows)
+                return Transposed(LibraryCholesky(rows.T))
             columns = matrix.scaled.write_to(a.new_empty(a.shape).T)
-            if method is Method.QR:
-                return LibraryQr(columns)
-            if method is Method.PIVOTED:
-                return LibraryLu(columns, matrix.profile.largest)
-            if matrix.profile.is_asymmetric:
-                take_hermitian_part(columns)
-            return LibraryCholesky(columns)
+            return (
+                LibraryQr(columns)
+                if method is Method.QR
+                else LibraryLu(columns, matrix.profile.largest)
+            )

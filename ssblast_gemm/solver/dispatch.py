@@ -6,15 +6,25 @@ import functools
 import threading
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from numpy.linalg import LinAlgError
 from scipy.linalg import LinAlgWarning
 
 from ssblast_gemm.solver.backend import Backend
-from ssblast_gemm.solver.factorization.factors import Breakdown
+from ssblast_gemm.solver.factorization.factors import Breakdown, Doomed, NotDefinite
 from ssblast_gemm.solver.planning.costs import Problem, first_run
+from ssblast_gemm.solver.planning.forecast import evidence_of
 from ssblast_gemm.solver.planning.memory import MemoryGuard
-from ssblast_gemm.solver.planning.plan import Method, Rung, float64_rungs, make_plan
+from ssblast_gemm.solver.planning.plan import (
+    Method,
+    Rung,
+    Situation,
+    cholesky_pays,
+    float64_rungs,
+    make_plan,
+    plan_after,
+)
 from ssblast_gemm.solver.planning.precisions import FP64, Precision
 from ssblast_gemm.solver.refinement.refine import BASIS_BYTES, Request
 from ssblast_gemm.solver.refinement.refiner import Refiner, Solution
@@ -39,27 +49,49 @@ class Answer(NamedTuple):
     report: SolveReport | None
 
 
+class _Failure(NamedTuple):
+    """Why an attempt has ended."""
+
+    cause: str
+    #: The sizes of its pivots, as far as they are known.
+    pivots: np.ndarray | None
+    is_doomed: bool = False
+    #: Whether another method may succeed in the same precision.
+    blames_method: bool = False
+
+
 class Dispatcher:
     """A matrix, its plan, and the factors of the rung that has been reached."""
 
     def __init__(self, backend: Backend, problem: Problem, precision: Precision | None) -> None:
         """``precision`` is the first to try, or None to leave that to the plan."""
-        self._backend, self._problem = backend, problem
+        self._backend, self._lock = backend, threading.RLock()
         matrix = backend.equilibrate(problem, precision)
-        plan = make_plan(backend.info, problem, matrix.profile, precision)
-        if not (precision or backend.runs_as_stored(plan.rungs[0].precision)):
-            plan = make_plan(backend.info, problem, matrix.profile, None, microscales=False)
-        self._reason, backend.standby = plan.reason, plan.standby
-        self._start_over(matrix, list(plan.rungs))
-        self._failed: list[Attempt] = []
+        self._use(matrix, Situation(backend.info, problem, matrix.profile))
         self._may_rescale = not problem.is_positive
-        self._lock = threading.RLock()
+        self._may_guess = not (problem.is_positive or precision) and bool(
+            matrix.survey.looks_hermitian
+        )
+        if self._may_guess and cholesky_pays(self._situation):
+            self._guess_positive()
+        plan = make_plan(self._situation, precision)
+        if not (precision or backend.runs_as_stored(plan.rungs[0].precision)):
+            plan = make_plan(self._situation._replace(microscales=False), None)
+        self._rungs, self._reason, backend.standby = plan
+        self._failed: list[Attempt] = []
 
-    def _start_over(self, matrix: Equilibrated, rungs: list[Rung]) -> None:
-        self._matrix, self._rungs = matrix, rungs
+    def _use(self, matrix: Equilibrated, situation: Situation) -> None:
+        """Takes a scaling of A, and drops the factors of any other."""
+        self._matrix, self._situation = matrix, situation._replace(profile=matrix.profile)
         self._refiner: Refiner | None = None
         passes, vectors = self._backend.passes, self._backend.vectors
         self._system_for = functools.cache(functools.partial(System, matrix, passes, vectors))
+
+    def _guess_positive(self) -> None:
+        """Plans for Cholesky from now on, if A turns out to be Hermitian."""
+        self._may_guess = False
+        if (matrix := self._backend.as_hermitian(self._matrix)) is not None:
+            self._use(matrix, self._situation.guessing(True))
 
     def solve(self, b: torch.Tensor, demand: Demand) -> Answer:
         """Solves for each row of b, and warns if x may be wrong."""
@@ -85,34 +117,43 @@ class Dispatcher:
             try:
                 solution = self._attempt(rung, b, demand)
             except Breakdown as breakdown:
-                self._give_up(str(breakdown), demand, rung.methods[1:])
-                continue
-            # No factors can do more about a doubt than float64 ones that have met the bound.
-            is_final = len(self._rungs) == 1 or not (rung.patience or solution.refined.failure)
-            if is_final or not solution.blames_factors:
-                return self._answer(solution, demand)
-            cause = solution.refined.failure or str(solution.doubt)
-            del solution
-            self._give_up(cause, demand, ())
+                if isinstance(breakdown, NotDefinite) and not self._situation.is_guessed:
+                    raise LinAlgError(f'{breakdown}; use assume_a="gen"') from None
+                is_doomed = isinstance(breakdown, Doomed)
+                failure = _Failure(str(breakdown), breakdown.pivots, is_doomed, not is_doomed)
+            else:
+                # No factors can do more about a doubt than float64 ones that have met the bound.
+                is_exact = not (rung.patience or solution.refined.failure)
+                if is_exact or rung.methods[0] is Method.QR or not solution.blames_factors:
+                    return self._answer(solution, demand)
+                assert self._refiner is not None
+                cause = solution.refined.failure or str(solution.doubt)
+                failure = _Failure(cause, self._refiner.factors.pivots())
+                del solution
+            self._give_up(failure, demand)
 
     def _attempt(self, rung: Rung, b: torch.Tensor, demand: Demand) -> Solution:
-        backend, watch = self._backend, demand.watch
+        device, problem, profile, is_guessed, _ = self._situation
+        watch = demand.watch
         if self._refiner is None:
             with watch.phase("factor"):
-                factors = backend.factor(self._matrix, rung)
+                watched = rung if demand.fallback else rung._replace(watch=None)
+                factors = self._backend.factor(self._matrix, watched)
                 # Otherwise the host prepares refinement while the device factors.
                 if watch.is_read:
                     factors.check()
             self._refiner = Refiner(factors, self._system_for)
         run = 1
         if rung.patience and not demand.tol:
-            problem = self._problem._replace(columns=len(b) + (self._refiner.condition is None))
-            run = first_run(backend.info, problem, rung.precision, self._matrix.profile.coupling)
+            columns = len(b) + (self._refiner.condition is None)
+            run = first_run(device, problem._replace(columns=columns), rung.approach, profile)
         request = Request(
             demand.tol,
             rung.patience,
             demand.transposed,
-            checks_definiteness=self._problem.is_positive and rung.precision is not FP64,
+            checks_definiteness=problem.is_positive
+            and not is_guessed
+            and rung.precision is not FP64,
             run=run,
             may_give_up=bool(rung.patience and demand.fallback and not demand.tol),
             wants_estimates=watch.is_read,
@@ -120,20 +161,34 @@ class Dispatcher:
         with watch.phase("refine"):
             return self._refiner.solve(b, request)
 
-    def _give_up(self, cause: str, demand: Demand, methods_left: tuple[Method, ...]) -> None:
+    def _give_up(self, failure: _Failure, demand: Demand) -> None:
         """Moves on to the rung's other methods, or else to the next rung."""
-        rung = self._rungs[0]
-        attempt = rung.attempt(cause)
-        is_hermitian_part = rung.precision is FP64 and rung.patience
-        if not (demand.fallback or methods_left or is_hermitian_part):
+        rung, *later = self._rungs
+        attempt = rung.attempt(failure.cause)
+        if failure.blames_method and rung.methods[1:]:
+            later.insert(0, rung._replace(methods=rung.methods[1:]))
+        elif not (demand.fallback or (later and later[0].methods[0] is not Method.QR)):
             raise ConvergenceError(f"{attempt}; fallback=True would go on to the next method")
         self._failed.append(attempt)
         self._refiner = None
-        self._rungs[:1] = [rung._replace(methods=methods_left)] if methods_left else []
+        if failure.blames_method and self._situation.is_guessed:
+            self._situation = self._situation.guessing(False)
+        if not later:
+            if self._may_guess:
+                with demand.watch.phase("survey"):
+                    self._guess_positive()
+            evidence = evidence_of(
+                failure.pivots, self._situation.problem.n, rung.precision, failure.is_doomed
+            )
+            self._situation = self._situation.knowing(evidence)
+            later = plan_after(self._situation, rung.precision, evidence)
+        self._rungs = later
 
     def _rescaled(self, b: torch.Tensor, demand: Demand, cause: str) -> Answer | None:
-        """Tries once, in float64, whether the cause was only a poor scaling. If it was not,
-        returns None and goes back to the scaling before."""
+        """Tries once, in float64, whether the cause was only a poor scaling.
+
+        If it was not, this returns None and goes back to the scaling before.
+        """
         if not (self._may_rescale and self._rungs[0].precision is FP64):
             return None
         self._may_rescale = False
@@ -141,16 +196,17 @@ class Dispatcher:
             matrix = self._backend.rescale(self._matrix)
         if matrix is None:
             return None
-        before, failed = (self._matrix, self._rungs), list(self._failed)
-        self._failed.append(self._rungs[0].attempt(f"{cause}, so A was rescaled by a matching"))
-        self._start_over(matrix, float64_rungs(self._problem, matrix.profile))
+        before, rungs, failed = (self._matrix, self._situation), self._rungs, list(self._failed)
+        self._failed.append(rungs[0].attempt(f"{cause}, so A was rescaled by a matching"))
+        self._use(matrix, self._situation.guessing(False))
+        self._rungs = float64_rungs(self._situation)
         try:
             answer = self._climb(b, demand)
         except LinAlgError:
             answer = None
         if answer is None or answer.doubt:
-            self._start_over(*before)
-            self._failed = failed
+            self._use(*before)
+            self._rungs, self._failed = rungs, failed
             return None
         return answer
 

@@ -10,7 +10,8 @@ from ssblast_gemm.solver.factorization import factors as factors_module
 from ssblast_gemm.solver.factorization import lu
 from ssblast_gemm.solver.factorization.factors import Breakdown, LibraryCholesky, LibraryLu
 from ssblast_gemm.solver.gpu import operations as gpu_operations
-from ssblast_gemm.solver.planning.plan import Method, Profile
+from ssblast_gemm.solver.planning.costs import Profile
+from ssblast_gemm.solver.planning.plan import Method
 from ssblast_gemm.solver.planning.precisions import PRECISIONS
 from tests.support.emulator import emulated_gpu
 from tests.support.factoring import factor_error, factored, triangles
@@ -25,8 +26,11 @@ ALLOWED = {
     "fp8": (2.0**-6, 2.0**-4),
     "fp16": (2.0**-13, 2.0**-11),
     "fp16x2": (2.0**-25, 2.0**-19),
+    # Digits are rounded relative to a row's largest entry, and their smallest products dropped.
+    **{f"int8x{count}": (2.0 ** (1 - 8 * count), 2.0 ** (6 - 8 * count)) for count in (3, 4, 5, 6)},
+    "fp64": (2.0**-55, 2.0**-48),
 }
-BLOCKED = [name for name, row in PRECISIONS.items() if row.storage]
+BLOCKED = [name for name, row in PRECISIONS.items() if row.storage or row.is_wide]
 
 
 def matrix_for(method, n, is_complex=False, device="cpu"):
@@ -78,7 +82,7 @@ def test_gpu_matches_twin(precision, method, is_complex):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["ada", "ampere", "turing", "simt"])
-@pytest.mark.parametrize("precision", ["fp8", "fp16x2"])
+@pytest.mark.parametrize("precision", ["fp8", "fp16x2", "int8x3", "int8x6"])
 def test_older_families_match_twin(monkeypatch, family, precision):
     monkeypatch.setenv("SSBLAST_GEMM_FAMILY", family)
     check_kernels_against_twin(
@@ -94,6 +98,12 @@ def test_older_families_match_twin(monkeypatch, family, precision):
         ("sm_90a", "fp16x2", Method.UNPIVOTED, 380, False),
         ("sm_90a", "nvfp4", Method.CHOLESKY, 330, True),
         ("sm_75", "fp16", Method.PIVOTED, 600, False),
+        ("sm_90a", "fp64", Method.PIVOTED, 300, False),
+        ("sm_75", "fp64", Method.PIVOTED, 200, True),
+        ("sm_90a", "fp64", Method.CHOLESKY, 150, True),
+        ("sm_90a", "int8x4", Method.PIVOTED, 700, False),
+        ("sm_90a", "int8x6", Method.CHOLESKY, 300, True),
+        ("sm_75", "int8x3", Method.UNPIVOTED, 260, False),
     ],
 )
 def test_emulated_kernels_match_twin(arch, precision, method, n, is_complex):
@@ -114,7 +124,7 @@ def test_a_zeroed_update_is_caught(device, precision):
 def test_library_float32_factors(device):
     def error(a):
         factors = LibraryLu(a.float().T.contiguous().T, 1.0)
-        p, lower, upper = (m.double() for m in torch.lu_unpack(factors.lu, factors.pivots))
+        p, lower, upper = (m.double() for m in torch.lu_unpack(factors.lu, factors.swaps))
         return float(torch.linalg.matrix_norm(a - p @ lower @ upper) / torch.linalg.matrix_norm(a))
 
     a = make("gaussian", 500)
@@ -123,13 +133,14 @@ def test_library_float32_factors(device):
 
 @pytest.mark.parametrize("is_complex", [False, True])
 @pytest.mark.parametrize(("transposed", "count"), [(False, 1), (True, 2), (False, 11), (True, 9)])
-def test_triangular_solves(kernel_device, is_complex, transposed, count):
+@pytest.mark.parametrize(("precision", "error"), [("fp16x2", 2e-5), ("fp64", 1e-13)])
+def test_triangular_solves(kernel_device, is_complex, transposed, count, precision, error):
     a = matrix_for(Method.UNPIVOTED, 150 if is_complex else 300, is_complex, kernel_device)
     a = a[torch.randperm(len(a), generator=torch.Generator().manual_seed(0))]
-    factors = factored(a, "fp16x2", Method.PIVOTED, kernels=True)
+    factors = factored(a, precision, Method.PIVOTED, kernels=True)
     x = make("complex" if is_complex else "gaussian", len(a), kernel_device, seed=1)[:count]
     solved = factors.solve(x @ (a if transposed else a.T), transposed)
-    assert (solved - x).abs().max() < 2e-5
+    assert (solved - x).abs().max() < error
 
 
 @pytest.mark.parametrize("where", [(100, 3), (250, 3)])
@@ -172,7 +183,7 @@ def test_launches_are_kept_only_for_the_same_work_at_the_same_addresses(monkeypa
         built.clear()
         job = lu.Job(PRECISIONS[precision], method, profile)
         operations = gpu_operations.GpuOperations(0, work.copy_(a), job, {})
-        factors = operations.factors(lu.factor(operations, method))
+        factors = operations.factors(lu.factor(operations, job))
         assert bool(built) == is_new
         assert_near_format(factor_error(a, factors, precision), precision)
 

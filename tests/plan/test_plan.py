@@ -4,8 +4,17 @@ import pytest
 
 from ssblast_gemm.detect import DeviceInfo
 from ssblast_gemm.detect.probe import kernel_problem
-from ssblast_gemm.solver.planning.costs import Problem
-from ssblast_gemm.solver.planning.plan import Method, Profile, best_case, gpu_is_faster, make_plan
+from ssblast_gemm.solver.planning.costs import Problem, Profile
+from ssblast_gemm.solver.planning.forecast import Evidence, evidence_of
+from ssblast_gemm.solver.planning.plan import (
+    Method,
+    Situation,
+    best_case,
+    cholesky_pays,
+    gpu_is_faster,
+    make_plan,
+    plan_after,
+)
 from ssblast_gemm.solver.planning.precisions import FP64, PRECISIONS
 
 
@@ -20,11 +29,22 @@ GENERAL, DOMINANT = Profile(1e5, False), Profile(0.007, True)
 LARGE = Problem(32768)
 
 
+def plan_for(device, problem=LARGE, profile=GENERAL, precision="auto", **facts):
+    return make_plan(Situation(device, problem, profile, **facts), PRECISIONS.get(precision))
+
+
+def after(device, failed, evidence, problem=LARGE):
+    situation = Situation(device, problem, GENERAL).knowing(evidence)
+    return plan_after(situation, PRECISIONS[failed], evidence)
+
+
 def precisions(device, problem=LARGE, profile=GENERAL, precision="auto"):
-    return [
-        rung.precision.name
-        for rung in make_plan(device, problem, profile, PRECISIONS.get(precision)).rungs
-    ]
+    """Lists what is tried on a matrix that fails in every low precision, and shows nothing."""
+    names = [plan_for(device, problem, profile, precision).rungs[0].precision.name]
+    while names[-1] != "fp64":
+        evidence = evidence_of(None, problem.n, PRECISIONS[names[-1]], is_doomed=False)
+        names.append(after(device, names[-1], evidence, problem)[0].precision.name)
+    return names
 
 
 @pytest.mark.parametrize(
@@ -44,13 +64,13 @@ def precisions(device, problem=LARGE, profile=GENERAL, precision="auto"):
     ids=lambda value: getattr(value, "name", None),
 )
 def test_the_gpu_and_the_matrix_pick_the_format(device, general, dominant):
-    assert precisions(device) == [general, "fp64", "fp64"]
+    assert precisions(device)[0] == general
     assert precisions(device, profile=DOMINANT)[0] in dominant
-    assert make_plan(device, LARGE, GENERAL, None).reason
+    assert plan_for(device).reason
 
 
 def test_without_nvrtc_the_library_factors_and_the_reason_gives_the_cure():
-    plan = make_plan(gpu("H100", (9, 0), 132, nvrtc=None), LARGE, DOMINANT, None)
+    plan = plan_for(gpu("H100", (9, 0), 132, nvrtc=None), LARGE, DOMINANT)
     assert plan.rungs[0].precision.name == "fp32"
     assert "NVRTC" in plan.reason and "cuda13" in plan.reason
 
@@ -58,19 +78,19 @@ def test_without_nvrtc_the_library_factors_and_the_reason_gives_the_cure():
 @pytest.mark.parametrize("device", [CPU, H100])
 @pytest.mark.parametrize("problem", [Problem(100), Problem(4096, columns=4096)])
 def test_float64_serves_small_systems_and_many_right_hand_sides(device, problem):
-    assert best_case(device, problem, None) is FP64
-    assert precisions(device, problem, DOMINANT) == ["fp64", "fp64"]
+    assert best_case(device, problem, None).precision is FP64
+    assert precisions(device, problem, DOMINANT) == ["fp64"]
 
 
 def test_a_named_precision_is_first_and_rungs_that_cannot_pay_are_skipped():
-    assert precisions(H100, precision="nvfp4") == ["nvfp4", "fp16x2", "fp64", "fp64"]
-    assert precisions(H100, Problem(10), precision="fp8") == ["fp8", "fp64", "fp64"]
-    assert make_plan(H100, LARGE, GENERAL, FP64).rungs[-1].methods == (Method.QR,)
+    assert precisions(H100, precision="nvfp4") == ["nvfp4", "fp16x2", "fp64"]
+    assert precisions(H100, Problem(10), precision="fp8") == ["fp8", "fp64"]
+    assert plan_for(H100, precision="fp64").rungs[-1].methods == (Method.QR,)
 
 
 def test_the_search_is_skipped_only_where_the_diagonal_leads():
     def methods(profile, problem=LARGE):
-        return make_plan(H100, problem, profile, None).rungs[0].methods
+        return plan_for(H100, problem, profile).rungs[0].methods
 
     assert methods(DOMINANT) == (Method.UNPIVOTED, Method.PIVOTED)
     assert methods(Profile(math.inf, False)) == (Method.PIVOTED,)
@@ -92,14 +112,52 @@ def test_host_input_goes_to_the_gpu_once_that_repays_the_copy():
     ],
 )
 def test_which_other_kernels_stand_by(problem, profile, precision, standby):
-    assert {
-        each.name for each in make_plan(H100, problem, profile, PRECISIONS.get(precision)).standby
-    } == standby
+    assert {each.name for each in plan_for(H100, problem, profile, precision).standby} == standby
 
 
 def test_microscales_are_planned_for_only_where_they_run():
     b200 = gpu("B200", (10, 0), 148)
-    assert (
-        make_plan(b200, LARGE, DOMINANT, None, microscales=False).rungs[0].precision.widened is None
-    )
+    assert plan_for(b200, LARGE, DOMINANT, microscales=False).rungs[0].precision.widened is None
     assert precisions(b200, LARGE._replace(is_complex=True), DOMINANT)[0] in ("fp8", "fp16")
+
+
+RTX_4090 = gpu("RTX 4090", (8, 9), 128)
+
+
+@pytest.mark.parametrize(
+    ("device", "hardness", "expected"),
+    [
+        (H100, 2e6, {"int8x4", "int8x5"}),
+        (H100, 1e9, {"int8x5"}),
+        (H100, 1e13, {"fp64"}),
+        (RTX_4090, 2e6, {"int8x4", "int8x5"}),
+        (RTX_4090, 1e11, {"int8x6"}),
+        (RTX_4090, 1e15, {"fp64"}),
+        (gpu("B300", (10, 3), 148), 1e9, {"int8x5"}),
+        (CPU, 2e6, {"fp64"}),
+    ],
+)
+def test_a_measured_hardness_picks_the_digits(device, hardness, expected):
+    failed = "fp16x2" if device.is_gpu else "fp32"
+    assert after(device, failed, Evidence(hardness, True))[0].precision.name in expected
+
+
+def test_an_unexplained_failure_goes_to_float64_unless_that_is_slow():
+    assert precisions(H100) == ["fp16x2", "fp64"]
+    assert precisions(RTX_4090) == ["fp16x2", "int8x6", "fp64"]
+
+
+def test_the_library_has_the_last_word_in_float64():
+    rungs = plan_for(H100, precision="fp64").rungs
+    assert [rung.is_blocked for rung in rungs] == [True, False, False]
+    assert not any(rung.is_blocked for rung in plan_for(H100, Problem(200)).rungs)
+
+
+def test_only_auto_watches_the_pivots():
+    assert plan_for(H100).rungs[0].watch
+    assert not plan_for(H100, precision="fp16x2").rungs[0].watch
+
+
+def test_cholesky_is_guessed_where_it_saves_more_than_the_check_costs():
+    assert cholesky_pays(Situation(H100, LARGE, Profile(40, True)))
+    assert not cholesky_pays(Situation(H100, Problem(2048), Profile(40, True)))

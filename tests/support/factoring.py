@@ -12,8 +12,9 @@ from ssblast_gemm.solver.scaling.equilibrate import equilibrate
 from ssblast_gemm.solver.scaling.passes import Passes
 
 
-def padded(a):
+def padded(a, precision):
     dtype = torch.complex64 if a.is_complex() else torch.float32
+    dtype = a.dtype if PRECISIONS[precision].is_wide else dtype
     panel = lu.panel_columns(dtype)
     work = torch.eye(math.ceil(len(a) / panel) * panel, dtype=dtype, device=a.device)
     work[: len(a), : len(a)] = a
@@ -30,13 +31,13 @@ def factored(a, precision, method, *, kernels, prepare=lambda operations: None):
     profile = profile._replace(largest=float(a.abs().max()), largest_off_diagonal=off_diagonal)
     job = lu.Job(PRECISIONS[precision], method, profile)
     if kernels:
-        operations = GpuOperations(0, padded(a), job, {})
+        operations = GpuOperations(0, padded(a, precision), job, {})
     else:
-        operations = TwinOperations(padded(a.cpu()), job)
+        operations = TwinOperations(padded(a.cpu(), precision), job)
     prepare(operations)
-    inspection = lu.factor(operations, method)
+    inspection = lu.factor(operations, job)
     inspection.check()
-    return operations.factors(inspection) if kernels else operations
+    return operations.factors(inspection)
 
 
 def triangles(factors, like):
@@ -47,12 +48,12 @@ def triangles(factors, like):
 def factor_error(a, factors, precision):
     """Returns ‖PA − LU‖ over what rounding every product of the updates by 1 would give.
 
-    With independent relative errors of size ε in L and U, the figure is about ε. fp16x2 rounds no
-    more than the float32 arithmetic inside a panel does, so there those products count too.
+    With independent relative errors of size ε in L and U, the figure is about ε. fp16x2 and fp64
+    round no more than the arithmetic inside a panel does, so there those products count too.
     """
     lower, upper = triangles(factors, a)
-    permuted = padded(a).to(a.dtype)[factors.order.long().to(a.device)]
+    permuted = padded(a, precision).to(a.dtype)[factors.order.long().to(a.device)]
     panel = torch.arange(len(lower), device=a.device) // lu.panel_columns(factors.work.dtype)
-    outside = (panel[:, None] != panel) | (precision == "fp16x2")
+    outside = (panel[:, None] != panel) | (precision in ("fp16x2", "fp64"))
     squares = (lower.abs() * outside).square() @ (upper.abs() * outside).square()
     return float(torch.linalg.matrix_norm(permuted - lower @ upper) / squares.sum().sqrt())

@@ -4,11 +4,11 @@ import numpy as np
 import scipy.linalg
 import torch
 
-from benchmarks import families
+from benchmarks import families, solve_cases
 from benchmarks.accuracy import errors
 
 UNIT_ROUNDOFF = 2.0**-53
-PRECISIONS = ("nvfp4", "mxfp8", "fp8", "fp16", "fp16x2", "fp32", "fp64")
+PRECISIONS = solve_cases.PRECISIONS[1:]
 M = np.array([[4.0, 1], [2, 3]])
 V = np.array([6.0, 8])
 

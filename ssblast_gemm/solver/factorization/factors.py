@@ -5,18 +5,32 @@ from __future__ import annotations
 import functools
 from typing import Protocol
 
+import numpy as np
 import torch
 from numpy.linalg import LinAlgError
 
 from ssblast_gemm.solver.validate import wide_dtype
 
 #: Pivots this many times A's largest entry leave float64 factors with half of their digits.
-_LARGEST_GROWTH = 2.0**26
+LARGEST_GROWTH = 2.0**26
 _WIDENED_ROWS = 1024
 
 
 class Breakdown(Exception):
     """A factorization cannot serve, but another may. The message says why."""
+
+    def __init__(self, cause: str, pivots: np.ndarray | None = None) -> None:
+        super().__init__(cause)
+        #: The sizes of the pivots before the breakdown, if they are known.
+        self.pivots = pivots
+
+
+class NotDefinite(Breakdown):
+    """Cholesky has broken down in float64, which is an error if it was asked for."""
+
+
+class Doomed(Breakdown):
+    """The pivots so far show that no method will converge in this precision."""
 
 
 class Factors(Protocol):
@@ -33,6 +47,10 @@ class Factors(Protocol):
         """Raises Breakdown. This may wait for the device, so work is best queued before it."""
         return None
 
+    def pivots(self) -> np.ndarray | None:
+        """Returns the pivots' sizes, if they have been read."""
+        return None
+
 
 def substitute(triangle: torch.Tensor, b: torch.Tensor, upper: bool, unit: bool) -> torch.Tensor:
     """Solves with a triangle in b's type, widening it a block of rows at a time if need be."""
@@ -45,6 +63,22 @@ def substitute(triangle: torch.Tensor, b: torch.Tensor, upper: bool, unit: bool)
         corner = triangle[own, own].to(b.dtype)
         x[own] = torch.linalg.solve_triangular(corner, rest, upper=upper, unitriangular=unit)
     return x
+
+
+def solve_with_triangles(
+    work: torch.Tensor, order: torch.Tensor, vectors: torch.Tensor, transposed: bool
+) -> torch.Tensor:
+    """Solves with a padded work array, in which row i of L @ U is row ``order[i]`` of A."""
+    n, solve = vectors.shape[1], torch.linalg.solve_triangular
+    x = work.new_zeros((len(vectors), len(work)))
+    x[:, :n] = vectors
+    if transposed:
+        x = solve(work.T, x.T, upper=False)
+        x = solve(work.T, x, upper=True, unitriangular=True).T[:, order.argsort()]
+    else:
+        x = solve(work, x[:, order].T, upper=False, unitriangular=True)
+        x = solve(work, x, upper=True).T
+    return x[:, :n].to(vectors.device, vectors.dtype).contiguous()
 
 
 def _solving_dtype(factors: torch.Tensor) -> torch.dtype:
@@ -89,19 +123,19 @@ class LibraryLu(_AdjointSolver):
 
     def __init__(self, matrix: torch.Tensor, largest: float) -> None:
         self.lu, self._dtype = matrix, _solving_dtype(matrix)
-        self.pivots = torch.empty(len(matrix), dtype=torch.int32, device=matrix.device)
-        info = torch.linalg.lu_factor_ex(matrix, out=(matrix, self.pivots, _info_like(matrix)))[2]
+        self.swaps = torch.empty(len(matrix), dtype=torch.int32, device=matrix.device)
+        info = torch.linalg.lu_factor_ex(matrix, out=(matrix, self.swaps, _info_like(matrix)))[2]
         zero, top = torch.stack([info, matrix.diagonal().abs().amax()]).tolist()
         if zero and _is_float64(matrix):
             raise LinAlgError(f"A is singular: pivot {zero:.0f} of {len(matrix)} is exactly zero")
         if zero:
             raise Breakdown("a pivot is zero")
-        if not top <= _LARGEST_GROWTH * largest:
+        if not top <= LARGEST_GROWTH * largest:
             raise Breakdown(f"the pivots grew {top / largest:.0e} times")
 
     def _solve(self, columns: torch.Tensor, adjoint: bool) -> torch.Tensor:
         if self.lu.dtype == columns.dtype:
-            return torch.linalg.lu_solve(self.lu, self.pivots, columns, adjoint=adjoint)
+            return torch.linalg.lu_solve(self.lu, self.swaps, columns, adjoint=adjoint)
         if adjoint:
             half = substitute(self.lu.mH, columns, upper=False, unit=False)
             return substitute(self.lu.mH, half, upper=True, unit=True)[self._order.argsort()]
@@ -111,7 +145,7 @@ class LibraryLu(_AdjointSolver):
     @functools.cached_property
     def _order(self) -> torch.Tensor:
         order = list(range(len(self.lu)))
-        for row, pivot in enumerate(self.pivots.tolist()):
+        for row, pivot in enumerate(self.swaps.tolist()):
             order[row], order[pivot - 1] = order[pivot - 1], order[row]
         return torch.tensor(order, device=self.lu.device)
 
@@ -123,9 +157,8 @@ class LibraryCholesky(_AdjointSolver):
         self._lower, self._dtype = matrix, _solving_dtype(matrix)
         order = int(torch.linalg.cholesky_ex(matrix, out=(matrix, _info_like(matrix)))[1])
         if order and _is_float64(matrix):
-            raise LinAlgError(
-                f"A is not positive definite: its leading minor of order {order} is not; "
-                'use assume_a="gen"'
+            raise NotDefinite(
+                f"A is not positive definite: its leading minor of order {order} is not"
             )
         if order:
             raise Breakdown("a pivot is not positive")

@@ -1,18 +1,22 @@
 """The blocked factorization, LU or Cholesky, over a few operations that each device supplies.
 
-The work array is row-major float32, padded with the identity to whole panels. Inside a block of
-columns the order is Crout's: a panel's column and row are brought up to date, factored and packed,
-so each entry of L and U is rounded once. The block then updates the trailing matrix with a large K.
+The work array is row-major, float32 or float64, and padded with the identity to whole panels.
+Inside a block of columns the order is Crout's: a panel's column and row are brought up to date,
+factored and packed, so each entry of L and U is rounded once. The block then updates the trailing
+matrix with a large K.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 
-from ssblast_gemm.solver.factorization.factors import Breakdown
-from ssblast_gemm.solver.planning.plan import Method, Profile
+from ssblast_gemm.solver.factorization.factors import LARGEST_GROWTH, Breakdown, Doomed
+from ssblast_gemm.solver.planning.costs import Profile
+from ssblast_gemm.solver.planning.forecast import Watch
+from ssblast_gemm.solver.planning.plan import Method
 from ssblast_gemm.solver.planning.precisions import Precision
 
 #: The 32-bit words in one row of a panel.
@@ -27,6 +31,8 @@ class Job(NamedTuple):
     precision: Precision
     method: Method
     profile: Profile
+    #: Says when to look at the pivots, and whether they doom the attempt.
+    watch: Watch | None = None
 
 
 class Operations(Protocol):
@@ -65,21 +71,34 @@ class Operations(Protocol):
 class Inspection:
     """Keeps the evidence of whether the first ``end`` columns broke down, to be read later."""
 
-    def __init__(self, operations: Operations, method: Method, end: int) -> None:
-        self._method = method
+    def __init__(self, operations: Operations, job: Job, end: int) -> None:
+        self._job = job
+        #: The sizes of the pivots before any breakdown, once ``check`` has read them.
+        self.pivots: np.ndarray = np.empty(0)
         self._evidence: torch.Tensor | None = torch.cat(
             [operations.too_large(), operations.work.diagonal()[:end]]
         )
 
-    def check(self) -> None:
+    def check(self, judges_trend: bool = False) -> None:
+        """Raises Breakdown. With ``judges_trend``, also if the job's watch finds it doomed."""
         if self._evidence is None:
             return
-        found, positive = self._evidence.numpy(force=True), self._method.is_cholesky
-        if self._method is Method.UNPIVOTED and found[0]:
+        precision, method, profile, watch = self._job
+        found = self._evidence.numpy(force=True)
+        sizes = found[1:].real if method.is_cholesky else abs(found[1:])
+        is_sound = 0 < sizes.min() <= sizes.max() < np.inf
+        self.pivots = sizes if is_sound else sizes[: ((sizes > 0) & (sizes < np.inf)).argmin()]
+        is_unstable = method is Method.UNPIVOTED and found[0]
+        is_judged = judges_trend or is_unstable or not is_sound
+        if watch and is_judged and watch.is_doomed(self.pivots, method.is_cholesky):
+            raise Doomed(f"the first {len(self.pivots)} pivots fall too far for it", self.pivots)
+        if is_unstable:
             raise Breakdown(f"a multiplier is over {MULTIPLIER_LIMIT:.0f}")
-        sizes = found[1:].real if positive else abs(found[1:])
-        if not 0 < sizes.min() <= sizes.max() < torch.inf:
-            raise Breakdown(f"a pivot is {'not positive' if positive else 'zero'}, or overflowed")
+        if not is_sound:
+            fault = "not positive" if method.is_cholesky else "zero"
+            raise Breakdown(f"a pivot is {fault}, or overflowed", self.pivots)
+        if precision.is_wide and (growth := sizes.max() / profile.largest) > LARGEST_GROWTH:
+            raise Breakdown(f"the pivots grew {growth:.0e} times")
         self._evidence = None
 
 
@@ -87,10 +106,10 @@ def panel_columns(work: torch.dtype) -> int:
     return 4 * PANEL_WORDS // work.itemsize
 
 
-def factor(operations: Operations, method: Method) -> Inspection:
+def factor(operations: Operations, job: Job) -> Inspection:
     """Leaves a unit L and U in the work array; for Cholesky, U = D Lᴴ. May raise Breakdown."""
     size, panel, block = len(operations.work), operations.panel, operations.block
-    is_cholesky = method.is_cholesky
+    method, is_cholesky = job.method, job.method.is_cholesky
 
     def update(rows: range, columns: range, inner: range, beside_panel: bool = False) -> None:
         if rows and columns and inner:
@@ -120,6 +139,10 @@ def factor(operations: Operations, method: Method) -> Inspection:
             operations.finish_border(j)
 
         previous, rest = range(start, end), range(end, size)
+        # Most failures show at once, and a look at the end catches the others.
+        looks_early = start == 0 and method is not Method.PIVOTED and len(rest) > 8 * block
+        if rest and (looks_early or (job.watch and job.watch.looks_after(previous))):
+            Inspection(operations, job, end).check(judges_trend=True)
         if rest and method is not Method.UNPIVOTED:
             width = block if is_cholesky else operations.look_ahead_columns(len(rest))
             late = range(max(end + block, size - width * (block // panel)), size)
@@ -129,7 +152,4 @@ def factor(operations: Operations, method: Method) -> Inspection:
                 update(rest[first:], now[first : first + block], previous)
         else:
             update(rest, now, previous)
-        # Most failures show at once, and a look at the end catches the others.
-        if start == 0 and method is not Method.PIVOTED and len(rest) > 8 * block:
-            Inspection(operations, method, end).check()
-    return Inspection(operations, method, size)
+    return Inspection(operations, job, size)

@@ -7,7 +7,9 @@ import math
 import torch
 
 from ssblast_gemm.gemm.updates import rounded_to
-from ssblast_gemm.solver.factorization.lu import Job
+from ssblast_gemm.solver.factorization.lu import PANEL_WORDS, Job
+from ssblast_gemm.solver.planning.precisions import Precision
+from ssblast_gemm.solver.scaling.powers import powers_of_two
 
 
 def outer_scales(job: Job) -> tuple[float, float]:
@@ -30,15 +32,32 @@ def outer_scales(job: Job) -> tuple[float, float]:
     return lower, lower if job.method.is_cholesky else upper
 
 
-def rounded_terms(lines: torch.Tensor, precision: str) -> torch.Tensor:
-    """Rounds lines to (terms, rows, 128) values of the format, whose sum stands for them."""
-    if precision in ("fp16", "fp16x2"):
+def rounded_terms(lines: torch.Tensor, precision: Precision) -> list[torch.Tensor]:
+    """Rounds one block's worth of each line to the terms that stand for it, the largest first."""
+    storage = precision.storage
+    if storage is None:
+        return [lines]
+    if storage.is_digits:
+        return _digits(lines, storage.planes)
+    if precision.name in ("fp16", "fp16x2"):
         high = lines.half().float()
-        terms = [high] if precision == "fp16" else [high, (lines - high).half().float()]
-        return torch.stack(terms)
-    if precision == "fp8":
-        ratio = (lines.abs().amax(1, keepdim=True) / 448).clamp(min=2.0**-99)
+        return [high, (lines - high).half().float()][: storage.planes]
+    panels = lines.reshape(-1, PANEL_WORDS)
+    if precision.name == "fp8":
+        ratio = (panels.abs().amax(1, keepdim=True) / 448).clamp(min=2.0**-99)
         fraction = torch.frexp(ratio).mantissa
         scale = torch.where(fraction == 0.5, ratio, ratio / fraction)
-        return (rounded_to(lines / scale, "e4m3") * scale)[None]
-    return rounded_to(lines, precision)[None]
+        return [(rounded_to(panels / scale, "e4m3") * scale).view(lines.shape)]
+    return [rounded_to(panels, precision.name).view(lines.shape)]
+
+
+def _digits(lines: torch.Tensor, count: int) -> list[torch.Tensor]:
+    """Cuts each line into digits from −128 to 127, whose unit leaves its largest under 127."""
+    exponents = torch.frexp(lines.abs().amax(1, keepdim=True) * (128 / 127)).exponent - 7
+    unit = powers_of_two(exponents.long().clamp_(-126, 127) - 8 * (count - 1))
+    rest, terms = (lines / unit).round_(), []
+    for _ in range(count):
+        above = (rest + 128).div_(256).floor_()
+        terms.append((rest - 256 * above) * unit)
+        rest, unit = above, 256 * unit
+    return terms[::-1]

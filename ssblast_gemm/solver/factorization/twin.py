@@ -8,50 +8,51 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from ssblast_gemm.solver.factorization.factors import Factors
-from ssblast_gemm.solver.factorization.lu import MULTIPLIER_LIMIT, PANEL_WORDS, Job, panel_columns
+from ssblast_gemm.solver.factorization.factors import Factors, solve_with_triangles
+from ssblast_gemm.solver.factorization.lu import (
+    MULTIPLIER_LIMIT,
+    Inspection,
+    Job,
+    panel_columns,
+)
 from ssblast_gemm.solver.factorization.rounding import outer_scales, rounded_terms
 from ssblast_gemm.solver.planning.plan import Method
 from ssblast_gemm.solver.scaling.passes import parts
 
 
-def _span(indices: range, times: int = 1) -> slice:
-    return slice(indices.start * times, indices.stop * times)
+def _span(indices: range) -> slice:
+    return slice(indices.start, indices.stop)
 
 
-class TwinOperations(Factors):
-    """Implements ``lu.Operations``, and is then the ``Factors``."""
-
-    real_bytes = 4
+class TwinOperations:
+    """Implements ``lu.Operations``. Operands are rounded when they are used, and never kept."""
 
     def __init__(self, work: torch.Tensor, job: Job) -> None:
-        self.work, self._precision, self._method = work, job.precision.name, job.method
+        self.work, self._precision, self._method = work, job.precision, job.method
         self.panel = panel_columns(work.dtype)
-        self.block = 2 * self.panel
-        self.order = torch.arange(len(work))
-        self._is_cholesky = job.method.is_cholesky
-        self._scales = outer_scales(job)
-        self._reals = 1 + work.is_complex()
-        assert job.precision.storage is not None
-        terms, self._ring = job.precision.storage.planes, 2 * self.block * self._reals
-        self._lower = parts(work).new_zeros((terms, len(work), self._ring))
-        self._upper = parts(work).new_zeros((terms, len(work) * self._reals, self._ring))
+        self.block = (4 if job.precision.is_wide else 2) * self.panel
+        self._order, self._scales = torch.arange(len(work)), outer_scales(job)
         self._too_large = False
 
-    def _in_ring(self, inner: range) -> slice:
-        start = inner.start * self._reals % self._ring
-        return slice(start, start + len(inner) * self._reals)
-
     def update(self, rows: range, columns: range, inner: range, beside_panel: bool) -> None:
+        work, own = self.work, _span(inner)
+        lower, upper = work[_span(rows), own], work[own, _span(columns)].T
+        if self._method.is_cholesky:  # by the factor L √D, whose entries are bounded
+            roots = work.diagonal()[own].real.sqrt()
+            lower, upper = lower * roots, (work[_span(columns), own] * roots).conj()
+        if upper.is_complex():  # two real columns, for the product's real and imaginary parts
+            upper = torch.stack([upper.conj(), 1j * upper.conj()], dim=1).flatten(0, 1)
         # NumPy multiplies, as a process-wide switch can lower the precision of torch's float32.
-        lower = self._lower[:, _span(rows), self._in_ring(inner)].numpy()
-        upper = self._upper[:, _span(columns, self._reals), self._in_ring(inner)].numpy()
+        left, right = (
+            [term.numpy() for term in rounded_terms(parts(lines * scale), self._precision)]
+            for lines, scale in zip((lower, upper), self._scales, strict=True)
+        )
+        # Pairs of terms that are both small are dropped, and the smallest others are added first.
+        pairs = [(i, total - i) for total in reversed(range(len(left))) for i in range(total + 1)]
         with np.errstate(all="ignore"):
-            product = lower[0] @ upper[0].T
-            if len(lower) == 2:
-                product += lower[1] @ upper[0].T + lower[0] @ upper[1].T
-        target = parts(self.work)[_span(rows), _span(columns, self._reals)]
-        target.sub_(torch.from_numpy(product), alpha=1 / (self._scales[0] * self._scales[1]))
+            product = torch.from_numpy(np.asarray(sum(left[i] @ right[j].T for i, j in pairs)))
+        target = parts(work[_span(rows), _span(columns)])
+        target.sub_(product, alpha=1 / (self._scales[0] * self._scales[1]))
 
     def factor_panel(self, j: int) -> None:
         columns = self.work[j:, j : j + self.panel]
@@ -62,7 +63,7 @@ class TwinOperations(Factors):
         for row, pivot in enumerate((self._pivots + (j - 1)).tolist(), start=j):
             moves[row], moves[pivot] = moves.get(pivot, pivot), moves.get(row, row)
         targets, sources = torch.tensor([list(moves), list(moves.values())])
-        for array in (self.work, self.order, *self._lower):
+        for array in (self.work, self._order):
             array[targets] = array[sources]
         self.work[j:, j : j + self.panel] = self._factored
 
@@ -82,23 +83,12 @@ class TwinOperations(Factors):
         if self._method is not Method.PIVOTED:
             lower.copy_(torch.linalg.solve_triangular(corner, lower, upper=True, left=False))
             self._watch(lower)
-        if self._is_cholesky:
-            pivots = corner.diagonal().real
-            upper.copy_((lower * pivots).mH)
-            lower = lower * pivots.sqrt()
-            upper = lower.mH
+        if self._method.is_cholesky:
+            upper.copy_((lower * corner.diagonal().real).mH)
         else:
             upper.copy_(
                 torch.linalg.solve_triangular(corner, upper, upper=False, unitriangular=True)
             )
-        lines = upper.T
-        if lines.is_complex():  # two real columns, for the product's real and imaginary parts
-            lines = torch.stack([lines.conj(), 1j * lines.conj()], dim=1)
-        for packed, values, scale in zip(
-            (self._lower, self._upper), (lower, lines), self._scales, strict=True
-        ):
-            floats = parts(values * scale).reshape(-1, PANEL_WORDS)
-            packed[:, -len(floats) :, self._in_ring(own)] = rounded_terms(floats, self._precision)
 
     def _watch(self, multipliers: torch.Tensor) -> None:
         self._too_large |= not parts(multipliers).abs().amax() <= MULTIPLIER_LIMIT
@@ -109,14 +99,23 @@ class TwinOperations(Factors):
     def too_large(self) -> torch.Tensor:
         return self.work.new_tensor([self._too_large])
 
+    def factors(self, inspection: Inspection) -> TwinFactors:
+        inspection.check()
+        return TwinFactors(self.work, self._order, inspection.pivots)
+
+
+class TwinFactors(Factors):
+    """Solves with the work array, in which row i of L @ U is row ``order[i]`` of the matrix."""
+
+    def __init__(self, work: torch.Tensor, order: torch.Tensor, pivots: np.ndarray) -> None:
+        self.work, self.order, self._pivots = work, order, pivots
+
+    @property
+    def real_bytes(self) -> int:
+        return self.work.dtype.to_real().itemsize
+
+    def pivots(self) -> np.ndarray:
+        return self._pivots
+
     def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
-        n, solve = vectors.shape[1], torch.linalg.solve_triangular
-        x = self.work.new_zeros((len(self.work), len(vectors)))
-        x[:n] = vectors.T
-        if transposed:
-            x = solve(self.work.T, x, upper=False)
-            x = solve(self.work.T, x, upper=True, unitriangular=True)[self.order.argsort()]
-        else:
-            x = solve(self.work, x[self.order], upper=False, unitriangular=True)
-            x = solve(self.work, x, upper=True)
-        return x[:n].T.to(vectors.device, vectors.dtype).contiguous()
+        return solve_with_triangles(self.work, self.order, vectors, transposed)

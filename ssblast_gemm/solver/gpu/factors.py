@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 
 from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.runtime.integers import ceil_div
+from ssblast_gemm.solver.factorization.factors import solve_with_triangles
 from ssblast_gemm.solver.factorization.lu import PANEL_WORDS, Inspection, panel_columns
 from ssblast_gemm.solver.gpu import params, sources
-from ssblast_gemm.solver.scaling.passes import parts
+
+#: With more float64 vectors than this, the library's solves are faster.
+_MOST_VECTORS = 48
 
 
 class GpuFactors:
     """Solves with the work array, in which row i of L @ U is row ``order[i]`` of the matrix."""
-
-    real_bytes = 4
 
     def __init__(
         self, device: int, work: torch.Tensor, order: torch.Tensor, inspection: Inspection
     ) -> None:
         self.work, self.order, self._device, self._inspection = work, order, device, inspection
         panel = panel_columns(work.dtype)
-        self._panels, self._pitch = len(work) // panel, parts(work).stride(0)
+        self.real_bytes = work.dtype.to_real().itemsize
+        self._panels, self._pitch = len(work) // panel, work.stride(0) * work.itemsize // 4
         self._inverses = work.new_empty((self._panels, 2, panel, panel))
         arguments = params.InvertParams(work.data_ptr(), self._inverses.data_ptr(), self._pitch)
         sources.invert(work.dtype).launch(device, arguments, (self._panels, panel // 32, 2))
@@ -29,9 +32,14 @@ class GpuFactors:
     def check(self) -> None:
         self._inspection.check()
 
+    def pivots(self) -> np.ndarray:
+        return self._inspection.pivots
+
     def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         vectors = vectors.contiguous()
         count, n = vectors.shape
+        if count > _MOST_VECTORS and self.real_bytes == 8:
+            return solve_with_triangles(self.work, self.order.long(), vectors, transposed)
         dtype, room = self.work.dtype, describe_gpu(self._device).shared_memory
         fits_eight = sources.substitute(dtype, 8, transposed).shared_bytes <= room
         columns = 8 if count > 2 and fits_eight else 2

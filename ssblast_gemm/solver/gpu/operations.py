@@ -15,13 +15,6 @@ from typing import Any
 import torch
 
 from ssblast_gemm.detect import describe_gpu
-from ssblast_gemm.gemm.updates import (
-    Output,
-    PreparedGemm,
-    UpdateKernels,
-    WindowedGemm,
-    runs_on_tensor_cores,
-)
 from ssblast_gemm.runtime import Launch, current_stream, load_kernel, load_kernels
 from ssblast_gemm.runtime.integers import ceil_div, round_up
 from ssblast_gemm.solver.factorization.factors import Breakdown
@@ -32,10 +25,10 @@ from ssblast_gemm.solver.factorization.lu import (
     Job,
     panel_columns,
 )
-from ssblast_gemm.solver.factorization.rounding import outer_scales
 from ssblast_gemm.solver.gpu import params, sources
 from ssblast_gemm.solver.gpu.factors import GpuFactors
-from ssblast_gemm.solver.gpu.packed import PackedRing, Words, ring_bytes
+from ssblast_gemm.solver.gpu.packed import Words
+from ssblast_gemm.solver.gpu.updates import LibraryUpdates, PackedUpdates, Window, storage_for
 from ssblast_gemm.solver.planning import costs
 from ssblast_gemm.solver.planning.plan import Method
 from ssblast_gemm.solver.planning.precisions import Precision, Storage
@@ -43,36 +36,10 @@ from ssblast_gemm.solver.planning.precisions import Precision, Storage
 _BORDER_METHODS = {Method.PIVOTED: 0, Method.UNPIVOTED: 1, Method.CHOLESKY: 2, Method.SHIFTED: 2}
 
 
-def runs_as_stored(device: int, precision: Precision) -> bool:
-    """Tells whether the GPU's kernels take the precision without widening it."""
-    storage = precision.storage
-    return not (storage and precision.widened) or runs_on_tensor_cores(device, storage.dtype)
-
-
-def _storage_for(
-    device: int, precision: Precision, is_complex: bool
-) -> tuple[Storage, UpdateKernels]:
-    """Chooses the operands' storage. Microscales need panels that are 128 rows apart."""
-    storage = precision.storage
-    if precision.widened and (is_complex or not runs_as_stored(device, precision)):
-        storage = precision.widened
-    assert storage is not None
-    scales_along_k = storage.scale_block > 0 and not storage.has_microscales
-    return storage, UpdateKernels(device, storage.dtype, "f32", scales_along_k)
-
-
 @functools.cache
 def _fits_cluster(device: int, panel: sources.Kernel) -> bool:
     kernel = load_kernel(panel.source, device)
     return kernel.max_active_clusters(panel.threads, panel.shared_bytes, sources.LARGEST_TEAM) > 0
-
-
-def _block_floats(floats: int, storage: Storage) -> int:
-    """Chooses the K of trailing updates.
-
-    A larger one hides the traffic of C, but the panels' own, slower updates grow with it.
-    """
-    return 512 if floats <= 6144 else 1024 if floats <= 12288 or storage.planes == 2 else 2048
 
 
 @functools.lru_cache(maxsize=8)
@@ -109,53 +76,56 @@ class GpuOperations:
         self.work, self._device, self._kernels = work, device, kernels
         self._info, self._stream = describe_gpu(device), current_stream(device)
         self._precision, self._method, self._dtype = job.precision, job.method, work.dtype
-        self._size, self._reals = len(work), 1 + work.is_complex()
-        self._address, self._pitch = work.data_ptr(), work.stride(0) * self._reals
-        self._storage, self._gemm = _storage_for(device, job.precision, work.is_complex())
-        self.panel = panel_columns(work.dtype)
-        self.block = _block_floats(self._size * self._reals, self._storage) // self._reals
-
-        scales = outer_scales(job)
-        self._alpha = -1 / (scales[0] * scales[1])
-        fits_64 = sources.line_tile_bytes(work.dtype, 64) <= self._gemm.shared_memory
-        self._lines = 64 if fits_64 else 32
-        self._overlaps = self._in_cluster = self._gemm.can_overlap
-        self._allocate(scales)
+        self._size, self._words = len(work), work.itemsize // 4
+        self._address, self._pitch = work.data_ptr(), work.stride(0) * self._words
+        kind = PackedUpdates if job.precision.storage else LibraryUpdates
+        self._updates = updates = kind(device, work, job)
+        self.panel, self.block = panel_columns(work.dtype), updates.block
+        self._lines = max(
+            lines
+            for lines in sources.tile_lines(work.dtype)
+            if sources.line_tile_bytes(work.dtype, lines) <= updates.shared_memory
+        )
+        self._in_cluster = updates.has_clusters
+        self._allocate()
 
         addresses = self._address, self._pitch, self._memory.data_ptr()
-        shape = self._size, work.dtype, job.precision, job.method, scales
-        self._launches = _kept_launches(self._gemm.identity, addresses, shape)
+        shape = self._size, self.block, work.dtype, job.precision, job.method
+        self._launches = _kept_launches(updates.identity, addresses, shape)
         if not self._launches:
             self._load_kernels(standby)
         if job.method is Method.PIVOTED and self._in_cluster:
             self._in_cluster = _fits_cluster(device, self._panel_kernel(self._team(self._size)[1]))
 
-    def _allocate(self, scales: tuple[float, float]) -> None:
+    def _allocate(self) -> None:
         """Allocates all scratch as one block, as torch reuses large blocks more steadily."""
         self._column_pitch = 0
         if self._method is Method.PIVOTED:
             self._column_pitch = math.prod(self._team(self._size)) * sources.THREADS
-        depth, heights = 2 * self.block * self._reals, (self._size, self._size * self._reals)
-        lower, upper = (ring_bytes(self._storage, rows, depth) // 4 for rows in heights)
         columns, moves = PANEL_WORDS * self._column_pitch, 2 * self.panel + sources.MAILBOX_WORDS
         # Where each array starts, in words. The last is the flag for a large multiplier.
-        starts = list(itertools.accumulate((0, lower, upper, self._size, columns, moves)))
+        sizes = self._updates.scratch_words, self._size, columns, moves
+        _, order, panel, *_ = starts = [0, *itertools.accumulate(sizes)]
         self._memory = self.work.new_empty(starts[-1] + 1, dtype=torch.int32)
-        self._memory[starts[3] :].zero_()
-        self._order = torch.arange(self._size, out=self._memory[starts[2] : starts[3]])
+        self._memory[panel:].zero_()
+        self._order = torch.arange(self._size, out=self._memory[order:panel])
         at = [self._memory.data_ptr() + 4 * start for start in starts]
-        self._columns_address, self._moves, self._too_large = at[3:]
-        self._lower, self._upper = (
-            PackedRing(at[i], self._storage, heights[i], depth, scales[i]) for i in range(2)
-        )
+        self._columns_address, self._moves, self._too_large = at[2:]
+        self._updates.use_scratch(at[0])
 
     def _load_kernels(self, standby: tuple[Precision, ...]) -> None:
         """Loads all kernels at once, so that those not yet compiled are built side by side."""
-        wanted = [kernel.source for kernel in self._own_kernels()]
-        for precision in (self._precision, *(() if self._gemm.is_slow_to_ready else standby)):
-            storage, gemm = _storage_for(self._device, precision, self._dtype.is_complex)
-            wanted += [*gemm.sources(), sources.border(self._dtype, storage, self._lines).source]
-        load_kernels(wanted, self._device)
+        kernels, wanted = [*self._own_kernels(), self._border(self._updates.storage)], []
+        if isinstance(self._updates, PackedUpdates):
+            wanted += self._updates.gemm.sources()
+            for precision in () if self._updates.gemm.is_slow_to_ready else standby:
+                storage, gemm = storage_for(self._device, precision, self._dtype.is_complex)
+                wanted += gemm.sources()
+                kernels.append(self._border(storage))
+        load_kernels([*(kernel.source for kernel in kernels), *wanted], self._device)
+
+    def _border(self, storage: Storage | None) -> sources.Kernel:
+        return sources.border(self._dtype, storage, self._lines)
 
     def _own_kernels(self) -> list[sources.Kernel]:
         dtype = self._dtype
@@ -184,32 +154,22 @@ class GpuOperations:
         raise Breakdown(f"the pivoting panel cannot hold {rows} rows on this GPU")
 
     def _at(self, row: int, column: int) -> int:
-        return self._address + 4 * (row * self._pitch + column * self._reals)
+        return self._address + 4 * (row * self._pitch + column * self._words)
 
     def update(self, rows: range, columns: range, inner: range, beside_panel: bool) -> None:
+        if not isinstance(self._updates, PackedUpdates):
+            return self._updates.subtract(Window(rows, columns, inner))
         key = rows, columns, inner, beside_panel
         product = self._launches.get(key)
         if product is None:
-            product = self._launches[key] = self._product(*key)
-        product.launch(self._stream)
-        self._kernels[product.name] = None
-
-    def _product(
-        self, rows: range, columns: range, inner: range, beside_panel: bool
-    ) -> PreparedGemm:
-        reals, overlap = self._reals, beside_panel and self._overlaps
-        busy = self._team(len(rows))[0] if overlap and self._method is Method.PIVOTED else 2
-        sm_limit = max(2, self._info.sm_count - busy) if overlap else 0
-        floats = range(columns.start * reals, columns.stop * reals)
-        first_k = inner.start * reals % self._lower.depth
-        in_ring = range(first_k, first_k + len(inner) * reals)
-        return self._updates.prepare(rows, floats, in_ring, sm_limit, overlap)
-
-    @functools.cached_property
-    def _updates(self) -> WindowedGemm:
-        shape = self._size, self._size * self._reals, self._lower.depth
-        matrices = self._lower.operand(), self._upper.operand(), Output(self._address, self._pitch)
-        return self._gemm.on_windows(shape, *matrices, self._alpha)
+            overlap = beside_panel and self._updates.can_overlap
+            busy = self._team(len(rows))[0] if overlap and self._method is Method.PIVOTED else 2
+            sm_limit = max(2, self._info.sm_count - busy) if overlap else 0
+            product = self._updates.prepare(Window(rows, columns, inner), sm_limit, overlap)
+            self._launches[key] = product
+        name, launch = product
+        launch(self._stream)
+        self._kernels[name] = None
 
     @_replayed
     def factor_panel(self, j: int) -> list[Launch]:
@@ -235,11 +195,11 @@ class GpuOperations:
     def swap_rows(self, j: int) -> list[Launch]:
         right = j + self.panel
         arrays: list[Words] = [
-            (self._at(j, 0), self._pitch, 1, j * self._reals, False),
-            (self._at(j, right), self._pitch, 1, (self._size - right) * self._reals, False),
+            (self._at(j, 0), self._pitch, 1, j * self._words, False),
+            (self._at(j, right), self._pitch, 1, (self._size - right) * self._words, False),
             (self._columns_address, 1, self._column_pitch, PANEL_WORDS, False),
             (self._order.data_ptr() + 4 * j, 1, 1, 1, False),
-            *self._lower.words(j),
+            *self._updates.row_arrays(j),
         ]
         blocks, records = 0, []
         for array in arrays:
@@ -270,20 +230,20 @@ class GpuOperations:
             tiles,
             method,
             MULTIPLIER_LIMIT,
-            self._lower.target(right, j * self._reals),
-            self._upper.target(right, j * self._reals),
+            *self._updates.targets(j),
         )
         sides = 1 if method == _BORDER_METHODS[Method.CHOLESKY] else 2
-        kernel = sources.border(self._dtype, self._storage, self._lines)
+        kernel = self._border(self._updates.storage)
         return [kernel.prepare(self._device, arguments, sides * tiles)]
 
     def look_ahead_columns(self, rows: int) -> int:
-        if not self._overlaps:
+        if not self._updates.can_overlap:
             return 0
-        seconds = PANEL_WORDS * costs.panel_column_seconds(self._info, rows)
+        seconds = costs.panel_seconds(self._info, rows, self._precision.is_wide)
         free = max(0.0, 1 - sources.LARGEST_TEAM / self._info.sm_count)
         operations = free * seconds * costs.update_rate(self._info, self._precision)
-        return round_up(1 + int(operations / (2 * rows * self.block * self._reals**2)), 128)
+        per_column = (8 if self._dtype.is_complex else 2) * rows * self.block
+        return round_up(1 + int(operations / per_column), 128)
 
     def too_large(self) -> torch.Tensor:
         return self._memory[-1:]

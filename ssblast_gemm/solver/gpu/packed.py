@@ -17,12 +17,14 @@ def _code_bytes(storage: Storage, depth: int) -> int:
 
 
 def _scale_count(storage: Storage, depth: int) -> int:
+    if storage.is_digits:
+        return 2
     return depth // storage.scale_block if storage.scale_block else 0
 
 
 def ring_bytes(storage: Storage, rows: int, depth: int) -> int:
     scales = _scale_count(storage, depth)
-    # fp8's scales are float32, [K block][row]; block scales are bytes, in the 128x4 layout.
+    # Scales are float32, [K block][row]; microscales are bytes, in the 128x4 layout.
     return rows * (_code_bytes(storage, depth) + scales * (1 if storage.has_microscales else 4))
 
 
@@ -43,23 +45,28 @@ class PackedRing:
         return self._codes + row * self._pitch + k % self.depth * self._storage.bits // 8
 
     def _scales_at(self, row: int, k: int) -> int:
-        block = k % self.depth // (self._storage.scale_block or 1)
+        block = k % self.depth * self._scale_count // self.depth
         if self._storage.has_microscales:
             return self._scales + row // 128 * self._scale_pitch + block // 4 * 512
         return self._scales + 4 * (block * self._rows + row)
 
-    def operand(self) -> Operand:
+    def operand(self, k: int) -> Operand:
+        """Returns the whole ring, with the scales of the block at ``k`` if it holds digits."""
         codes, scales, pitch, storage = self._codes, self._scales, self._pitch, self._storage
         if storage.has_microscales:
             return Operand(codes, pitch, microscales=scales, microscale_pitch=self._scale_pitch)
+        if storage.is_digits:
+            return Operand(codes, pitch, Scale(self._scales_at(0, k), 1), low=codes + self.depth)
         if storage.scale_block:
             return Operand(codes, pitch, Scale(scales, 1, self._rows))
         return Operand(codes, pitch, low=codes + pitch // 2 if storage.planes == 2 else 0)
 
-    def target(self, first_row: int, k: int) -> Structure:
+    def target(self, first_row: int, k: int, panel_reals: int) -> Structure:
         """Returns where the border kernel packs the panel at ``k``."""
         codes, scales = self._codes_at(0, k), self._scales_at(0, k)
-        return Packed(codes, scales, self._pitch, self._scale_pitch, first_row, self._outer_scale)
+        earlier_panels = k % (self.depth // 2) // panel_reals
+        pitches = self._pitch, self._scale_pitch
+        return Packed(codes, scales, *pitches, first_row, earlier_panels, self._outer_scale)
 
     def words(self, row: int) -> list[Words]:
         """Lists all that belongs to the rows from ``row`` down."""

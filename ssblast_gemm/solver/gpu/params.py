@@ -67,7 +67,7 @@ DiagonalParams = _struct(
 Packed = _struct(
     "Packed",
     (c_void_p, "codes scales"),
-    (c_int, "pitch scale_pitch first_row"),
+    (c_int, "pitch scale_pitch first_row earlier_panels"),
     (c_float, "outer_scale"),
 )
 BorderParams = _struct(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from ctypes import Structure
+
 import numpy as np
 import torch
 
@@ -44,19 +46,26 @@ class GpuPasses(Passes):
         scales = matrix.new_empty(matrix.shape[0], dtype=torch.float64)
         return Scaled(matrix, scales), self._scan(matrix, scales)
 
-    def survey(self, scaled: Scaled, exponents: torch.Tensor, work: torch.Tensor | None) -> Survey:
-        n = exponents.shape[1]
-        found, summary = scaled.rows.new_zeros((5, n)), scaled.rows.new_empty(len(Survey._fields))
-        arguments = params.SurveyParams(
-            *params.addresses(*scaled, work, found, exponents, summary),
-            scaled.matrix.stride(0),
-            0 if work is None else work.stride(0),
-            n,
-        )
+    def _survey(
+        self, scaled: Scaled, work: torch.Tensor | None, *for_summary: torch.Tensor | None
+    ) -> tuple[Structure, torch.Tensor]:
+        """Queues the pass. Returns its arguments, and the array of figures that they point to."""
+        n, pitch = len(scaled.matrix), scaled.matrix.stride(0)
+        found = scaled.rows.new_zeros((5, n))
+        arrays = params.addresses(*scaled, work, found, *for_summary)
+        arguments = params.SurveyParams(*arrays, pitch, 0 if work is None else work.stride(0), n)
         kernel = sources.survey(self._float32 if work is None else work.dtype)
         kernel.launch(self._device, arguments, ceil_div(n, _WARPS * sources.SURVEY_ROWS))
-        sources.summarize_survey().launch(self._device, arguments, 1)
+        return arguments, found
+
+    def survey(self, scaled: Scaled, exponents: torch.Tensor, work: torch.Tensor | None) -> Survey:
+        summary = scaled.rows.new_empty(len(Survey._fields))
+        arguments, _found = self._survey(scaled, work, exponents, summary)
+        sources.summarize_survey(self._is_complex).launch(self._device, arguments, 1)
         return Survey(*summary.tolist())
+
+    def fill(self, scaled: Scaled, work: torch.Tensor) -> None:
+        self._survey(scaled, work, None, None)
 
     def balance(self, scaled: Scaled, exponents: torch.Tensor) -> Scaled:
         matrix, n = scaled.matrix, exponents.shape[1]

@@ -15,7 +15,7 @@ import torch
 from ssblast_gemm.runtime import KernelSource, Launch, current_stream, entry_point, load_kernel
 from ssblast_gemm.solver.factorization.lu import PANEL_WORDS, panel_columns
 from ssblast_gemm.solver.gpu import params
-from ssblast_gemm.solver.planning.precisions import PRECISIONS, Storage
+from ssblast_gemm.solver.planning.precisions import FP32, PRECISIONS, Storage
 from ssblast_gemm.solver.scaling.powers import MODERATE, NO_EXPONENT
 
 THREADS, WIDE_THREADS = 256, 512
@@ -38,7 +38,12 @@ _CONSTANTS = {
     "substitute": {"kSubstituteThreads": WIDE_THREADS},
 }
 #: The C++ name for each type of work array, and the suffix of its kernels' names.
-_FIELDS = {torch.float32: ("RealField", ""), torch.complex64: ("ComplexField", "_complex")}
+_FIELDS = {
+    torch.float32: ("RealField", ""),
+    torch.complex64: ("ComplexField", "_complex"),
+    torch.float64: ("WideRealField", "_wide"),
+    torch.complex128: ("WideComplexField", "_wide_complex"),
+}
 
 
 class Kernel(NamedTuple):
@@ -107,8 +112,9 @@ def survey(work: torch.dtype) -> Kernel:
 
 
 @functools.cache
-def summarize_survey() -> Kernel:
-    return Function("survey", "summarize_survey", params.SurveyParams, WIDE_THREADS).kernel(None)
+def summarize_survey(is_complex: bool) -> Kernel:
+    function = Function("survey", "summarize_survey", params.SurveyParams, WIDE_THREADS)
+    return function.kernel(_field(is_complex))
 
 
 @functools.cache
@@ -155,7 +161,7 @@ def vector_kernels(is_complex: bool) -> dict[str, Kernel]:
 def pass_sources(is_complex: bool) -> tuple[KernelSource, ...]:
     """Lists what every solve needs, whatever the factors."""
     products = (product(is_complex, False, 2, magnitudes) for magnitudes in (False, True))
-    surveys = scan(), survey(_field(is_complex)), summarize_survey()
+    surveys = scan(), survey(_field(is_complex)), summarize_survey(is_complex)
     return tuple(
         each.source for each in (*surveys, *products, *vector_kernels(is_complex).values())
     )
@@ -192,6 +198,11 @@ def diagonal(work: torch.dtype) -> Kernel:
     return function.kernel(work, 2048)
 
 
+def tile_lines(work: torch.dtype) -> tuple[int, ...]:
+    """Lists the choices of lines in a tile of the border, which divide a panel."""
+    return tuple(lines for lines in (32, 64) if lines <= panel_columns(work))
+
+
 def line_tile_bytes(work: torch.dtype, lines: int) -> int:
     """Returns the size of lines.cuh's LineTile."""
     columns = panel_columns(work)
@@ -199,8 +210,9 @@ def line_tile_bytes(work: torch.dtype, lines: int) -> int:
 
 
 @functools.cache
-def border(work: torch.dtype, storage: Storage, lines: int) -> Kernel:
-    variant = {f"{storage.dtype}_{lines}": f"solver::{storage.packer}, {lines}"}
+def border(work: torch.dtype, storage: Storage | None, lines: int) -> Kernel:
+    name, packer = (storage.dtype, storage.packer) if storage else ("unpacked", "Unpacked")
+    variant = {f"{name}_{lines}": f"solver::{packer}, {lines}"}
     function = Function("border", "finish_border", params.BorderParams, resident=3)
     return function.kernel(work, line_tile_bytes(work, lines), **variant)
 
@@ -221,7 +233,6 @@ def substitute(work: torch.dtype, columns: int, transposed: bool) -> Kernel:
 def all_sources(has_clusters: bool) -> list[KernelSource]:
     """Lists every kernel, for the tests that build them."""
     both = (False, True)
-    storages = [each for row in PRECISIONS.values() for each in (row.storage, row.widened) if each]
     found = [transpose_panel(), *(product(False, t, 3, True) for t in both)]
     for c in both:
         found += [asymmetry(c), *balance_kernels(c)]
@@ -229,7 +240,12 @@ def all_sources(has_clusters: bool) -> list[KernelSource]:
     for work in _FIELDS:
         found += [survey(work), swap(work), diagonal(work), invert(work)]
         found += [panel(work, rows, has_clusters) for rows in panel_heights(work)]
-        found += [border(work, storage, lines) for storage in storages for lines in (32, 64)]
+        for row in PRECISIONS.values():
+            if row.is_wide == (work.to_real() == torch.float64) and row is not FP32:
+                storages = {row.storage, row.widened or row.storage}
+                found += [
+                    border(work, each, lines) for each in storages for lines in tile_lines(work)
+                ]
         found += [substitute(work, columns, t) for columns in (2, 8) for t in both]
     passes = (source for c in both for source in pass_sources(c))
     return list(dict.fromkeys([*passes, *(kernel.source for kernel in found)]))

@@ -25,8 +25,10 @@ struct BorderParams {
 template <class Field, class Format, int kLines>
 class Border {
   using T = typename Field::Work;
+  using Real = typename Field::Real;
   using Tile = LineTile<T, kLines>;
   static constexpr int kWidth = kPanel<T>;
+  static constexpr bool kIsComplex = sizeof(T) > sizeof(Real);
 
  public:
   __device__ explicit Border(const BorderParams& p)
@@ -44,7 +46,7 @@ class Border {
     if (p_.method == Method::pivoted) {
       Tile::template for_each<Line::column>([&](int n, int i) {
         const float* plane = p_.columns + i * kWords<T> * p_.column_pitch;
-        tile_.at[n][i] = load_parts<T>(plane + kWidth + first_ + n, p_.column_pitch);
+        tile_.at[n][i] = load_words<T>(plane + kWidth + first_ + n, p_.column_pitch);
       });
       __syncthreads();
     } else {
@@ -80,9 +82,9 @@ class Border {
     Tile::template for_each<Line::column>(
         [&](int n, int i) { right(n, i) = conjugate(tile_.at[n][i]) * pivot(i); });
     constexpr int kVector = Tile::kVector;
-    float roots[kVector];
+    Real roots[kVector];
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) roots[i] = sqrtf(pivot(threadIdx.x % 32 * kVector + i));
+    for (int i = 0; i < kVector; ++i) roots[i] = sqrt(pivot(threadIdx.x % 32 * kVector + i));
     const auto factor = [&](int n, int i) { return tile_.at[n][i] * roots[i % kVector]; };
     pack<Line::row>(factor);
     pack<Line::column>([&](int n, int i) { return conjugate(factor(n, i)); });
@@ -97,16 +99,28 @@ class Border {
 #pragma unroll 2
     for (int n = threadIdx.x / 32; n < kLines; n += kLineWarps) {
       const int row = to.first_row + first_ + n;
-      if constexpr (kWords<T> == 1) {
-        Format::pack(to, row, {value(n, 0), value(n, 1), value(n, 2), value(n, 3)});
-      } else if (const T a = value(n, 0), b = value(n, 1); kLine == Line::row) {
-        Format::pack(to, row, {a.re, a.im, b.re, b.im});
+      Vector<Real> reals, turned;
+#pragma unroll
+      for (int i = 0; i < Tile::kVector; ++i) {
+        if constexpr (!kIsComplex) {
+          reals.at[i] = value(n, i);
+        } else {
+          const T z = value(n, i);
+          reals.at[2 * i] = z.re, reals.at[2 * i + 1] = kLine == Line::row ? z.im : -z.im;
+          turned.at[2 * i] = z.im, turned.at[2 * i + 1] = z.re;
+        }
+      }
+      if constexpr (kIsComplex && kLine == Line::column) {
+        Format::pack(to, 2 * row, operand(reals));
+        Format::pack(to, 2 * row + 1, operand(turned));
       } else {
-        Format::pack(to, 2 * row, {a.re, -a.im, b.re, -b.im});
-        Format::pack(to, 2 * row + 1, {a.im, a.re, b.im, b.re});
+        Format::pack(to, row, operand(reals));
       }
     }
   }
+
+  __device__ static float4 operand(Vector<float> v) { return {v.at[0], v.at[1], v.at[2], v.at[3]}; }
+  __device__ static double2 operand(Vector<double> v) { return {v.at[0], v.at[1]}; }
 
   const BorderParams& p_;
   Tile& tile_;

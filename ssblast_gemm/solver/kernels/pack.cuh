@@ -1,6 +1,6 @@
 // Rounds one panel's worth of a row of L, or of a column of U, into a GEMM operand.
 //
-// A warp packs the 128 floats together, four consecutive ones to a lane. rounding.py is the twin.
+// A warp packs it together, 16 consecutive bytes to a lane. rounding.py is the twin.
 #pragma once
 
 #include "gemm/kernels/ptx/convert.cuh"
@@ -16,7 +16,8 @@ struct Packed {
   int pitch;        // bytes between rows of codes
   int scale_pitch;  // bytes between groups of 128 rows of blocked scales
   int first_row;
-  float outer_scale;  // multiplies every value first; the GEMM's alpha undoes it
+  int earlier_panels;  // of the same block
+  float outer_scale;   // multiplies every value first; the GEMM's alpha undoes it
 
   template <class Word>
   __device__ Word& word(int row, int plane = 0) const {
@@ -104,6 +105,68 @@ struct WidenedFormat {
     const Quantized<Element, Scale> q(v);
     to.word<uint2>(row) =
         narrow_four<gemm::Element::bf16>({q.value(0), q.value(1), q.value(2), q.value(3)});
+  }
+};
+
+// For updates that a library makes from the work array itself.
+struct Unpacked {
+  __device__ static void pack(const Packed&, int, double2) {}
+};
+
+// kDigits planes of signed 8-bit digits, under one power of two for a line's whole block. A panel
+// that outgrows the scale raises it, and the block's earlier panels are rounded to match.
+template <int kDigits>
+class DigitFormat {
+  static constexpr int kPanelBytes = 64, kFractionBits = 8 * (kDigits - 1);
+  // Adding 128 to every digit makes them the bytes of an unsigned number.
+  static constexpr long long kBias = 0x808080808080LL >> 8 * (6 - kDigits);
+
+ public:
+  __device__ static void pack(const Packed& to, int row, double2 v) {
+    unsigned& scale = reinterpret_cast<unsigned*>(to.scales)[row];
+    const int before = to.earlier_panels ? static_cast<int>(scale >> 23) - 127 : -126;
+    // The leading digit of the largest value is then from 63 to 127.
+    const unsigned top = warp_max(max(leading_bits(fabs(v.x)), leading_bits(fabs(v.y))));
+    const int exponent = min(max(static_cast<int>((top + 0x4000) >> 20) - 1023 - 6, before), 127);
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) scale = (exponent + 127) << 23;
+
+    unsigned char* place = to.codes + static_cast<long long>(row) * to.pitch + threadIdx.x % 32 * 2;
+    const int plane = to.pitch / kDigits;
+    const double unit = __hiloint2double((1023 + kFractionBits - exponent) << 20, 0);
+    write(place, plane, nearest(v.x, unit), nearest(v.y, unit));
+    // The GEMM takes K in steps of two panels.
+    if (to.earlier_panels % 2 == 0) write(place + kPanelBytes, plane, 0, 0);
+    if (exponent == before) return;
+    for (int panel = 1; panel <= to.earlier_panels; ++panel) {
+      shift_down(place - panel * kPanelBytes, plane, min(exponent - before, 62));
+    }
+  }
+
+ private:
+  __device__ static long long nearest(double x, double factor) {
+    constexpr double kRounder = 0x1.8p52;
+    return __double_as_longlong(fma(x, factor, kRounder)) - __double_as_longlong(kRounder);
+  }
+
+  __device__ static void write(unsigned char* place, int plane, long long x, long long y) {
+#pragma unroll
+    for (int i = 0; i < kDigits; ++i) {
+      const int shift = kFractionBits - 8 * i;
+      const unsigned pair = ((x + kBias) >> shift & 0xFF) | ((y + kBias) >> shift & 0xFF) << 8;
+      *reinterpret_cast<unsigned short*>(place + i * plane) = pair ^ 0x8080;
+    }
+  }
+
+  __device__ static void shift_down(unsigned char* place, int plane, int bits) {
+    long long x = 0, y = 0;
+#pragma unroll
+    for (int i = 0; i < kDigits; ++i) {
+      const char2 digits = *reinterpret_cast<const char2*>(place + i * plane);
+      x = 256 * x + digits.x, y = 256 * y + digits.y;
+    }
+    const long long half = 1LL << (bits - 1);
+    write(place, plane, (x + half) >> bits, (y + half) >> bits);
   }
 };
 

@@ -11,10 +11,10 @@ namespace solver {
 
 struct PanelParams {
   float* corner;   // the panel's first element in the work array
-  float* columns;  // its column-major copy, a plane to a float of the row; becomes L
+  float* columns;  // its column-major copy, a plane to a word of the row; becomes L
   int* moves;      // out: the pivot rows, then for each the row that takes its place, or -1
   unsigned* mailbox;
-  long long work_pitch;  // in floats
+  long long work_pitch;  // in words
   int column_pitch;
   int rows;
 };
@@ -94,7 +94,7 @@ class PanelFactorization {
   }
   // The copy has room for every thread's rows, so retired and absent ones are read harmlessly.
   __device__ T load(int row, int column) const {
-    return load_parts<T>(place(row, column), p_.column_pitch);
+    return load_words<T>(place(row, column), p_.column_pitch);
   }
 
   __device__ T& upper(int k, int column) const {
@@ -151,7 +151,7 @@ class PanelFactorization {
     int best = 0;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const unsigned own = is_live(r) ? __float_as_uint(pivot_size(strip_[r][0])) + 1 : 0;
+      const unsigned own = is_live(r) ? leading_bits(pivot_size(strip_[r][0])) + 1 : 0;
       if (own > key) key = own, best = r;
     }
     if (lane_with_largest(key) != threadIdx.x % 32) return;
@@ -185,7 +185,7 @@ class PanelFactorization {
     for (int r = 0; r < kRows; ++r) {
       const T multiplier = strip_[r][0] * inverse;
       if (row(r) == pivot_row) live_ &= ~(1u << r);
-      if (is_live(r)) store_parts(place(row(r), column), p_.column_pitch, multiplier);
+      if (is_live(r)) store_words(place(row(r), column), p_.column_pitch, multiplier);
 #pragma unroll
       for (int c = 1; c < kColumns; ++c) {
         strip_[r][c - 1] = multiply_add(-multiplier, u[c / kVector].at[c % kVector], strip_[r][c]);
@@ -199,17 +199,20 @@ class PanelFactorization {
 
   // Completes the strip's rows of the diagonal block. Every block does, as each needs U.
   __device__ __forceinline__ void finish_pivot_rows(int start) {
-    constexpr int kEach = kStrip * kWidth / kPanelThreads;
+    constexpr int kEach = (kStrip * kWidth + kPanelThreads - 1) / kPanelThreads;
     const int column = threadIdx.x % kWidth, first = threadIdx.x / kWidth * kEach;
-    const bool is_right = column >= start + kStrip;
+    const bool has_rows = kStrip * kWidth >= kPanelThreads || first < kStrip;
+    const bool is_right = has_rows && column >= start + kStrip;
     auto& rows = shared_.pivot_rows;
 
     T values[kEach];
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) values[i] = load(shared_.pivots[start + first + i], column);
+    for (int i = 0; i < kEach; ++i) {
+      if (has_rows) values[i] = load(shared_.pivots[start + first + i], column);
+    }
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      if (column < start + first + i) rows[first + i][column] = values[i];
+      if (has_rows && column < start + first + i) rows[first + i][column] = values[i];
     }
     __syncthreads();
     if (is_right) {

@@ -23,15 +23,17 @@ struct alignas(2 * sizeof(Real)) Complex {
   }
 };
 
-// An element of the work array, and of A.
-struct RealField {
-  using Work = float;
-  using Wide = double;
+// The elements of the work array and of A, and the real type of the former.
+template <class WorkType, class WideType, class RealType>
+struct FieldOf {
+  using Work = WorkType;
+  using Wide = WideType;
+  using Real = RealType;
 };
-struct ComplexField {
-  using Work = Complex<float>;
-  using Wide = Complex<double>;
-};
+using RealField = FieldOf<float, double, float>;
+using ComplexField = FieldOf<Complex<float>, Complex<double>, float>;
+using WideRealField = FieldOf<double, double, double>;
+using WideComplexField = FieldOf<Complex<double>, Complex<double>, double>;
 
 template <class T>
 constexpr int kWords = sizeof(T) / sizeof(float);
@@ -75,7 +77,15 @@ __device__ __forceinline__ Real real_part(Complex<Real> z) {
 
 // LAPACK's measure of a pivot.
 __device__ inline float pivot_size(float x) { return fabsf(x); }
-__device__ inline float pivot_size(Complex<float> z) { return fabsf(z.re) + fabsf(z.im); }
+__device__ inline double pivot_size(double x) { return fabs(x); }
+template <class Real>
+__device__ __forceinline__ Real pivot_size(Complex<Real> z) {
+  return pivot_size(z.re) + pivot_size(z.im);
+}
+
+// The leading 32 bits of a size, which keep its order.
+__device__ inline unsigned leading_bits(float size) { return __float_as_uint(size); }
+__device__ inline unsigned leading_bits(double size) { return __double2hiint(size); }
 
 __device__ inline double magnitude(double x) { return fabs(x); }
 __device__ inline double magnitude(Complex<double> z) { return sqrt(z.re * z.re + z.im * z.im); }
@@ -100,31 +110,42 @@ __device__ inline double modulus(Complex<double> z) { return hypot(z.re, z.im); 
 
 // Good to two units in the last place, at a third of the latency of a rounded division.
 __device__ inline float reciprocal(float x) { return __fdividef(1.0f, x); }
-__device__ inline Complex<float> reciprocal(Complex<float> z) {
+__device__ inline double reciprocal(double x) { return __drcp_rn(x); }
+template <class Real>
+__device__ __forceinline__ Complex<Real> reciprocal(Complex<Real> z) {
   return conjugate(z) * reciprocal(z.re * z.re + z.im * z.im);
 }
 
-__device__ inline float narrowed(double x) { return static_cast<float>(x); }
-__device__ inline Complex<float> narrowed(Complex<double> z) {
-  return {narrowed(z.re), narrowed(z.im)};
+// A real or complex number in another precision.
+template <class To, class From>
+__device__ __forceinline__ To converted(From x) {
+  return static_cast<To>(x);
+}
+template <class To, class Real>
+__device__ __forceinline__ To converted(Complex<Real> z) {
+  using Part = decltype(To::re);
+  return {static_cast<Part>(z.re), static_cast<Part>(z.im)};
 }
 
-__device__ inline double widened(float x) { return x; }
-__device__ inline Complex<double> widened(Complex<float> z) { return {z.re, z.im}; }
+template <class T, class Word>
+union WordsOf {
+  T value;
+  Word words[kWords<T>];
+};
 
-// An element whose real and imaginary parts lie `stride` floats apart.
+// An element whose 32-bit words lie `stride` apart.
 template <class T>
-__device__ __forceinline__ T load_parts(const float* place, int stride) {
-  if constexpr (kWords<T> == 1) {
-    return __ldcg(place);
-  } else {
-    return {__ldcg(place), __ldcg(place + stride)};
-  }
+__device__ __forceinline__ T load_words(const float* place, int stride) {
+  WordsOf<T, float> element;
+#pragma unroll
+  for (int w = 0; w < kWords<T>; ++w) element.words[w] = __ldcg(place + w * stride);
+  return element.value;
 }
-__device__ inline void store_parts(float* place, int, float x) { *place = x; }
-__device__ inline void store_parts(float* place, int stride, Complex<float> z) {
-  place[0] = z.re;
-  place[stride] = z.im;
+template <class T>
+__device__ __forceinline__ void store_words(float* place, int stride, T x) {
+  const WordsOf<T, float> element{x};
+#pragma unroll
+  for (int w = 0; w < kWords<T>; ++w) place[w * stride] = element.words[w];
 }
 
 // The value of the lane whose number differs in these bits.

@@ -42,10 +42,7 @@ class Substitution {
   struct Tile {
     Vector<T> part[kLoads];
   };
-  union Element {
-    T value;
-    unsigned words[kWords<T>];
-  };
+  using Element = WordsOf<T, unsigned>;
 
  public:
   __device__ explicit Substitution(const SubstituteParams& p)
@@ -115,8 +112,15 @@ class Substitution {
     return seen;
   }
 
+  __device__ static bool is_pending(const Element& seen) {
+    bool any = false;
+#pragma unroll
+    for (int w = 0; w < kWords<T>; ++w) any |= seen.words[w] == kPending;
+    return any;
+  }
+
   __device__ static T await(const unsigned* place, Element seen) {
-    while (seen.words[0] == kPending || seen.words[kWords<T> - 1] == kPending) seen = peek(place);
+    while (is_pending(seen)) seen = peek(place);
     return seen.value;
   }
 
@@ -128,21 +132,21 @@ class Substitution {
     const long long column = group_ * kColumns + index / kWidth;
     const int i = panel(steps_) * kWidth + index % kWidth, row = kTransposed ? i : p_.order[i];
     if (column >= p_.columns || row >= p_.n) return T{};
-    return narrowed(static_cast<const Wide*>(p_.input)[column * p_.n + row]);
+    return converted<T>(static_cast<const Wide*>(p_.input)[column * p_.n + row]);
   }
 
   __device__ void write(int index, T x) const {
     const Element element{x};
 #pragma unroll
     for (int w = 0; w < kWords<T>; ++w) {
-      // The minimum turns the one NaN that reads as pending into another NaN.
+      // A word that would read as pending is a NaN, or ends a float64 that loses its last bit.
       ptx::publish(slot(backward_, panel(steps_), index) + w, min(element.words[w], kPending - 1));
     }
     if (!backward_) return;
     const long long column = group_ * kColumns + index / kWidth;
     const int i = panel(steps_) * kWidth + index % kWidth, row = kTransposed ? p_.order[i] : i;
     if (column < p_.columns && row < p_.n) {
-      static_cast<Wide*>(p_.output)[column * p_.n + row] = widened(x);
+      static_cast<Wide*>(p_.output)[column * p_.n + row] = converted<Wide>(x);
     }
   }
 

@@ -47,7 +47,7 @@ struct SurveyParams {
   const void* matrix;
   const double* row_scale;
   const double* column_scale;  // or null
-  void* work;                  // the float32 copy to write, or null
+  void* work;                  // the work array to fill, or null
   // [5][n], zeroed: rows' 1-norms; their off-diagonal 2-norms and maxima; columns' maxima, to 20
   // bits; the diagonal's magnitudes.
   double* found;
@@ -59,10 +59,11 @@ struct SurveyParams {
 
 constexpr int kSurveyRows = 4;
 
-// Measures the scaled matrix, and narrows it on the way. A warp takes kSurveyRows rows.
+// Measures the scaled matrix, and fills the work array on the way. A warp takes kSurveyRows rows.
 template <class Field>
 __device__ __forceinline__ void survey(const SurveyParams& p) {
   using Wide = typename Field::Wide;
+  using Work = typename Field::Work;
   constexpr int kAhead = 32 / sizeof(Wide);
   const int first = (blockIdx.x * blockDim.x + threadIdx.x) / 32 * kSurveyRows;
   if (first >= p.n) return;
@@ -95,10 +96,10 @@ __device__ __forceinline__ void survey(const SurveyParams& p) {
       for (int r = 0; r < kSurveyRows; ++r) {
         const Wide value = a[t][r] * (scales[r] * column_scale);
         if (p.work) {
-          static_cast<typename Field::Work*>(p.work)[row(r) * p.work_pitch + j] = narrowed(value);
+          static_cast<Work*>(p.work)[row(r) * p.work_pitch + j] = converted<Work>(value);
         }
         const double size = magnitude(value);
-        const float off_diagonal = j == row(r) ? 0.0f : narrowed(size);
+        const float off_diagonal = j == row(r) ? 0.0f : converted<float>(size);
         sums[r] += size;
         squares[r] += off_diagonal * off_diagonal;
         largest[r] = fmaxf(largest[r], off_diagonal);
@@ -110,7 +111,7 @@ __device__ __forceinline__ void survey(const SurveyParams& p) {
   }
 #pragma unroll
   for (int r = 0; r < kSurveyRows; ++r) {
-    const double sum = warp_sum(sums[r]), square = warp_sum(widened(squares[r]));
+    const double sum = warp_sum(sums[r]), square = warp_sum(converted<double>(squares[r]));
     const float top = __uint_as_float(warp_max(__float_as_uint(largest[r])));
     if (threadIdx.x % 32 != 0) continue;
     p.found[row(r)] = sum;
@@ -124,12 +125,29 @@ __device__ __forceinline__ void survey(const SurveyParams& p) {
 
 // A row is short if about this many of its entries matter.
 constexpr double kFewTerms = 32;
+constexpr double kSampledAsymmetry = 1e-10;
+
+// Whether the diagonal entry is positive, and a few entries of the row match their mirror images.
+template <class Wide>
+__device__ __forceinline__ bool looks_hermitian(const SurveyParams& p, int i) {
+  const auto at = [&](int row, int column) {
+    return static_cast<const Wide*>(p.matrix)[row * p.pitch + column];
+  };
+  const double diagonal = real_part(at(i, i));
+  const auto matches = [&](int j) {
+    return pivot_size(at(i, j) - conjugate(at(j, i))) <= kSampledAsymmetry * diagonal;
+  };
+  return (diagonal > 0) & matches(max(i - 1, 0)) & matches(p.n - 1 - i);
+}
 
 // One block reduces what `survey` found.
-__device__ inline void summarize_survey(const SurveyParams& p) {
+template <class Field>
+__device__ __forceinline__ void summarize_survey(const SurveyParams& p) {
   constexpr int kMaxima = 6, kMinima = 4;
   const double infinity = __hiloint2double(0x7FF00000, 0);
-  double largest[kMaxima + kMinima], counts[2] = {}, weighted_norm[1] = {};
+  double largest[kMaxima + kMinima], counts[3] = {}, weighted_norm[1] = {};
+  const int sampled_row = threadIdx.x * static_cast<long long>(p.n) / kReducingThreads;
+  counts[2] = !looks_hermitian<typename Field::Wide>(p, sampled_row);
 #pragma unroll
   for (double& value : largest) value = -infinity;
   for (int i = threadIdx.x; i < p.n; i += kReducingThreads) {
@@ -153,7 +171,7 @@ __device__ inline void summarize_survey(const SurveyParams& p) {
   double* next = p.summary;
 #pragma unroll
   for (int k = 0; k < kMaxima + kMinima; ++k) *next++ = k < kMaxima ? largest[k] : -largest[k];
-  next[0] = counts[0], next[1] = counts[1], next[2] = weighted_norm[0];
+  next[0] = counts[0], next[1] = counts[1], next[2] = weighted_norm[0], next[3] = counts[2] == 0;
 }
 
 struct AsymmetryParams {
@@ -192,7 +210,8 @@ __device__ __forceinline__ void measure_asymmetry(const AsymmetryParams& p) {
   for (int t = 0; t < 4; ++t) {
     const int i = 8 * t + warp;
     const double weight = p.weights[index(blockIdx.y, i)] * p.weights[index(blockIdx.x, lane)];
-    largest = max(largest, __float_as_uint(narrowed(mismatch(own[t], mirror[lane][i], weight))));
+    largest =
+        max(largest, __float_as_uint(converted<float>(mismatch(own[t], mirror[lane][i], weight))));
   }
   largest = warp_max(largest);
   if (lane == 0 && largest > __ldg(p.largest)) atomicMax(p.largest, largest);

@@ -23,31 +23,59 @@ class Problem(NamedTuple):
     is_positive: bool = False
 
 
+class Profile(NamedTuple):
+    """What the survey sees in the equilibrated matrix."""
+
+    #: The largest ratio of a row's off-diagonal 2-norm to its diagonal entry.
+    coupling: float
+    #: Whether every row's largest entry is on the diagonal.
+    diagonal_leads: bool
+    largest: float = 1.0
+    largest_off_diagonal: float = 1.0
+    #: Whether a few entries make up most rows.
+    is_sparse: bool = False
+    #: For Cholesky: whether A differs from its Hermitian part by more than float64's rounding.
+    is_asymmetric: bool = False
+    #: As ``forecast.py`` defines it, once a failed attempt has shown it.
+    hardness: float = 0.0
+
+
 class Rates(NamedTuple):
     """Sustained operations, and bytes, a second."""
 
     fp64: float
     fp32: float
     fp16: float
+    int8: float
     bandwidth: float
 
 
 # For one SM, or one CPU thread. A GPU takes the last entry that is not newer than itself.
 _UNIT_RATES = {
-    (0, 0): Rates(30e9, 60e9, 0, 8e9),
-    (3, 0): Rates(12e9, 250e9, 0, 12e9),
-    (6, 0): Rates(60e9, 120e9, 0, 10e9),
-    (6, 1): Rates(12e9, 300e9, 0, 13e9),
-    (7, 0): Rates(70e9, 140e9, 0, 10e9),
-    (7, 5): Rates(6e9, 150e9, 600e9, 8e9),
-    (8, 0): Rates(130e9, 130e9, 1900e9, 15e9),
-    (8, 6): Rates(6e9, 250e9, 700e9, 10e9),
-    (8, 9): Rates(9e9, 350e9, 1100e9, 7e9),
-    (9, 0): Rates(320e9, 310e9, 4900e9, 23e9),
-    (10, 0): Rates(200e9, 380e9, 9000e9, 45e9),
-    (10, 3): Rates(7e9, 380e9, 9000e9, 45e9),
-    (11, 0): Rates(9e9, 350e9, 1100e9, 9e9),
+    (0, 0): Rates(30e9, 60e9, 0, 0, 8e9),
+    (3, 0): Rates(12e9, 250e9, 0, 0, 12e9),
+    (6, 0): Rates(60e9, 120e9, 0, 0, 10e9),
+    (6, 1): Rates(12e9, 300e9, 0, 0, 13e9),
+    (7, 0): Rates(70e9, 140e9, 0, 0, 10e9),
+    (7, 5): Rates(6e9, 150e9, 600e9, 1800e9, 8e9),
+    (8, 0): Rates(130e9, 130e9, 1900e9, 3400e9, 15e9),
+    (8, 6): Rates(6e9, 250e9, 700e9, 2100e9, 10e9),
+    (8, 9): Rates(9e9, 350e9, 1100e9, 3300e9, 7e9),
+    (9, 0): Rates(320e9, 310e9, 4900e9, 9000e9, 23e9),
+    (10, 0): Rates(200e9, 380e9, 9000e9, 16000e9, 45e9),
+    (10, 3): Rates(7e9, 380e9, 9000e9, 600e9, 45e9),
+    (11, 0): Rates(9e9, 350e9, 1100e9, 3300e9, 9e9),
 }
+
+
+class Approach(NamedTuple):
+    """One way to factor, as far as its cost depends on it."""
+
+    precision: Precision
+    #: Whether it is the blocked algorithm, and not a library's.
+    is_blocked: bool
+    pivots: bool
+
 
 _HOST_LINK = 25e9
 #: What launches and read-backs add to any solve on a GPU.
@@ -65,72 +93,110 @@ def has_block_scaling(device: DeviceInfo) -> bool:
     return device.capability[0] == 10
 
 
+def has_clusters(device: DeviceInfo) -> bool:
+    """Tells whether the panel's blocks can exchange pivots through their shared memory."""
+    return device.capability[0] in (9, 10)
+
+
 def update_rate(device: DeviceInfo, precision: Precision) -> float:
     """Returns the operations a second of a precision's updates. Widened ones run as fp16 does."""
-    assert precision.storage is not None
+    rate, storage = rates(device), precision.storage
+    if storage is None:
+        return 1.15 * rate.fp64
+    if storage.is_digits:
+        return rate.int8 / storage.products
     speedups = {"e4m3": 1.6} if "e4m3" in device.native_formats else {}
     if has_block_scaling(device):
         speedups |= {"mxfp8": 1.9, "nvfp4": 3.5}
-    return (
-        rates(device).fp16 * speedups.get(precision.storage.dtype, 1) / precision.storage.products
-    )
+    return rate.fp16 * speedups.get(storage.dtype, 1) / storage.products
 
 
-def panel_column_seconds(device: DeviceInfo, rows: float) -> float:
-    """Returns the pivoting panel's time for one column."""
-    return (0.8e-6 if device.capability[0] in (9, 10) else 2.5e-6) + rows * 60e-12
+def block_reals(reals: int, precision: Precision) -> int:
+    """Chooses the K of trailing updates, for rows of that many real numbers.
+
+    A larger one hides the traffic of C, but the panels' own, slower updates grow with it.
+    """
+    if reals <= 6144 or precision.storage is None:
+        return 512
+    return 1024 if reals <= 12288 or precision.storage.planes > 1 else 2048
+
+
+def panel_seconds(device: DeviceInfo, rows: float, is_wide: bool) -> float:
+    """Returns the time of one pivoting panel of real numbers, which runs on 16 SMs."""
+    columns = 64 if is_wide else 128
+    column = (0.8e-6 if has_clusters(device) else 2.5e-6) + rows * 60e-12
+    if is_wide:
+        column = 1.15 * column + rows * columns / (16 * rates(device).fp64 / device.sm_count)
+    return columns * column
 
 
 @functools.lru_cache(maxsize=256)
-def factor_seconds(
-    device: DeviceInfo, problem: Problem, precision: Precision, pivots: bool
-) -> float:
-    n, reals = problem.n, 1 + problem.is_complex
-    operations = (1 if problem.is_positive else 2) / 3 * n**3 * reals**2
-    if precision.storage is None:
-        latency = min(2.5e-6 + n * 1.2e-10, 5e-6) * (1 if pivots else 0.3) if device.is_gpu else 0
-        return operations / getattr(rates(device), precision.name) + n * latency
-    latency = 0.45e-6 * reals + (panel_column_seconds(device, n / 2) if pivots else 0)
-    return operations / update_rate(device, precision) + n * latency
+def factor_seconds(device: DeviceInfo, problem: Problem, approach: Approach) -> float:
+    precision, is_blocked, pivots = approach
+    n, reals, rate = problem.n, 1 + problem.is_complex, rates(device)
+    share = 1 / 2 if problem.is_positive else 1
+    operations = share * 2 / 3 * n**3 * reals**2
+    if not is_blocked:
+        latency = min(2.5e-6 + n * 1.2e-10, 5e-6) * (1 if pivots else 0.15) if device.is_gpu else 0
+        return operations / (rate.fp64 if precision.is_wide else rate.fp32) + n * latency
+    columns = 64 if precision.is_wide else 128
+    column = 0.45e-6 * reals * (1 + precision.is_wide * share)
+    if pivots:
+        column += panel_seconds(device, n / 2, precision.is_wide) / columns
+    borders = share * n**2 * columns * reals / rate.fp64 if precision.is_wide else 0
+    return operations / update_rate(device, precision) + n * column + borders
 
 
 @functools.lru_cache(maxsize=256)
-def step_seconds(device: DeviceInfo, problem: Problem) -> float:
+def step_seconds(device: DeviceInfo, problem: Problem, approach: Approach) -> float:
     """Returns the time of a step: a product with A and two triangular solves, with the probe."""
-    rate, reals = rates(device), 1 + problem.is_complex
+    rate, reals, is_wide = rates(device), 1 + problem.is_complex, approach.precision.is_wide
     elements, columns = problem.n**2 * reals, problem.columns + 1
-    arithmetic = 2 * elements * reals * columns * (1 / rate.fp64 + 2 / rate.fp32)
-    return max(12 * elements / rate.bandwidth, arithmetic) + (0.15e-3 if device.is_gpu else 0.25e-3)
+    solving = 1.5 / rate.fp64 if is_wide else 2 / rate.fp32
+    arithmetic = 2 * elements * reals * columns * (1 / rate.fp64 + solving)
+    seconds = max((16 if is_wide else 12) * elements / rate.bandwidth, arithmetic)
+    if not device.is_gpu:
+        return seconds + 0.25e-3
+    if approach.precision is FP32:
+        # Its triangles are widened a block of rows at a time, for the library's float64 solves.
+        seconds += 20 * elements / rate.bandwidth
+    return seconds + 0.15e-3 + (0 if approach.is_blocked else problem.n * 0.15e-6)
 
 
-def expected_steps(n: int, precision: Precision, coupling: float) -> float:
-    """Predicts the steps of refinement from ``Profile.coupling``."""
-    gain = precision.roundoff * coupling * max(coupling, 1) / 6
+def steps_at(gain: float) -> float:
+    """Returns the steps of refinement, if each reduces the error by that factor."""
+    return math.inf if gain > 0.2 else round(-16 / math.log10(max(gain, 1e-8)))
+
+
+def expected_steps(n: int, precision: Precision, profile: Profile) -> float:
+    """Predicts the steps of refinement from what is known of the matrix."""
+    gain = precision.roundoff * profile.coupling * max(profile.coupling, 1) / 6
     if precision.is_general:
-        gain = min(gain, 1.5e-7 * n, 5e-3)  # with pivoting, the diagonal no longer says anything
-    if gain > 0.2:
-        return math.inf
-    return round(-16 / math.log10(max(gain, 2e-5)))
+        # With pivoting, the diagonal no longer says anything.
+        gain = min(
+            gain, 0.6 * n * max(precision.roundoff, 2.0**-22 * (not precision.is_wide)), 5e-3
+        )
+    gain = max(gain, precision.roundoff * profile.hardness)
+    return steps_at(gain if precision.is_wide else max(gain, 2e-5))
 
 
-def first_run(device: DeviceInfo, problem: Problem, precision: Precision, coupling: float) -> int:
+def first_run(device: DeviceInfo, problem: Problem, approach: Approach, profile: Profile) -> int:
     """Returns the steps to queue before a read-back: several, if one too many costs little."""
-    if not device.is_gpu or step_seconds(device, problem) > 0.6e-3:
+    if not device.is_gpu or step_seconds(device, problem, approach) > 0.6e-3:
         return 1
-    return int(min(expected_steps(problem.n, precision, coupling), 5))
+    return int(min(expected_steps(problem.n, approach.precision, profile), 5))
 
 
 def solve_seconds(
-    device: DeviceInfo, problem: Problem, precision: Precision, coupling: float, pivots: bool
+    device: DeviceInfo, problem: Problem, approach: Approach, profile: Profile
 ) -> float:
     """Returns the time to factor and refine."""
-    steps = 2 if precision is FP64 else 2 + expected_steps(problem.n, precision, coupling)
-    pivots = not problem.is_positive and (pivots or precision.storage is None)
-    step = step_seconds(device, problem)
-    if precision is FP32 and device.is_gpu:
-        # Its triangles are widened a block of rows at a time, for the library's float64 solves.
-        step += 20 * problem.n**2 / rates(device).bandwidth + problem.n * 0.4e-6
-    return factor_seconds(device, problem, precision, pivots) + steps * step
+    steps = 2.0
+    if approach.precision is not FP64:
+        steps += expected_steps(problem.n, approach.precision, profile)
+    return factor_seconds(device, problem, approach) + steps * step_seconds(
+        device, problem, approach
+    )
 
 
 def transfer_seconds(problem: Problem) -> float:

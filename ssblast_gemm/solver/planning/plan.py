@@ -4,15 +4,25 @@ from __future__ import annotations
 
 import enum
 import functools
+import math
 from typing import NamedTuple
 
 from ssblast_gemm.detect import DeviceInfo
 from ssblast_gemm.solver.planning import costs
-from ssblast_gemm.solver.planning.costs import Problem
+from ssblast_gemm.solver.planning.costs import Approach, Problem, Profile
+from ssblast_gemm.solver.planning.forecast import Evidence, Watch
 from ssblast_gemm.solver.planning.precisions import FP32, FP64, PRECISIONS, Precision
 from ssblast_gemm.solver.report import Attempt
 
 _SMALLEST_WITH_STANDBY = 8192
+#: Below this order the library factors in float64, which needs no kernels to be compiled.
+_SMALLEST_BLOCKED_FLOAT64 = 768
+#: Below this order a look at the pivots costs more than it can save.
+_SMALLEST_WATCHED = 2048
+#: The next precision is chosen for a matrix this much harder than the evidence says.
+_MARGIN = 2
+#: No matrix that is harder has a solution in float64.
+_HARDEST = 1e15
 
 
 class Method(enum.Enum):
@@ -25,21 +35,6 @@ class Method(enum.Enum):
     @property
     def is_cholesky(self) -> bool:
         return self in (Method.CHOLESKY, Method.SHIFTED)
-
-
-class Profile(NamedTuple):
-    """What the survey sees in the equilibrated matrix."""
-
-    #: The largest ratio of a row's off-diagonal 2-norm to its diagonal entry.
-    coupling: float
-    #: Whether every row's largest entry is on the diagonal.
-    diagonal_leads: bool
-    largest: float = 1.0
-    largest_off_diagonal: float = 1.0
-    #: Whether a few entries make up most rows.
-    is_sparse: bool = False
-    #: For Cholesky: whether A differs from its Hermitian part by more than float64's rounding.
-    is_asymmetric: bool = False
 
 
 class Patience(NamedTuple):
@@ -55,16 +50,46 @@ class Rung(NamedTuple):
     precision: Precision
     #: Each is tried if the one before it breaks down while factoring.
     methods: tuple[Method, ...]
+    #: Whether the blocked algorithm factors, and not a library.
+    is_blocked: bool = False
     #: None for float64 factors of A itself, which need neither GMRES nor the probe's residual.
     patience: Patience | None = None
+    watch: Watch | None = None
+
+    @property
+    def approach(self) -> Approach:
+        return Approach(self.precision, self.is_blocked, self.methods[0] is Method.PIVOTED)
 
     def attempt(self, outcome: str) -> Attempt:
         """Returns the report's line for the first method."""
         return Attempt(self.precision.name, self.methods[0].value, outcome)
 
 
+class Situation(NamedTuple):
+    """All that a plan depends on. ``problem.is_positive`` may be a guess."""
+
+    device: DeviceInfo
+    problem: Problem
+    profile: Profile
+    #: Whether Cholesky was noticed and not asked for, so that LU follows where it breaks down.
+    is_guessed: bool = False
+    #: False once the kernels that apply microscales have failed their check.
+    microscales: bool = True
+
+    def guessing(self, is_positive: bool) -> Situation:
+        """Returns the situation with a guess that A is positive definite made, or taken back."""
+        problem = self.problem._replace(is_positive=is_positive)
+        return self._replace(problem=problem, is_guessed=is_positive)
+
+    def knowing(self, evidence: Evidence) -> Situation:
+        """Returns the situation after a failure, in which the coupling is no longer believed."""
+        hardness = max(self.profile.hardness, _MARGIN * evidence.hardness)
+        return self._replace(profile=self.profile._replace(coupling=1e6, hardness=hardness))
+
+
 class Plan(NamedTuple):
-    rungs: tuple[Rung, ...]
+    #: The first attempt. ``plan_after`` gives what follows a low precision.
+    rungs: list[Rung]
     reason: str
     #: The precisions whose kernels to get ready too, as a similar matrix of another size may
     #: take one of them. Empty where that would delay a quick solve for little.
@@ -75,46 +100,59 @@ _BEST_CASE = Profile(coupling=0.0, diagonal_leads=True)
 _GENERAL_CASE = Profile(coupling=1e6, diagonal_leads=False)
 
 
-def _seconds(device: DeviceInfo, problem: Problem, profile: Profile, precision: Precision) -> float:
-    pivots = not profile.diagonal_leads
-    return costs.solve_seconds(device, problem, precision, profile.coupling, pivots)
-
-
 def runs_kernels(device: DeviceInfo) -> bool:
     """Tells whether the blocked factorization is worth planning for on this device."""
     return device.has_tensor_cores and not device.kernel_problem
 
 
-def _candidates(device: DeviceInfo, problem: Problem, microscales: bool = True) -> list[Precision]:
-    """Lists the low precisions that ``auto`` weighs, most accurate first."""
+def _approach(situation: Situation, precision: Precision) -> Approach:
+    device, problem, profile, *_ = situation
+    library = Approach(precision, False, not problem.is_positive)
+    blocked = Approach(precision, True, library.pivots and not profile.diagonal_leads)
+    if precision is FP64 and runs_kernels(device) and problem.n >= _SMALLEST_BLOCKED_FLOAT64:
+        return min(
+            library, blocked, key=lambda each: costs.solve_seconds(device, problem, each, profile)
+        )
+    return blocked if precision.storage else library
+
+
+def _seconds(situation: Situation, precision: Precision) -> float:
+    device, problem, profile, *_ = situation
+    return costs.solve_seconds(device, problem, _approach(situation, precision), profile)
+
+
+def _candidates(situation: Situation) -> list[Precision]:
+    """Lists the precisions that ``auto`` weighs for a first attempt, most accurate first."""
+    device, problem, _, _, microscales = situation
     if not runs_kernels(device):
         return [FP32]
     is_native = microscales and costs.has_block_scaling(device) and not problem.is_complex
-    names = ("fp32", "fp16x2", "fp16", *(("mxfp8", "nvfp4") if is_native else ("fp8",)))
+    names = ["fp32", "fp16x2", "fp16", *(("mxfp8", "nvfp4") if is_native else ("fp8",))]
+    # Its float64 work array is taken only where memory is plentiful.
+    if 32 * problem.n**2 * (1 + problem.is_complex) < device.memory:
+        names.insert(2, "int8x3")
     return [PRECISIONS[name] for name in names]
 
 
-def _paying(
-    device: DeviceInfo, problem: Problem, profile: Profile, microscales: bool = True
-) -> dict[Precision, float]:
+def _paying(situation: Situation) -> dict[Precision, float]:
     """Returns the low precisions that are expected to beat float64, with their seconds."""
-    limit = _seconds(device, problem, profile, FP64)
+    device, limit = situation.device, _seconds(situation, FP64)
     if device.is_gpu and not runs_kernels(device):
         limit *= 1.3  # where the two tie, float32 still halves the memory
-    candidates = _candidates(device, problem, microscales)
-    seconds = {each: _seconds(device, problem, profile, each) for each in candidates}
+    seconds = {each: _seconds(situation, each) for each in _candidates(situation)}
     return {each: time for each, time in seconds.items() if time < limit}
 
 
 def _fastest(paying: dict[Precision, float]) -> Precision:
-    """The signal can mislead, so a near tie goes to the more accurate precision."""
+    """Picks the fastest. The signal can mislead, so a near tie goes to the earlier one."""
     return next((each for each in paying if paying[each] <= 1.03 * min(paying.values())), FP64)
 
 
 @functools.lru_cache(maxsize=256)
-def best_case(device: DeviceInfo, problem: Problem, asked: Precision | None) -> Precision:
-    """Returns the first precision for the easiest matrix of this shape, before A has been seen."""
-    return asked or _fastest(_paying(device, problem, _BEST_CASE))
+def best_case(device: DeviceInfo, problem: Problem, asked: Precision | None) -> Approach:
+    """Returns the first attempt for the easiest matrix of this shape, before A has been seen."""
+    situation = Situation(device, problem, _BEST_CASE)
+    return _approach(situation, asked or _fastest(_paying(situation)))
 
 
 def gpu_is_faster(
@@ -125,71 +163,107 @@ def gpu_is_faster(
         return not gpu.kernel_problem
 
     def best(device: DeviceInfo) -> float:
-        choices = [asked] if asked else [FP64, *_candidates(device, problem)]
-        return min(_seconds(device, problem, _GENERAL_CASE, each) for each in choices)
+        situation = Situation(device, problem, _GENERAL_CASE)
+        choices = [asked] if asked else [FP64, *_candidates(situation)]
+        return min(_seconds(situation, each) for each in choices)
 
     return best(gpu) + costs.transfer_seconds(problem) < best(cpu)
 
 
-def _methods(problem: Problem, profile: Profile, precision: Precision) -> tuple[Method, ...]:
-    if problem.is_positive:
-        return Method.CHOLESKY, Method.SHIFTED
-    if precision.storage and profile.diagonal_leads:
-        return Method.UNPIVOTED, Method.PIVOTED
-    return (Method.PIVOTED,)
+def cholesky_pays(situation: Situation) -> bool:
+    """Tells whether Cholesky would save more than checking that A is Hermitian costs."""
+    device, problem, *_ = situation
+    positive = situation.guessing(True)
+    general, halved = (_seconds(each, _fastest(_paying(each))) for each in (situation, positive))
+    return general - halved > costs.step_seconds(device, problem, Approach(FP64, True, False))
 
 
-def float64_rungs(problem: Problem, profile: Profile) -> list[Rung]:
-    """Returns the rungs that end every plan."""
+def _methods(situation: Situation, approach: Approach) -> tuple[Method, ...]:
+    if situation.is_guessed:
+        return Method.CHOLESKY, Method.PIVOTED
+    if situation.problem.is_positive:
+        return (
+            (Method.CHOLESKY,) if approach.precision is FP64 else (Method.CHOLESKY, Method.SHIFTED)
+        )
+    return (Method.PIVOTED,) if approach.pivots else (Method.UNPIVOTED, Method.PIVOTED)
+
+
+def float64_rungs(situation: Situation) -> list[Rung]:
+    """Returns the rungs that end every plan. The library has the last word on a breakdown."""
     rungs = [Rung(FP64, (Method.PIVOTED,)), Rung(FP64, (Method.QR,))]
-    if problem.is_positive:
-        patience = Patience(steps=30, grace=4) if profile.is_asymmetric else None
-        rungs.insert(0, Rung(FP64, (Method.CHOLESKY,), patience))
+    patience = Patience(steps=30, grace=4) if situation.profile.is_asymmetric else None
+    if situation.problem.is_positive and not situation.is_guessed:
+        rungs.insert(0, Rung(FP64, (Method.CHOLESKY,), patience=patience))
+    approach = _approach(situation, FP64)
+    if approach.is_blocked:
+        rungs.insert(0, Rung(FP64, _methods(situation, approach), True, patience))
+    elif situation.is_guessed:
+        rungs.insert(0, Rung(FP64, (Method.CHOLESKY,)))
     return rungs
 
 
-def make_plan(
-    device: DeviceInfo,
-    problem: Problem,
-    profile: Profile,
-    asked: Precision | None,
-    microscales: bool = True,
-) -> Plan:
-    """Plans a solve. ``microscales`` is False once the kernels that apply them have failed."""
-    paying = _paying(device, problem, profile, microscales)
+def _rungs(situation: Situation, precision: Precision, is_asked: bool = False) -> list[Rung]:
+    if precision is FP64:
+        return float64_rungs(situation)
+    device, problem, profile, *_ = situation
+    approach = _approach(situation, precision)
+    rung = Rung(precision, _methods(situation, approach), approach.is_blocked, Patience())
+    if is_asked:
+        return [rung]
+    # Go on for as long as starting again in float64 would take.
+    affordable = _seconds(situation, FP64) / costs.step_seconds(device, problem, approach)
+    steps = round(min(max(affordable, 20), 200))
+    is_watched = approach.is_blocked and precision.is_general and profile.coupling > 2
+    watch = Watch(problem.n, precision) if is_watched and problem.n >= _SMALLEST_WATCHED else None
+    return [rung._replace(patience=Patience(steps, grace=4), watch=watch)]
+
+
+def make_plan(situation: Situation, asked: Precision | None) -> Plan:
+    """Plans the first attempt."""
+    paying = {} if asked else _paying(situation)
     first = asked or _fastest(paying)
-
-    def rung(precision: Precision) -> Rung:
-        methods = _methods(problem, profile, precision)
-        if precision is asked:
-            return Rung(precision, methods, Patience())
-        # Go on for as long as starting again in float64 would take.
-        steps = _seconds(device, problem, profile, FP64) / costs.step_seconds(device, problem)
-        return Rung(precision, methods, Patience(round(min(max(steps, 20), 200)), grace=4))
-
-    # After a miss the signal has misled, so only a precision for general matrices is worth a try.
-    low = [first]
-    if not first.is_general:
-        low.append(_fastest(_paying(device, problem, _GENERAL_CASE)))
-    rungs = (*(rung(each) for each in low if each is not FP64), *float64_rungs(problem, profile))
-    is_large = not asked and problem.n >= _SMALLEST_WITH_STANDBY
-    standby = tuple(each for each in paying if each is not first and each.storage and is_large)
-    return Plan(rungs, _reason(device, problem, profile, asked, first), standby)
+    standby: tuple[Precision, ...] = ()
+    if situation.problem.n >= _SMALLEST_WITH_STANDBY:
+        others = (each for each in paying if each is not first and each.storage)
+        standby = tuple(each for each in others if each.is_wide == first.is_wide)
+    rungs = _rungs(situation, first, is_asked=bool(asked))
+    return Plan(rungs, _reason(situation, asked, rungs[0]), standby)
 
 
-def _reason(
-    device: DeviceInfo,
-    problem: Problem,
-    profile: Profile,
-    asked: Precision | None,
-    first: Precision,
-) -> str:
+def plan_after(situation: Situation, failed: Precision, evidence: Evidence) -> list[Rung]:
+    """Plans the attempt after one in a low precision, by the least expected time."""
+    last_resort = _seconds(situation, FP64)
+
+    def expected_seconds(precision: Precision) -> float:
+        seconds = _seconds(situation, precision)
+        if (
+            precision is FP64
+            or evidence.is_measured
+            or not failed.is_general
+            or math.isinf(seconds)
+        ):
+            return seconds
+        # The hardness is taken to be anywhere above the evidence, evenly in its logarithm.
+        reach, least = 0.2 / precision.roundoff, max(evidence.hardness, 1)
+        return seconds + last_resort * max(math.log(_HARDEST / reach, _HARDEST / least), 0)
+
+    choices = [FP32] if not runs_kernels(situation.device) else PRECISIONS.values()
+    step = 16 if failed.is_general else 1
+    better = [
+        each for each in choices if each.is_general and step * each.roundoff < failed.roundoff
+    ]
+    return _rungs(situation, min([FP64, *better], key=expected_seconds))
+
+
+def _reason(situation: Situation, asked: Precision | None, rung: Rung) -> str:
+    (device, problem, profile, *_), first = situation, rung.precision
     if asked:
         reason = f"{asked.name} was asked for"
         if asked.storage and device.kernel_problem:
             reason += f"; its rounding is emulated on the CPU, as {device.kernel_problem}"
         return reason
     library = "cuSOLVER" if device.is_gpu else "LAPACK"
+    library = "the blocked algorithm" if rung.is_blocked else library
     if first is FP64:
         reason = (
             f"at n = {problem.n} with {problem.columns} right-hand side(s), refinement would cost "

@@ -24,6 +24,11 @@ class Storage(NamedTuple):
         return self.dtype in ("mxfp8", "nvfp4")
 
     @property
+    def is_digits(self) -> bool:
+        """Whether the planes are 8-bit digits, under one scale for each row of a block."""
+        return self.dtype.startswith("s8")
+
+    @property
     def products(self) -> int:
         """The pairs of planes that an update multiplies."""
         return self.planes * (self.planes + 1) // 2
@@ -33,7 +38,7 @@ class Precision(NamedTuple):
     """The arithmetic of a factorization's updates."""
 
     name: str
-    #: The relative error of one operand.
+    #: The relative error of one operand; for digits, relative to its row's largest.
     roundoff: float
     #: None where a library multiplies the work array as it is.
     storage: Storage | None = None
@@ -41,6 +46,8 @@ class Precision(NamedTuple):
     widened: Storage | None = None
     #: Whether it suits a matrix that its diagonal does not carry.
     is_general: bool = True
+    #: Whether the work array is float64, and not float32.
+    is_wide: bool = False
     alias: str | None = None
 
     def __repr__(self) -> str:
@@ -53,9 +60,13 @@ def _microscaled(name: str, roundoff: float, types: str, bits: int, block: int) 
     return Precision(name, roundoff, storage, widened, is_general=False)
 
 
+def _digits(count: int) -> Precision:
+    storage = Storage(f"s8x{count}", f"DigitFormat<{count}>", 8, planes=count)
+    return Precision(f"int8x{count}", 2.0 ** (2 - 8 * count), storage, is_wide=True)
+
+
 _FP8 = Storage("e4m3", "Fp8Format", 8, scale_block=128)
 
-#: Least accurate first.
 PRECISIONS = {
     row.name: row
     for row in (
@@ -67,7 +78,8 @@ PRECISIONS = {
         ),
         Precision("fp16x2", 2.0**-22, Storage("f16x2", "HalfFormat<2>", 16, planes=2)),
         Precision("fp32", 2.0**-24),
-        Precision("fp64", 2.0**-53),
+        *map(_digits, (3, 4, 5, 6)),
+        Precision("fp64", 2.0**-53, is_wide=True),
     )
 }
 FP32, FP64 = PRECISIONS["fp32"], PRECISIONS["fp64"]

@@ -137,6 +137,7 @@ class _Refinement:
         if self._request.has_probe and not self._request.patience:
             # Float64 factors are judged by their condition estimate, not by the probe's residual.
             first = self._factors.solve(b, self._system.transposed)
+            self._factors.check()
             y[-1], correction, active = first[-1], first[:-1], active[:-1]
             if not len(active):
                 self._history.append(0.0)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.linalg import LinAlgError
 
+from ssblast_gemm.solver.planning.costs import Profile
 from ssblast_gemm.solver.planning.memory import MemoryGuard
-from ssblast_gemm.solver.planning.plan import Profile
 from ssblast_gemm.solver.scaling.matching import matching_exponents
 from ssblast_gemm.solver.scaling.passes import Passes, Scaled, Survey, row_chunks
 from ssblast_gemm.solver.scaling.powers import (
@@ -129,8 +129,27 @@ def equilibrate_positive(
     if not survey.norm < 2 * len(matrix):  # the scaled diagonal is below 1
         refuse("positive definite: entries off its diagonal are too large")
     found = _equilibrated(scaled, exponents, survey)
-    is_asymmetric = asymmetry > max(len(matrix), 256) * 2.0**-51
+    is_asymmetric = asymmetry > _rounding_asymmetry(len(matrix))
     return found._replace(profile=found.profile._replace(is_asymmetric=is_asymmetric))
+
+
+def _rounding_asymmetry(n: int) -> float:
+    return max(n, 256) * 2.0**-51
+
+
+def as_hermitian(matrix: torch.Tensor, passes: Passes, before: Equilibrated) -> Equilibrated | None:
+    """Returns A scaled alike on both sides, if it is Hermitian and may be positive definite."""
+    survey = before.survey
+    if survey.lowest_row == survey.highest_row and survey.lowest_column == survey.highest_column:
+        weights = matrix.diagonal().real.rsqrt()
+        is_hermitian = passes.asymmetry(matrix, weights) <= _rounding_asymmetry(len(matrix))
+        return before if is_hermitian else None
+    try:
+        found = equilibrate_positive(matrix, passes, None)
+    except LinAlgError:
+        return None
+    # No entry of a definite matrix exceeds its diagonal, so LU could go on at these scales.
+    return None if found.profile.is_asymmetric or found.profile.largest > 1 else found
 
 
 def by_matching(matrix: torch.Tensor, passes: Passes, before: Equilibrated) -> Equilibrated | None:

@@ -17,6 +17,7 @@ from ssblast_gemm.solver.scaling.powers import MODERATE, powers_of_two
 
 #: A row is short if about this many of its entries matter.
 _FEW_TERMS = 32
+_SAMPLED_ROWS, _SAMPLED_ASYMMETRY = 512, 1e-10
 
 
 class Scaled(NamedTuple):
@@ -55,9 +56,23 @@ class Survey(NamedTuple):
     short_rows: float
     #: ``norm`` if every row had the lowest of the row exponents.
     even_norm: float
+    #: Whether a sample of A, as given, is that of a Hermitian matrix with a positive diagonal.
+    looks_hermitian: float
 
 
-def _summary(found: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> Survey:
+def _looks_hermitian(matrix: torch.Tensor) -> bool:
+    n = len(matrix)
+    rows = np.arange(_SAMPLED_ROWS) * n // _SAMPLED_ROWS
+    columns = np.array([rows, np.maximum(rows - 1, 0), n - 1 - rows])
+    host = matrix if matrix.is_cuda else matrix.numpy()
+    entries, mirrored = host[rows, columns], host[columns, rows]
+    diagonal = entries[0].real
+    with np.errstate(all="ignore"):
+        matches = abs(entries - mirrored.conj())[1:] <= _SAMPLED_ASYMMETRY * diagonal
+    return bool((matches & (diagonal > 0)).all())
+
+
+def _summary(found: np.ndarray, rows: np.ndarray, columns: np.ndarray, is_mirrored: bool) -> Survey:
     sums, norms, tops, column_tops, diagonal = found
     with np.errstate(all="ignore"):
         couplings = np.where(diagonal > 0, norms / diagonal, np.inf)
@@ -66,7 +81,7 @@ def _summary(found: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> Survey
         # (1-norm / 2-norm)² counts the entries that matter.
         counts = np.array([diagonal > tops, sums - diagonal <= _FEW_TERMS**0.5 * norms]).sum(1)
         even_norm = np.ldexp(sums, (rows.min() - rows).astype(np.int32)).max()
-    return Survey(*map(float, (*largest, *smallest, *counts, even_norm)))
+    return Survey(*map(float, (*largest, *smallest, *counts, even_norm, is_mirrored)))
 
 
 def parts(tensor: torch.Tensor) -> torch.Tensor:
@@ -179,7 +194,15 @@ class Passes:
             diagonal.zero_()
             torch.linalg.vector_norm(sizes, dim=1, out=found[1, rows])
             torch.amax(sizes, 1, out=found[2, rows])
-        return _summary(found.numpy(force=True), *exponents.numpy(force=True))
+        down, across = exponents.numpy(force=True)
+        return _summary(found.numpy(force=True), down, across, _looks_hermitian(matrix))
+
+    def fill(self, scaled: Scaled, work: torch.Tensor) -> None:
+        """Copies the scaled matrix into ``work``'s corner."""
+        n = len(scaled.matrix)
+        for rows in row_chunks(scaled.matrix):
+            chunk = scaled.matrix[rows]
+            work[:n, :n][rows] = scaled.write_to(self._temporary(chunk, chunk.dtype), rows)
 
     def balance(self, scaled: Scaled, exponents: torch.Tensor) -> Scaled:
         """Brings the 1-norms of a row-scaled matrix near one, and adds to ``exponents`` for that.

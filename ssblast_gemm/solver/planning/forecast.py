@@ -1,0 +1,89 @@
+"""Forecasts from a factorization's pivots which precisions refinement can converge from.
+
+The measure is the *hardness*: times a precision's roundoff, it is the factor by which a step of
+refinement reduces the error. Rounding errors grow with the 2-norm of the pivots so far and with √n,
+and compete with the present pivot. A wrong forecast costs time, and never accuracy.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ssblast_gemm.solver.planning.precisions import Precision
+
+#: Pivots are averaged in runs of this many. GMRES makes up for a few small ones.
+_RUN = 64
+#: Fitted to the steps that refinement takes on the benchmark's matrices and others.
+_HARDNESS_SCALE = 0.1
+#: A trend is read from three equal stretches of the pivots, once this share of them is known.
+_TREND_SHARE = 3 / 16
+#: Pivots that are this many times the roundoff of those before them are not yet noise.
+_CLEAN = 4
+#: Refinement is not expected to converge if a step leaves this much of the error.
+_FAILING_GAIN = 0.25
+
+
+class Evidence(NamedTuple):
+    """What a failed attempt has shown."""
+
+    hardness: float
+    #: False if it is only a lower bound.
+    is_measured: bool
+
+
+def hardness(pivots: np.ndarray, n: int, precision: Precision) -> float:
+    """Estimates the whole matrix's hardness from its first pivots, computed in that precision."""
+    runs = pivots[: min(len(pivots), n) // _RUN * _RUN].reshape(-1, _RUN).astype(float)
+    if not len(runs):
+        return 0.0
+    logs = np.log10(runs).mean(1)
+    noises = np.log10(np.square(runs).sum(1).cumsum()) / 2
+    is_noise = logs < noises + math.log10(_CLEAN * precision.roundoff)
+    clean = logs[: is_noise.argmax()] if is_noise.any() else logs
+    decades = max((noises - logs).max(), noises[-1] - _extrapolated(clean, n / _RUN))
+    return _HARDNESS_SCALE * math.sqrt(n) * 10.0 ** min(decades, 100)
+
+
+def evidence_of(pivots: np.ndarray | None, n: int, failed: Precision, is_doomed: bool) -> Evidence:
+    """Sums up what an attempt's failure, and its pivots, say of the hardness."""
+    least = _FAILING_GAIN / failed.roundoff
+    if pivots is None or not failed.is_general:  # such a precision's errors swamp the pivots
+        return Evidence(least, is_measured=False)
+    # Later pivots may have sunk into the rounding errors, so the early trend counts too.
+    early, whole = (hardness(some, n, failed) for some in (pivots[: n // 4], pivots))
+    # After an early end in float32 a guess is cheap, as a second one would end as early.
+    is_measured = early > 10 * least or (is_doomed and not failed.is_wide)
+    return Evidence(max(least, early, whole), is_measured)
+
+
+def _extrapolated(logs: np.ndarray, count: float) -> float:
+    """Returns the last pivot's logarithm if they fall geometrically, and else infinity.
+
+    Pivots that follow a power law, as those of integral operators do, fall ever more slowly.
+    """
+    if len(logs) < max(_TREND_SHARE * count, 3):
+        return math.inf
+    length = len(logs) // 3
+    first, second, third = logs[-3 * length :].reshape(3, length).mean(1)
+    if not third - second < min(second - first, 0):
+        return math.inf
+    return third + (third - second) * (count - len(logs) + length / 2) / length
+
+
+class Watch(NamedTuple):
+    """Looks at an attempt's first pivots, to give it up if they forecast that it will fail."""
+
+    n: int
+    precision: Precision
+
+    def looks_after(self, block: range) -> bool:
+        """Tells whether to look after this block: the first, and the first to show a trend."""
+        return block.start == 0 or block.start < _TREND_SHARE * self.n <= block.stop
+
+    def is_doomed(self, pivots: np.ndarray, is_cholesky: bool) -> bool:
+        # Cholesky also breaks down once rounding reaches the smallest eigenvalue.
+        limit = _FAILING_GAIN / 3 if is_cholesky else _FAILING_GAIN
+        return hardness(pivots, self.n, self.precision) * self.precision.roundoff > limit
