@@ -37,7 +37,10 @@ def _draft(path: Path, content: bytes | str) -> Iterator[tuple[Path, Path]]:
     draft = target.with_name(f".{uuid.uuid4().hex}")
     try:
         try:
-            draft.write_bytes(content.encode() if isinstance(content, str) else content)
+            with draft.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(path)) from None
         if target.exists():

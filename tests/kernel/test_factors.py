@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.families import make
 from ssblast_gemm.gemm.backend.windows import WindowedGemm
-from ssblast_gemm.runtime import launch
+from ssblast_gemm.runtime import forget_launches, launch
 from ssblast_gemm.solver.factorization import factors as factors_module
 from ssblast_gemm.solver.factorization import lu
 from ssblast_gemm.solver.factorization.factors import Breakdown, LibraryCholesky, LibraryLu
@@ -170,7 +170,7 @@ def test_launches_are_kept_only_for_the_same_work_at_the_same_addresses(monkeypa
     work.new_empty = lambda size, dtype=None: scratch[:size] if dtype else work.new_zeros(size)
     built, prepare = [], WindowedGemm.prepare
     monkeypatch.setattr(WindowedGemm, "prepare", lambda *a: built.append(a) or prepare(*a))
-    gpu_operations._kept_launches.cache_clear()
+    forget_launches()
     for precision, method, scale, is_new in [
         ("fp16x2", Method.PIVOTED, 1, True),
         ("fp16x2", Method.PIVOTED, -1, False),
@@ -191,7 +191,7 @@ def test_launches_are_kept_only_for_the_same_work_at_the_same_addresses(monkeypa
 def test_a_precision_that_stands_by_has_nothing_left_to_load(monkeypatch, kernel_device):
     a = matrix_for(Method.UNPIVOTED, 256, device=kernel_device)
     monkeypatch.setattr(launch, "_loaded", {})
-    gpu_operations._kept_launches.cache_clear()
+    forget_launches()
     job = lu.Job(PRECISIONS["fp16"], Method.UNPIVOTED, Profile(1.0, True))
     gpu_operations.GpuOperations(0, a.float(), job, {}, standby=(PRECISIONS["fp8"],))
     loaded = set(launch._loaded)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ssblast_gemm.detect import describe_gpu
-from ssblast_gemm.runtime import Launch, current_stream, load_kernel, load_kernels
+from ssblast_gemm.runtime import Launch, LaunchCache, current_stream, load_kernel, load_kernels
 from ssblast_gemm.runtime.integers import ceil_div, round_up
 from ssblast_gemm.solver.factorization.factors import Breakdown
 from ssblast_gemm.solver.factorization.lu import (
@@ -34,17 +34,13 @@ from ssblast_gemm.solver.planning.plan import Method
 from ssblast_gemm.solver.planning.precisions import Precision, Storage
 
 _BORDER_METHODS = {Method.PIVOTED: 0, Method.UNPIVOTED: 1, Method.CHOLESKY: 2, Method.SHIFTED: 2}
+_kept_launches: LaunchCache[Hashable, dict[Hashable, Any]] = LaunchCache(8)
 
 
 @functools.cache
 def _fits_cluster(device: int, panel: sources.Kernel) -> bool:
     kernel = load_kernel(panel.source, device)
     return kernel.max_active_clusters(panel.threads, panel.shared_bytes, sources.LARGEST_TEAM) > 0
-
-
-@functools.lru_cache(maxsize=8)
-def _kept_launches(*all_that_they_depend_on: Hashable) -> dict[Hashable, Any]:
-    return {}
 
 
 def _replayed(build: Callable[[GpuOperations, int], list[Launch]]) -> Callable[[Any, int], None]:
@@ -91,7 +87,8 @@ class GpuOperations:
 
         addresses = self._address, self._pitch, self._memory.data_ptr()
         shape = self._size, self.block, work.dtype, job.precision, job.method
-        self._launches = _kept_launches(updates.identity, addresses, shape)
+        key = updates.identity, addresses, shape
+        self._launches = _kept_launches.get(key) or _kept_launches.keep(key, {})
         if not self._launches:
             self._load_kernels(standby)
         if job.method is Method.PIVOTED and self._in_cluster:

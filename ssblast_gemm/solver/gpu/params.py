@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from ctypes import Structure, c_float, c_int, c_longlong, c_void_p
-from typing import Any
+from ctypes import c_float, c_int, c_longlong, c_void_p
 
 import torch
+
+from ssblast_gemm.runtime import struct_of
 
 
 def addresses(*tensors: torch.Tensor | None) -> list[int]:
@@ -13,64 +14,59 @@ def addresses(*tensors: torch.Tensor | None) -> list[int]:
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
-def _struct(name: str, *groups: tuple[Any, str]) -> type[Structure]:
-    fields = [(field, kind) for kind, names in groups for field in names.split()]
-    return type(name, (Structure,), {"_fields_": fields})
-
-
-ScanParams = _struct(
+ScanParams = struct_of(
     "ScanParams",
     (c_void_p, "matrix weights found scales"),
     (c_longlong, "pitch"),
     (c_int, "n width"),
 )
-SurveyParams = _struct(
+SurveyParams = struct_of(
     "SurveyParams",
     (c_void_p, "matrix row_scale column_scale work found exponents summary"),
     (c_longlong, "pitch work_pitch"),
     (c_int, "n"),
 )
-BalanceParams = _struct(
+BalanceParams = struct_of(
     "BalanceParams",
     (c_void_p, "matrix row_scale rows columns exponents scales"),
     (c_longlong, "pitch"),
     (c_int, "n"),
 )
-AsymmetryParams = _struct(
+AsymmetryParams = struct_of(
     "AsymmetryParams", (c_void_p, "matrix weights largest"), (c_longlong, "pitch"), (c_int, "n")
 )
-ProductParams = _struct(
+ProductParams = struct_of(
     "ProductParams",
     (c_void_p, "matrix vectors input_scale output_scale products magnitudes"),
     (c_longlong, "pitch"),
     (c_int, "n count"),
 )
-PanelParams = _struct(
+PanelParams = struct_of(
     "PanelParams",
     (c_void_p, "corner columns moves mailbox"),
     (c_longlong, "work_pitch"),
     (c_int, "column_pitch rows"),
 )
-RowArray = _struct(
+RowArray = struct_of(
     "RowArray",
     (c_void_p, "words"),
     (c_longlong, "row_stride"),
     (c_int, "word_stride width blocked end_block"),
 )
-SwapParams = _struct("SwapParams", (c_void_p, "moves"), (RowArray * 6, "arrays"))
-DiagonalParams = _struct(
+SwapParams = struct_of("SwapParams", (c_void_p, "moves"), (RowArray * 6, "arrays"))
+DiagonalParams = struct_of(
     "DiagonalParams",
     (c_void_p, "corner too_large"),
     (c_longlong, "work_pitch"),
     (c_float, "multiplier_limit"),
 )
-Packed = _struct(
+Packed = struct_of(
     "Packed",
     (c_void_p, "codes scales"),
     (c_int, "pitch scale_pitch first_row earlier_panels"),
     (c_float, "outer_scale"),
 )
-BorderParams = _struct(
+BorderParams = struct_of(
     "BorderParams",
     (c_void_p, "corner columns too_large"),
     (c_longlong, "work_pitch"),
@@ -78,22 +74,22 @@ BorderParams = _struct(
     (c_float, "multiplier_limit"),
     (Packed, "lower upper"),
 )
-InvertParams = _struct("InvertParams", (c_void_p, "work inverses"), (c_longlong, "work_pitch"))
-SubstituteParams = _struct(
+InvertParams = struct_of("InvertParams", (c_void_p, "work inverses"), (c_longlong, "work_pitch"))
+SubstituteParams = struct_of(
     "SubstituteParams",
     (c_void_p, "work inverses order input output progress"),
     (c_longlong, "work_pitch"),
     (c_int, "n panels columns"),
 )
-ScaleParams = _struct(
+ScaleParams = struct_of(
     "ScaleParams", (c_void_p, "input output exponents shifts largest"), (c_int, "n")
 )
-KrylovParams = _struct(
+KrylovParams = struct_of(
     "KrylovParams",
     (c_void_p, "basis directions coefficients triangle input direction output aims progress"),
     (c_int, "n room steps"),
 )
-MeasureParams = _struct(
+MeasureParams = struct_of(
     "MeasureParams",
     (c_void_p, "residual solution correction right_side magnitudes"),
     (c_void_p, "row_exponents column_exponents found"),
