@@ -53,7 +53,8 @@ def parse_arguments(argv):
     add("--plot", action=argparse.BooleanOptionalAction, default=True)
     arguments = parser.parse_args(argv)
     has_gpu = torch.cuda.is_available()
-    arguments.cases = arguments.cases or ([*CASES, "startup"] if has_gpu else ["cpu"])
+    on_cpu = [name for name, case in CASES.items() if case.device == "cpu"]
+    arguments.cases = arguments.cases or ([*CASES, "startup"] if has_gpu else on_cpu)
     if not has_gpu and any(case.device == "cuda" for _, case in _cases(arguments)):
         parser.error("these cases need a GPU; --device cpu runs them without one")
     return arguments
@@ -94,7 +95,7 @@ def _software():
 
 def measure_cell(case, family, n, stopwatch, arguments):
     a = make(family, n, case.device, arguments.seed)
-    shape = (n,) if case.right_hand_sides == 1 else (n, case.right_hand_sides)
+    shape = (n,) if case.right_hand_sides == 1 else (n, case.right_hand_sides or n)
     rng = torch.Generator(case.device).manual_seed(arguments.seed + 1)
     b = torch.randn(shape, generator=rng, dtype=a.dtype, device=a.device)
     return {

@@ -9,6 +9,7 @@ PRECISIONS = ("auto", "nvfp4", "mxfp8", "fp8", "fp16", "fp16x2", "fp32", *DIGITS
 PEERS = ("torch", "cupy", "scipy", *IRS_MODES)
 
 _GENERAL = ("gaussian", "uniform", "scaled", "kernel", "bem", "shifted", "dominant")
+_LARGE, _TORCH = (4096, 16384, 32768), ("auto", "torch")
 _USUAL = ("auto", "torch", "cupy", "irs-f16", "irs-tf32", "irs-f32", "scipy")
 
 
@@ -19,7 +20,11 @@ class Case:
     sizes: tuple[int, ...]
     contenders: tuple[str, ...]
     """Precisions of `solve`, and peers. The first peer is the one that speed is stated against."""
-    right_hand_sides: int = 1
+    right_hand_sides: int | None = 1
+    """None for n of them."""
+    solves: int = 0
+    """If not 0, A is factored once and that many solves follow."""
+    times_factoring: bool = True
     assume_a: str = "gen"
     device: str = "cuda"
     from_host: bool = False
@@ -28,7 +33,20 @@ class Case:
 
 CASES = {
     "families": Case("Matrix families", _GENERAL, (1024, 4096, 16384, 32768), _USUAL),
-    "conditioned": Case("Ill-conditioned matrices", ("cond1e4", "cond1e8"), (16384,), _USUAL),
+    "conditioned": Case(
+        "Ill-conditioned matrices",
+        ("jitter", "spline", "cond1e4", "cond1e8", "cond1e12"),
+        (4096, 16384),
+        _USUAL,
+    ),
+    "jitter": Case(
+        "A noise-free Gaussian process, beside Cholesky",
+        ("jitter",),
+        _LARGE,
+        _TORCH,
+        assume_a="pos",
+    ),
+    "fp64": Case("Float64 factors", ("gaussian",), _LARGE, ("fp64", "torch")),
     "small": Case("Small systems", ("gaussian", "dominant"), (64, 256, 512, 2048), _USUAL),
     "precisions": Case(
         "Named precisions",
@@ -37,7 +55,11 @@ CASES = {
         (*PRECISIONS, "torch"),
     ),
     "host": Case(
-        "NumPy in and out", ("gaussian",), (16384,), ("auto", "cupy", "torch"), from_host=True
+        "NumPy in and out",
+        ("gaussian",),
+        (500, 1000, 2000, 4096, 16384),
+        ("auto", "cupy", "scipy", "torch"),
+        from_host=True,
     ),
     "largest": Case("The largest size", ("gaussian", "dominant"), (65536,), ("auto", "torch")),
     "complex": Case(
@@ -46,7 +68,7 @@ CASES = {
     "pos": Case(
         "Positive definite, beside Cholesky",
         ("kernel",),
-        (16384, 32768),
+        _LARGE,
         ("auto", "torch", "cupy"),
         assume_a="pos",
     ),
@@ -56,6 +78,39 @@ CASES = {
         (16384,),
         ("auto", "torch", "cupy", "irs-tf32"),
         right_hand_sides=64,
+    ),
+    "512": Case("512 right-hand sides", ("gaussian",), _LARGE[:2], _TORCH, right_hand_sides=512),
+    "inverse": Case("n right-hand sides", ("gaussian",), _LARGE[:2], _TORCH, right_hand_sides=None),
+    "10-solves": Case("Factoring and 10 solves", ("gaussian",), _LARGE[:2], _TORCH, solves=10),
+    "200-solves": Case("Factoring and 200 solves", ("gaussian",), _LARGE[:2], _TORCH, solves=200),
+    "variance": Case(
+        "2,048 columns on warm Cholesky factors",
+        ("kernel",),
+        (16384,),
+        _TORCH,
+        right_hand_sides=2048,
+        solves=1,
+        times_factoring=False,
+        assume_a="pos",
+    ),
+    "cpu-repeated": Case(
+        "A repeated solve on the CPU",
+        ("gaussian",),
+        (1500,),
+        ("auto", "scipy"),
+        solves=1,
+        times_factoring=False,
+        device="cpu",
+        from_host=True,
+    ),
+    "cpu-columns": Case(
+        "10,000 columns on the CPU",
+        ("gaussian",),
+        (1200,),
+        ("auto", "scipy"),
+        right_hand_sides=10_000,
+        device="cpu",
+        from_host=True,
     ),
     "cpu": Case(
         "On the CPU",

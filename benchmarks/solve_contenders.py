@@ -1,5 +1,6 @@
 """Each solver behind one interface, and the timing that all of them get."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -64,7 +65,10 @@ class Stopwatch:
             with _contender(name, a, b, case) as contender:
                 x, record = self._time(contender, name in PRECISIONS, a.is_cuda)
                 x = torch.from_dlpack(x).to(a.device)
-                return record | errors(a, x, b)
+                # Of very many columns, a spread of about 64 is checked.
+                x, b = (each.reshape(len(a), -1) for each in (x, b))
+                step = max(1, b.shape[1] // 64)
+                return record | errors(a, x[:, ::step], b[:, ::step])
         except _FAILURES as error:
             return {"error": f"{type(error).__name__}: {str(error).splitlines()[0]}"}
 
@@ -128,6 +132,19 @@ def _on_host(*tensors):
     return [tensor.cpu().numpy() for tensor in tensors]
 
 
+def _reusing(factorize, b, case):
+    """Times several solves by the function that `factorize` returns, with or without that call."""
+    kept = None if case.times_factoring else factorize()
+
+    def run():
+        solve = kept or factorize()
+        for _ in range(case.solves):
+            x = solve(b)
+        return x, {}
+
+    return Contender(run)
+
+
 @contextmanager
 def _ours(a, b, case, precision):
     # The default device for host input is part of what is measured, unless the CPU is asked for.
@@ -135,6 +152,16 @@ def _ours(a, b, case, precision):
     if case.device == "cpu":
         options["device"] = "cpu"
     operands = _on_host(a, b) if case.from_host else (a, b)
+    if case.solves:
+
+        def factorize():
+            return sg.factorize(operands[0], **options).solve
+
+        def explain():
+            return _from_report(factorize()(operands[1], return_report=True)[1])
+
+        yield _reusing(factorize, operands[1], case)._replace(explain=explain)
+        return
     # A report costs a condition estimate, which the plain call and the peers do not make.
     yield Contender(
         lambda: (sg.solve(*operands, **options), {}),
@@ -149,8 +176,15 @@ def _torch(a, b, case):
             return torch.cholesky_solve(b.reshape(len(b), -1), torch.linalg.cholesky(a))
         return torch.linalg.solve(a, b)
 
+    def factorize():
+        if case.assume_a == "pos":
+            return functools.partial(torch.cholesky_solve, input2=torch.linalg.cholesky(a))
+        return functools.partial(torch.linalg.lu_solve, *torch.linalg.lu_factor(a))
+
     torch.empty_like(a)  # grows the memory pool
-    if case.from_host:
+    if case.solves:
+        yield _reusing(factorize, b.reshape(len(b), -1), case)
+    elif case.from_host:
         host = _on_host(a, b)
         yield Contender(
             lambda: (solve(*(torch.from_numpy(x).to(a.device) for x in host)).cpu(), {})
@@ -181,7 +215,14 @@ def _cupy(a, b, case):
 @contextmanager
 def _scipy(a, b, case):
     host = _on_host(a, b)
-    yield Contender(lambda: (scipy.linalg.solve(*host, assume_a=case.assume_a), {}))
+
+    def factorize():
+        return functools.partial(scipy.linalg.lu_solve, scipy.linalg.lu_factor(host[0]))
+
+    if case.solves:
+        yield _reusing(factorize, host[1], case)
+    else:
+        yield Contender(lambda: (scipy.linalg.solve(*host, assume_a=case.assume_a), {}))
 
 
 @contextmanager

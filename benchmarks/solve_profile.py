@@ -5,6 +5,7 @@ python -m benchmarks.solve_profile gaussian 32768
 
 import argparse
 import collections
+import functools
 import re
 
 import torch
@@ -15,7 +16,7 @@ from benchmarks.families import make
 
 
 def kernel_times(run):
-    """For each kind of kernel: launches, milliseconds, and those not hidden behind another."""
+    """Returns each kind of kernel's launches, its ms, and those not hidden behind another."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         run()
     events = [event for event in profiler.events() if event.device_type.name == "CUDA"]
@@ -23,7 +24,7 @@ def kernel_times(run):
     busy_until = 0
     for event in sorted(events, key=lambda event: event.time_range.start):
         start, end = event.time_range.start, event.time_range.end
-        ours = re.fullmatch(r"([a-z_]+?)(_(e|f|fp|mxfp|nvfp|bf)?\d.*)?", event.name)
+        ours = re.fullmatch(r"([a-z_]+?)(_(e|f|fp|mxfp|nvfp|bf|s)?\d.*)?", event.name)
         total = totals[ours[1] if ours else "torch and its libraries"]
         total[0] += 1
         total[1] += (end - start) / 1e3
@@ -37,13 +38,16 @@ def main(arguments=None):
     parser.add_argument("family")
     parser.add_argument("n", type=int)
     parser.add_argument("--assume-a", default="gen")
+    parser.add_argument("--precision", default="auto")
+    parser.add_argument("--columns", type=int, default=1)
     options = parser.parse_args(arguments)
     if not torch.cuda.is_available():
         parser.exit(1, "this profile needs an NVIDIA GPU\n")
     a = make(options.family, options.n, "cuda")
-    b = torch.randn(options.n, dtype=a.dtype, device=a.device)
-    sg.solve(a, b, assume_a=options.assume_a)
-    totals = kernel_times(lambda: sg.solve(a, b, assume_a=options.assume_a))
+    b = torch.randn(options.n, options.columns, dtype=a.dtype, device=a.device)
+    run = functools.partial(sg.solve, a, b, assume_a=options.assume_a, precision=options.precision)
+    run()
+    totals = kernel_times(run)
     print(f"{options.family}, n = {options.n}, {torch.cuda.get_device_name()}")
     print(f"{'kernel':32}{'launches':>9}{'ms':>9}{'exposed':>9}")
     for name, (launches, spent, exposed) in sorted(totals.items(), key=lambda item: -item[1][2]):

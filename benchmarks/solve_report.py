@@ -47,6 +47,7 @@ def summary(cell):
     parts = [
         f"{name} {result.get('error') or _time(name, result)}" for name, result in results.items()
     ]
+    parts += [f"× {name} {ratio:.2f}" for name, ratio in _speedups(cell).items()]
     if auto := _timed(cell).get("auto"):
         phases = " ".join(f"{name}={_ms(seconds)}" for name, seconds in auto["phases"].items())
         parts.append(f"{auto['precision']}, {auto['iterations']} steps, {phases}")
@@ -78,11 +79,11 @@ def _timed(cell):
 
 
 def _speedups(cell):
-    """Each peer's time over that of auto."""
+    """Returns each peer's time over that of our first contender."""
     results = _timed(cell)
-    if "auto" not in results:
+    ours = next((result["seconds"] for name, result in results.items() if name in PRECISIONS), None)
+    if ours is None:
         return {}
-    ours = results["auto"]["seconds"]
     return {name: result["seconds"] / ours for name, result in results.items() if name in PEERS}
 
 

@@ -17,12 +17,13 @@ from ssblast_gemm.solver.planning.costs import Problem
 from ssblast_gemm.solver.planning.placement import choose_device, describe, place
 from ssblast_gemm.solver.planning.precisions import PRECISIONS, Precision
 from ssblast_gemm.solver.report import SolveReport, Stopwatch, warn
-from ssblast_gemm.solver.scaling.passes import parts
 from ssblast_gemm.solver.surroundings import isolated, public_call
 
 #: What ``precision`` may be, with None for the plan's choice.
 _PRECISION_NAMES: dict[str, Precision | None] = {"auto": None, **PRECISIONS}
 _ALIASES = {row.alias: name for name, row in PRECISIONS.items() if row.alias}
+#: What ``factorize`` plans for.
+_EXPECTED_SOLVES = 6
 
 
 class _Options(NamedTuple):
@@ -105,10 +106,12 @@ def factorize(
     demand = Demand(Stopwatch(False))
     with isolated(A):
         given = _Given(A, validate.check_matrix(A))
-        factors = Factorization(given, _Options.of(precision, assume_a, device), 1, demand.watch)
-        factors._checksum = factors._backend.checksum()
+        factors = Factorization(given, _Options.of(precision, assume_a, device), None, demand.watch)
         # With no right-hand side, this factors A and shows that it is regular.
         factors._solve(given.matrix.detach()[:, :0], "N", demand)
+        # A copy that was made for the solver cannot change.
+        if factors._shares_matrix:
+            factors._backend.remember_matrix()
         return factors
 
 
@@ -122,16 +125,18 @@ class _Given(NamedTuple):
 class Factorization:
     """The factors of A, made by ``factorize``. It refers to A, which must not change."""
 
-    _checksum: np.ndarray
-
-    def __init__(self, given: _Given, options: _Options, columns: int, watch: Stopwatch) -> None:
-        """Places and surveys A, and plans for that many right-hand sides."""
+    def __init__(
+        self, given: _Given, options: _Options, columns: int | None, watch: Stopwatch
+    ) -> None:
+        """Places and surveys A, and plans for that many right-hand sides, or for several solves."""
         self._given, matrix = given
         self._kind, self._matrix = array_kind(self._given), matrix
-        problem = Problem(len(matrix), columns, matrix.is_complex(), options.is_positive)
+        columns, solves = (1, _EXPECTED_SOLVES) if columns is None else (columns, 1)
+        problem = Problem(len(matrix), columns, matrix.is_complex(), options.is_positive, solves)
         self._device = choose_device(options.device, matrix.device, problem, options.precision)
         with watch.phase("copy"):
             stored, self._is_transposed = place(matrix, self._device)
+        self._shares_matrix = stored.data_ptr() == matrix.data_ptr()
         with watch.phase("survey"):
             self._backend = Backend(stored, describe(self._device))
             self._dispatcher = Dispatcher(self._backend, problem, options.precision)
@@ -155,10 +160,18 @@ class Factorization:
         with isolated(self._given):
             validate.check_choice("trans", trans, ("N", "T", "H"))
             right_side = validate.check_right_side(b, len(self._matrix))
-            with demand.watch.phase("checksum"):
-                if not np.array_equal(self._backend.checksum(), self._checksum):
-                    raise ValueError("A has changed since it was factorized; call factorize again")
             return self._solve(right_side, trans, demand)
+
+    @public_call
+    def precondition(self, b: Any, *, trans: str = "N") -> Any:
+        """Applies the factors once, as a preconditioner or for an inexact Newton step.
+
+        Nothing is refined, checked or read back, so the result is only as good as the factors.
+        """
+        with isolated(self._given):
+            validate.check_choice("trans", trans, ("N", "T", "H"))
+            right_side = validate.check_right_side(b, len(self._matrix))
+            return self._solve(right_side, trans, Demand(Stopwatch(False)), refines=False)
 
     def __repr__(self) -> str:
         return f"<Factorization of order {len(self._matrix)} on {self._device}>"
@@ -186,21 +199,19 @@ class Factorization:
             dtype=np.complex128 if self._matrix.is_complex() else np.float64,
         )
 
-    def _solve(self, b: torch.Tensor, trans: str, demand: Demand) -> Any:
+    def _solve(self, b: torch.Tensor, trans: str, demand: Demand, refines: bool = True) -> Any:
         matrix, n = self._matrix, len(self._matrix)
         reports: list[SolveReport | None] = []
 
         def solver(columns: torch.Tensor, op: str) -> torch.Tensor:
             # Only A and its plain transpose are solved with; conjugates go on the vectors.
             rows = columns.detach().T.conj() if op in "HC" else columns.detach().T
-            rows = rows.resolve_conj().resolve_neg().contiguous()
-            if rows.numel():
-                validate.check_finite("b", float(parts(rows).abs().amax()))
             transposed = (op in "TH") != self._is_transposed
             # Later calls are for derivatives, which get no report.
             watch = Stopwatch(False) if reports else demand.watch
             asked = demand._replace(watch=watch, transposed=transposed)
-            x, _, report = self._dispatcher.solve(rows, asked)
+            apply = self._dispatcher.solve if refines else self._dispatcher.precondition
+            x, _, report = apply(rows, asked)
             reports[:] = [report]
             return (x.conj() if op in "HC" else x).T.resolve_conj().contiguous()
 

@@ -21,7 +21,7 @@ from ssblast_gemm.solver.gpu.passes import GpuPasses
 from ssblast_gemm.solver.gpu.updates import runs_as_stored
 from ssblast_gemm.solver.gpu.vectors import GpuVectors
 from ssblast_gemm.solver.planning.costs import Approach, Problem
-from ssblast_gemm.solver.planning.memory import MemoryGuard
+from ssblast_gemm.solver.planning.memory import MemoryGuard, free_bytes
 from ssblast_gemm.solver.planning.plan import Method, Rung, best_case
 from ssblast_gemm.solver.planning.precisions import FP32, FP64, Precision
 from ssblast_gemm.solver.refinement.host_vectors import HostVectors
@@ -51,10 +51,28 @@ class Backend:
         self.standby: tuple[Precision, ...] = ()
         #: The work array that the survey filled, until the first factorization takes it.
         self._filled: torch.Tensor | None = None
+        self._checksum: np.ndarray | None = None
 
-    def checksum(self) -> np.ndarray:
-        """Returns a word for each row of A, which a change to that row all but surely alters."""
-        return self.passes.checksum(self._matrix)
+    def remember_matrix(self) -> None:
+        """Takes the checksum that ``check_unchanged`` compares with."""
+        self._checksum = self.passes.checksum(self._matrix)
+
+    def expect_check(self) -> None:
+        """Lets the next pass over A take the checksum for ``check_unchanged``."""
+        if self._checksum is not None:
+            self.passes.expect_checksum(self._matrix)
+
+    def check_unchanged(self) -> None:
+        """Raises ValueError if A differs from what was remembered."""
+        if self._checksum is None:
+            return
+        if not np.array_equal(self.passes.checksum(self._matrix), self._checksum):
+            raise ValueError("A has changed since it was factorized; call factorize again")
+
+    def has_room_for_float64(self) -> bool:
+        """Tells whether a float64 work array would leave as much memory free again."""
+        needed = 2 * self._matrix.nbytes
+        return free_bytes(self._matrix.device, needed) >= needed
 
     def equilibrate(self, problem: Problem, asked: Precision | None) -> Equilibrated:
         """Checks and scales A, and fills the work array that the first attempt will likely want."""

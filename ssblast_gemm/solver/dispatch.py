@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import threading
 from typing import NamedTuple
@@ -11,15 +12,17 @@ import torch
 from numpy.linalg import LinAlgError
 from scipy.linalg import LinAlgWarning
 
+from ssblast_gemm.runtime.integers import ceil_div
 from ssblast_gemm.solver.backend import Backend
 from ssblast_gemm.solver.factorization.factors import Breakdown, Doomed, NotDefinite
-from ssblast_gemm.solver.planning.costs import Problem, first_run
+from ssblast_gemm.solver.planning.costs import Problem, first_run, is_stationary
 from ssblast_gemm.solver.planning.forecast import evidence_of
 from ssblast_gemm.solver.planning.memory import MemoryGuard
 from ssblast_gemm.solver.planning.plan import (
     Method,
     Rung,
     Situation,
+    better_factors,
     cholesky_pays,
     float64_rungs,
     make_plan,
@@ -31,6 +34,11 @@ from ssblast_gemm.solver.refinement.refiner import Refiner, Solution
 from ssblast_gemm.solver.refinement.system import System
 from ssblast_gemm.solver.report import Attempt, ConvergenceError, SolveReport, Stopwatch, warn
 from ssblast_gemm.solver.scaling.equilibrate import Equilibrated
+from ssblast_gemm.solver.validate import check_finite
+
+#: Right-hand sides go in slabs of n² bytes, but no smaller than this on a CPU and on a GPU, and no
+#: larger than the last. Refinement holds about eight arrays of that size.
+_SLAB_BYTES, _LARGEST_SLAB = (8 << 20, 48 << 20), 256 << 20
 
 
 class Demand(NamedTuple):
@@ -60,6 +68,22 @@ class _Failure(NamedTuple):
     blames_method: bool = False
 
 
+def _plain(b: torch.Tensor) -> torch.Tensor:
+    return b.contiguous().resolve_conj().resolve_neg()
+
+
+def _merged(reports: list[SolveReport]) -> SolveReport:
+    """Describes the worst of several slabs, and the factors that served the last."""
+    longest = max(reports, key=lambda report: report.iterations)
+    return dataclasses.replace(
+        reports[-1],
+        iterations=longest.iterations,
+        history=longest.history,
+        backward_error=max(report.backward_error for report in reports),
+        forward_error=max(report.forward_error for report in reports),
+    )
+
+
 class Dispatcher:
     """A matrix, its plan, and the factors of the rung that has been reached."""
 
@@ -79,6 +103,8 @@ class Dispatcher:
             plan = make_plan(self._situation._replace(microscales=False), None)
         self._rungs, self._reason, backend.standby = plan
         self._failed: list[Attempt] = []
+        #: The seconds that better factors would have saved so far.
+        self._is_auto, self._overspent = precision is None, 0.0
 
     def _use(self, matrix: Equilibrated, situation: Situation) -> None:
         """Takes a scaling of A, and drops the factors of any other."""
@@ -94,22 +120,83 @@ class Dispatcher:
             self._use(matrix, self._situation.guessing(True))
 
     def solve(self, b: torch.Tensor, demand: Demand) -> Answer:
-        """Solves for each row of b, and warns if x may be wrong."""
-        needed = min(BASIS_BYTES, 128 * (b.numel() + b.shape[1]) * b.itemsize) + 4 * b.nbytes
-        with self._lock, MemoryGuard("refinement", needed, b.device):
-            try:
-                answer = self._climb(b, demand)
-            except ConvergenceError:
-                raise
-            except LinAlgError as error:
-                if (rescaled := self._rescaled(b, demand, str(error))) is None:
-                    raise
-                answer = rescaled
-            if answer.doubt:
-                answer = self._rescaled(b, demand, answer.doubt) or answer
+        """Solves for each row of b, which may have any strides, and warns if x may be wrong."""
+        slab_bytes = min(max(b.shape[1] ** 2, _SLAB_BYTES[b.is_cuda]), _LARGEST_SLAB)
+        needed = min(BASIS_BYTES, 128 * (b.nbytes + 16 * b.shape[1])) + 8 * min(
+            slab_bytes, b.nbytes
+        )
+        with self._lock, MemoryGuard("refinement", needed + b.nbytes, b.device):
+            self._reconsider(len(b))
+            # With factors at hand, the inputs are checked on the way and if anything goes wrong.
+            checks_first = self._refiner is None
+            if checks_first:
+                self._check_inputs(b)
+            else:
+                self._backend.expect_check()
+            if b.nbytes <= slab_bytes:
+                answer = self._solve_slab(b, demand)
+            else:
+                answer = self._solve_in_slabs(b, ceil_div(b.nbytes, slab_bytes), demand)
+            if not checks_first:
+                self._backend.check_unchanged()
         if answer.doubt:
             warn(f"{answer.doubt}; x may be inaccurate", LinAlgWarning)
         return answer
+
+    def precondition(self, b: torch.Tensor, demand: Demand) -> Answer:
+        """Applies the factors once to each row of b."""
+        with self._lock:
+            if self._refiner is None:
+                self._climb(b[:0].contiguous(), demand)
+            assert self._refiner is not None
+            system = self._system_for(demand.transposed)
+            return Answer(system.precondition(self._refiner.factors, _plain(b)), None, None)
+
+    def _check_inputs(self, b: torch.Tensor) -> None:
+        self._backend.check_unchanged()
+        if b.numel():
+            values = b.conj() if b.is_conj() else b
+            values = torch.view_as_real(values) if values.is_complex() else values
+            check_finite("b", float(torch.linalg.vector_norm(values, torch.inf)))
+
+    def _reconsider(self, columns: int) -> None:
+        """Moves to better factors once going without them has cost as much as they would."""
+        rung = self._rungs[0]
+        if not (self._is_auto and self._refiner and columns) or rung.precision is FP64:
+            return
+        problem = self._situation.problem._replace(columns=columns)
+        rungs, cost, saving = better_factors(self._situation._replace(problem=problem), rung)
+        self._overspent += max(saving, 0)
+        is_better = rungs[0].precision.roundoff < rung.precision.roundoff
+        if is_better and self._overspent >= cost and self._backend.has_room_for_float64():
+            self._backend.check_unchanged()
+            self._failed.append(
+                rung.attempt("converged, until more solves paid for better factors")
+            )
+            self._rungs, self._refiner, self._overspent = list(rungs), None, 0.0
+
+    def _solve_in_slabs(self, b: torch.Tensor, slabs: int, demand: Demand) -> Answer:
+        # Column-major, as the caller's x is.
+        x, doubt = b.new_empty(b.shape[::-1]).T, None
+        reports: list[SolveReport] = []
+        for some, out in zip(b.tensor_split(slabs), x.tensor_split(slabs), strict=True):
+            answer = self._solve_slab(some, demand)
+            out.copy_(answer.x)
+            doubt = doubt or answer.doubt
+            reports += [answer.report] if answer.report else []
+        return Answer(x, doubt, _merged(reports) if reports else None)
+
+    def _solve_slab(self, b: torch.Tensor, demand: Demand) -> Answer:
+        b = _plain(b)
+        try:
+            answer = self._climb(b, demand)
+        except ConvergenceError:
+            raise
+        except LinAlgError as error:
+            if (rescaled := self._rescaled(b, demand, str(error))) is None:
+                raise
+            return rescaled
+        return (self._rescaled(b, demand, answer.doubt) if answer.doubt else None) or answer
 
     def _climb(self, b: torch.Tensor, demand: Demand) -> Answer:
         while True:
@@ -122,6 +209,8 @@ class Dispatcher:
                 is_doomed = isinstance(breakdown, Doomed)
                 failure = _Failure(str(breakdown), breakdown.pivots, is_doomed, not is_doomed)
             else:
+                if solution.doubt:
+                    self._check_inputs(b)
                 # No factors can do more about a doubt than float64 ones that have met the bound.
                 is_exact = not (rung.patience or solution.refined.failure)
                 if is_exact or rung.methods[0] is Method.QR or not solution.blames_factors:
@@ -157,6 +246,7 @@ class Dispatcher:
             run=run,
             may_give_up=bool(rung.patience and demand.fallback and not demand.tol),
             wants_estimates=watch.is_read,
+            is_stationary=is_stationary(problem.n, rung.precision, profile),
         )
         with watch.phase("refine"):
             return self._refiner.solve(b, request)

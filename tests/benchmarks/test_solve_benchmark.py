@@ -40,7 +40,7 @@ def test_every_case_runs_and_redraws_from_its_json(tmp_path, device):
     cells = run(tmp_path / "run", f"--cases {cases} --sizes 64 --families kernel --device {device}")
     assert [cell["case"] for cell in cells] == list(CASES)
     for cell in cells:
-        assert cell["results"]["auto"]["phases"]
+        assert next(iter(cell["results"].values()))["phases"]
         assert all(result["seconds"] > 0 for result in cell["results"].values())
 
     solve_report.main([str(tmp_path / "run.json")] * 2 + ["--output", str(tmp_path / "again")])

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from torch.autograd import gradcheck, gradgradcheck
 
 import ssblast_gemm as sg
+from ssblast_gemm.solver import api, dispatch
 from tests.support.systems import M, V, assert_contract, make, normal, positive_definite
 
 
@@ -127,3 +128,66 @@ def test_no_right_hand_side_takes_no_iteration(device, precision):
     factors = sg.factorize(make("gaussian", 20), precision=precision, device=device)
     x, report = factors.solve(np.empty((20, 0)), return_report=True)
     assert (x.shape, report.iterations) == ((20, 0), 0)
+
+
+@pytest.mark.parametrize("trans", "NTH")
+@pytest.mark.parametrize(("precision", "least", "most"), [("fp16", 1e-7, 1e-2), ("fp64", 0, 1e-13)])
+def test_precondition_applies_the_factors_once(device, trans, precision, least, most):
+    a = (positive_definite(300, True) + 0.1j) * np.geomspace(1e-9, 1e9, 300)[:, None]
+    operator, x = {"N": a, "T": a.T, "H": a.conj().T}[trans], normal(300, 2)
+    x *= 1 if trans == "N" else np.geomspace(1e9, 1e-9, 300)[:, None]
+    found = sg.factorize(a, precision=precision, device=device).precondition(
+        operator @ x, trans=trans
+    )
+    assert least <= np.abs(found - x).max() / np.abs(x).max() < most
+
+
+def test_precondition_checks_neither_a_nor_b(device):
+    a = torch.tensor(M, device=device)
+    factors = sg.factorize(a)
+    a.zero_()
+    assert_allclose(factors.precondition(V).cpu(), [1, 2], rtol=1e-15)
+    assert factors.precondition([1, np.nan]).isnan().any()
+
+
+@pytest.mark.parametrize("precision", ["fp16x2", "int8x5", "fp64"])
+def test_a_bad_solve_leaves_the_factors_as_they_were(device, precision):
+    a, b = torch.tensor(make("gaussian", 200), device=device), normal(200)
+    factors = sg.factorize(a, precision=precision)
+    for bad in (np.nan, np.inf):
+        with pytest.raises(ValueError, match="b contains"):
+            factors.solve(np.append(b[1:], bad))
+    a.neg_()
+    with pytest.raises(ValueError, match="A has changed"):
+        factors.solve(b)
+    a.neg_()
+    x, report = factors.solve(b, return_report=True)
+    assert_contract(a.cpu().numpy(), x.cpu().numpy(), b)
+    assert len(report.attempts) == 1 and "factor" not in report.seconds
+
+
+@pytest.mark.parametrize("columns", [1, 3000])
+def test_auto_moves_to_better_factors_once_they_pay(monkeypatch, columns):
+    monkeypatch.setattr(api, "_EXPECTED_SOLVES", 1)
+    a, b = make("shifted", 1500), normal(1500, columns)
+    factors, used = sg.factorize(a, device="cpu"), []
+    while len(used) < 40 and "fp64" not in used:
+        x, report = factors.solve(b, return_report=True)
+        used.append(report.precision)
+    assert_contract(a, x[:, ::100], b[:, ::100])
+    assert [attempt.precision for attempt in report.attempts] == ["fp32", "fp64"]
+    assert (len(used) == 1) == (columns > 1)
+
+
+@pytest.mark.parametrize("trans", "NH")
+@pytest.mark.parametrize("precision", ["fp16x2", "int8x5", "fp64"])
+def test_slabs_of_right_hand_sides(monkeypatch, device, precision, trans):
+    monkeypatch.setattr(dispatch, "_SLAB_BYTES", (80_000, 80_000))
+    a, b = make("complex", 100), normal(100, 170, is_complex=True)
+    factors = sg.factorize(a, precision=precision, device=device)
+    x, report = factors.solve(b, trans=trans, return_report=True)
+    assert assert_contract(a if trans == "N" else a.conj().T, x, b)["componentwise_error"] < 1e-15
+    assert x.flags.c_contiguous and report.precision == precision
+    b[-1, -1] = np.nan
+    with pytest.raises(ValueError, match="b contains NaN"):
+        factors.solve(b)

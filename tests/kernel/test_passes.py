@@ -121,6 +121,8 @@ def test_every_kernel_compiles(arch):
         # The border is slow to build, and its two tile sizes differ in no instruction.
         unused = "_64" if arch == "sm_75" else "_32"
         everything = [s for s in everything if not s.name.endswith(unused)]
+    # The digit packers differ in a constant only.
+    everything = [s for s in everything if not any(f"s8x{count}" in s.name for count in (4, 5))]
     cubins = compile_all(everything, arch)
     assert all(cubin.startswith(b"\x7fELF") for cubin in cubins), nvrtc_version()
 
@@ -140,3 +142,28 @@ def test_the_extended_residual_sees_the_rounding_of_b(device, family, transposed
             for a, v in zip(row, x[0].tolist(), strict=True)
         )
         assert abs(residual[0, i].item().real - exact) <= 2.0**-68 * float(magnitudes[0, i])
+
+
+@pytest.mark.parametrize("family", ["gaussian", "complex"])
+def test_the_checksum_rides_in_the_next_residual(kernel_device, family):
+    scaled = scaled_window(301, family, kernel_device)
+    a, fused = scaled.matrix, GpuPasses(0, family == "complex")
+    before, plain = Passes().checksum(a), fused.multiply_accurately(scaled, a[:1], False)
+    fused.expect_checksum(a)
+    torch.testing.assert_close(
+        fused.multiply_accurately(scaled, a[:1], False), plain, rtol=0, atol=0
+    )
+    a[-1, -1] += 1
+    np.testing.assert_array_equal(fused.checksum(a), before)
+    assert (fused.checksum(a) != before).sum() == 1
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("family", ["gaussian", "complex"])
+def test_rough_magnitudes_have_two_digits(device, family, transposed):
+    scaled, x = scaled_window(200, family, device), make(family, 200, device, seed=1)[:40]
+    exact, rough = (
+        Passes().multiply_accurately(scaled, x, transposed, each) for each in (False, True)
+    )
+    assert torch.equal(exact[0], rough[0])
+    torch.testing.assert_close(rough[1], exact[1], rtol=0.01, atol=0)

@@ -160,4 +160,4 @@ def test_only_auto_watches_the_pivots():
 
 def test_cholesky_is_guessed_where_it_saves_more_than_the_check_costs():
     assert cholesky_pays(Situation(H100, LARGE, Profile(40, True)))
-    assert not cholesky_pays(Situation(H100, Problem(2048), Profile(40, True)))
+    assert not cholesky_pays(Situation(H100, Problem(100), Profile(40, True)))

@@ -90,7 +90,7 @@ class Inspection:
         self.pivots = sizes if is_sound else sizes[: ((sizes > 0) & (sizes < np.inf)).argmin()]
         is_unstable = method is Method.UNPIVOTED and found[0]
         is_judged = judges_trend or is_unstable or not is_sound
-        if watch and is_judged and watch.is_doomed(self.pivots, method.is_cholesky):
+        if watch and is_judged and watch.is_doomed(self.pivots, method.is_cholesky, not is_sound):
             raise Doomed(f"the first {len(self.pivots)} pivots fall too far for it", self.pivots)
         if is_unstable:
             raise Breakdown(f"a multiplier is over {MULTIPLIER_LIMIT:.0f}")

@@ -37,7 +37,7 @@ AsymmetryParams = struct_of(
 )
 ProductParams = struct_of(
     "ProductParams",
-    (c_void_p, "matrix vectors input_scale output_scale products magnitudes"),
+    (c_void_p, "matrix vectors input_scale output_scale products magnitudes weights checksums"),
     (c_longlong, "pitch"),
     (c_int, "n count"),
 )

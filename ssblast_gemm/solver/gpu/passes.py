@@ -22,6 +22,9 @@ class GpuPasses(Passes):
     def __init__(self, device: int, is_complex: bool) -> None:
         self._device, self._is_complex = device, is_complex
         self._float32 = torch.complex64 if is_complex else torch.float32
+        #: The matrix whose checksum the next residual is to take, and then that checksum.
+        self._watched: torch.Tensor | None = None
+        self._checksums: torch.Tensor | None = None
         load_kernels(sources.pass_sources(is_complex), device)
 
     def _scan(
@@ -40,7 +43,12 @@ class GpuPasses(Passes):
         return self._scan(matrix)[0].numpy(force=True).view(np.float64)
 
     def checksum(self, matrix: torch.Tensor) -> np.ndarray:
-        return self._scan(matrix, checksum=True)[1].numpy(force=True)
+        sums = self._checksums if self._checksums is not None else self._scan(matrix, None, True)[1]
+        self._watched = self._checksums = None
+        return sums.numpy(force=True)
+
+    def expect_checksum(self, matrix: torch.Tensor) -> None:
+        self._watched, self._checksums = matrix, None
 
     def scale_rows(self, matrix: torch.Tensor) -> tuple[Scaled, torch.Tensor]:
         scales = matrix.new_empty(matrix.shape[0], dtype=torch.float64)
@@ -99,10 +107,10 @@ class GpuPasses(Passes):
         return self._products(scaled, vectors, transposed, with_magnitudes=False)[0]
 
     def multiply_accurately(
-        self, scaled: Scaled, vectors: torch.Tensor, transposed: bool
+        self, scaled: Scaled, vectors: torch.Tensor, transposed: bool, is_rough: bool = False
     ) -> tuple[torch.Tensor, torch.Tensor]:
         if len(vectors) > _MOST_ACCURATE_VECTORS:
-            return super().multiply_accurately(scaled, vectors, transposed)
+            return super().multiply_accurately(scaled, vectors, transposed, is_rough)
         products, magnitudes = self._products(scaled, vectors, transposed, with_magnitudes=True)
         return products, magnitudes
 
@@ -120,13 +128,19 @@ class GpuPasses(Passes):
         results = [vectors.new_empty((splits * count, n))]
         if with_magnitudes:
             results.append(scaled.rows.new_empty((splits * count, n)))
-        inputs = (scaled.matrix, vectors, *scaled.oriented(transposed))
-        arguments = params.ProductParams(
-            *params.addresses(*inputs, results[0], results[-1]), scaled.matrix.stride(0), n, count
-        )
         # Three complex vectors would not fit in the registers.
         together = 3 if with_magnitudes and count > 2 and not self._is_complex else 2
-        kernel = sources.product(self._is_complex, transposed, together, with_magnitudes)
+        kernel, weights = (
+            sources.product(self._is_complex, transposed, together, with_magnitudes),
+            None,
+        )
+        if scaled.matrix is self._watched and with_magnitudes and count <= 2 and not transposed:
+            kernel, self._watched = sources.checking_product(self._is_complex), None
+            weights = checksum_weights(n * (1 + self._is_complex), vectors.device)
+            self._checksums = weights.new_empty(n)
+        inputs = scaled.matrix, vectors, *scaled.oriented(transposed)
+        arrays = params.addresses(*inputs, results[0], results[-1], weights, self._checksums)
+        arguments = params.ProductParams(*arrays, scaled.matrix.stride(0), n, count)
         kernel.launch(self._device, arguments, (blocks, splits, ceil_div(count, together)))
         if splits == 1:
             return results

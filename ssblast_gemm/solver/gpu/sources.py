@@ -145,6 +145,13 @@ def product(is_complex: bool, transposed: bool, vectors: int, magnitudes: bool) 
 
 
 @functools.cache
+def checking_product(is_complex: bool) -> Kernel:
+    """Returns the product of a residual for up to two vectors, which takes the checksum too."""
+    function = Function("product", "multiply", params.ProductParams, resident=2)
+    return function.kernel(_field(is_complex), 0, checksum="2, true, true")
+
+
+@functools.cache
 def vector_kernels(is_complex: bool) -> dict[str, Kernel]:
     functions = (
         Function("vectors", "scale_vectors", params.ScaleParams, WIDE_THREADS),
@@ -235,7 +242,7 @@ def all_sources(has_clusters: bool) -> list[KernelSource]:
     both = (False, True)
     found = [transpose_panel(), *(product(False, t, 3, True) for t in both)]
     for c in both:
-        found += [asymmetry(c), *balance_kernels(c)]
+        found += [asymmetry(c), checking_product(c), *balance_kernels(c)]
         found += [product(c, transposed, 2, sizes) for transposed in both for sizes in both]
     for work in _FIELDS:
         found += [survey(work), swap(work), diagonal(work), invert(work)]

@@ -28,13 +28,24 @@ class GpuVectors(Vectors):
         self._launch("scale_vectors", arguments, count)
         return scaled, shifts
 
-    def unscale(
+    def _unscale(
         self, y: torch.Tensor, exponents: torch.Tensor, shifts: torch.Tensor
-    ) -> tuple[torch.Tensor, np.ndarray]:
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         count, n = y.shape
         x, largest = torch.empty_like(y), y.new_empty((2, count), dtype=torch.float64)
         arguments = params.ScaleParams(*params.addresses(y, x, exponents, shifts, largest), n)
         self._launch("unscale_vectors", arguments, count)
+        return x, largest
+
+    def unscaled(
+        self, y: torch.Tensor, exponents: torch.Tensor, shifts: torch.Tensor
+    ) -> torch.Tensor:
+        return self._unscale(y, exponents, shifts)[0]
+
+    def unscale(
+        self, y: torch.Tensor, exponents: torch.Tensor, shifts: torch.Tensor
+    ) -> tuple[torch.Tensor, np.ndarray]:
+        x, largest = self._unscale(y, exponents, shifts)
         return x, largest.numpy(force=True)
 
     def krylov_space(self, residual: torch.Tensor, length: int) -> KrylovSpace:

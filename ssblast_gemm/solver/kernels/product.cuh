@@ -1,7 +1,7 @@
 // Float64 products of the scaled A, or of its transpose, with kVectors vectors in one pass over A.
 //
 // Runs of kRun terms are summed plainly and the runs with compensation, so the error does not grow
-// with n. |A||x| can be taken in the same pass.
+// with n. |A||x| and the rows' checksums can be taken in the same pass.
 #pragma once
 
 #include "solver/kernels/scalar.cuh"
@@ -10,11 +10,13 @@ namespace solver {
 
 struct ProductParams {
   const void* matrix;
-  const void* vectors;         // [count][n]
-  const double* input_scale;   // or null
-  const double* output_scale;  // or null
-  void* products;              // [split][count][n]; only the transposed product is split
-  double* magnitudes;          // likewise
+  const void* vectors;                // [count][n]
+  const double* input_scale;          // or null
+  const double* output_scale;         // or null
+  void* products;                     // [split][count][n]; only the transposed product is split
+  double* magnitudes;                 // likewise
+  const unsigned long long* weights;  // these two only where the checksum is taken
+  unsigned long long* checksums;
   long long pitch;
   int n, count;
 };
@@ -70,11 +72,13 @@ class DotProducts {
   double magnitudes_[kVectors] = {};
 };
 
-// Adds terms first, first + step, ... below `end` to each of kLines dot products.
-template <class Wide, int kVectors, bool kMagnitudes, int kLines, class Element>
+// Adds terms first, first + step, ... below `end` to each of kLines dot products, and
+// shows them to `visit`.
+template <class Wide, int kVectors, bool kMagnitudes, int kLines, class Element, class Visit>
 __device__ __forceinline__ void sum_terms(const ProductParams& p,
                                           DotProducts<Wide, kVectors, kMagnitudes> (&dots)[kLines],
-                                          int first, int step, int end, Element element) {
+                                          int first, int step, int end, Element element,
+                                          Visit visit) {
   const Wide* vectors[kVectors];
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
@@ -100,7 +104,10 @@ __device__ __forceinline__ void sum_terms(const ProductParams& p,
         sizes[v] = kMagnitudes ? rough_magnitude(x[v]) : 0.0;
       }
 #pragma unroll
-      for (int line = 0; line < kLines; ++line) dots[line].add(a[t][line], x, sizes);
+      for (int line = 0; line < kLines; ++line) {
+        dots[line].add(a[t][line], x, sizes);
+        visit(line, j, a[t][line]);
+      }
     }
 #pragma unroll
     for (int line = 0; line < kLines; ++line) dots[line].end_run();
@@ -108,19 +115,26 @@ __device__ __forceinline__ void sum_terms(const ProductParams& p,
 }
 
 // A warp takes kProductRows rows.
-template <class Field, int kVectors, bool kMagnitudes>
+template <class Field, int kVectors, bool kMagnitudes, bool kChecksum = false>
 __device__ __forceinline__ void multiply(const ProductParams& p) {
   using Wide = typename Field::Wide;
   const int first = (blockIdx.x * blockDim.x + threadIdx.x) / 32 * kProductRows;
   if (first >= p.n) return;
   DotProducts<Wide, kVectors, kMagnitudes> dots[kProductRows];
-  sum_terms(p, dots, threadIdx.x % 32, 32, p.n, [&](int r, int j) {
+  unsigned long long checksums[kProductRows] = {};
+  const auto element = [&](int r, int j) {
     return static_cast<const Wide*>(p.matrix)[min(first + r, p.n - 1) * p.pitch + j];
+  };
+  sum_terms(p, dots, threadIdx.x % 32, 32, p.n, element, [&](int r, int j, Wide a) {
+    if constexpr (kChecksum) checksums[r] += checksum_term(a, p.weights, j);
   });
 #pragma unroll
   for (int r = 0; r < kProductRows; ++r) {
     dots[r].sum_over_warp();
-    if (threadIdx.x % 32 == 0 && first + r < p.n) dots[r].store(p, 0, first + r);
+    if constexpr (kChecksum) checksums[r] = warp_sum(checksums[r]);
+    if (threadIdx.x % 32 != 0 || first + r >= p.n) continue;
+    dots[r].store(p, 0, first + r);
+    if constexpr (kChecksum) p.checksums[first + r] = checksums[r];
   }
 }
 
@@ -132,8 +146,10 @@ __device__ __forceinline__ void multiply_transposed(const ProductParams& p) {
   if (column >= p.n) return;
   const int rows = (p.n + gridDim.y - 1) / gridDim.y, first = blockIdx.y * rows;
   DotProducts<Wide, kVectors, kMagnitudes> dots[1];
-  sum_terms(p, dots, first, 1, min(first + rows, p.n),
-            [&](int, int i) { return static_cast<const Wide*>(p.matrix)[i * p.pitch + column]; });
+  sum_terms(
+      p, dots, first, 1, min(first + rows, p.n),
+      [&](int, int i) { return static_cast<const Wide*>(p.matrix)[i * p.pitch + column]; },
+      [](int, int, Wide) {});
   dots[0].store(p, blockIdx.y, column);
 }
 

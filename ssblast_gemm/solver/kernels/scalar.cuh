@@ -148,8 +148,20 @@ __device__ __forceinline__ void store_words(float* place, int stride, T x) {
   for (int w = 0; w < kWords<T>; ++w) place[w * stride] = element.words[w];
 }
 
+// Column j's share of a row's checksum, as passes.py defines it.
+__device__ inline unsigned long long checksum_term(double x, const unsigned long long* weights,
+                                                   int j) {
+  const unsigned long long bits = __double_as_longlong(x);
+  return (bits ^ bits >> 32) * __ldg(weights + j);
+}
+__device__ inline unsigned long long checksum_term(Complex<double> z,
+                                                   const unsigned long long* weights, int j) {
+  return checksum_term(z.re, weights, 2 * j) + checksum_term(z.im, weights, 2 * j + 1);
+}
+
 // The value of the lane whose number differs in these bits.
-__device__ inline double from_lane(double x, int bits) {
+template <class Number>
+__device__ __forceinline__ Number from_lane(Number x, int bits) {
   return __shfl_xor_sync(kAllLanes, x, bits);
 }
 __device__ inline Complex<double> from_lane(Complex<double> z, int bits) {

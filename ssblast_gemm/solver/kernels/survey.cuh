@@ -25,7 +25,7 @@ __device__ inline void scan_rows(const ScanParams& p) {
   for (int j = lane; j < p.width; j += 32) {
     const Word bits = __ldg(p.matrix + row * p.pitch + j), size = bits & ~0ull >> 1;
     largest = size > largest ? size : largest;
-    if (p.weights) checksum += (bits ^ bits >> 32) * __ldg(p.weights + j);
+    if (p.weights) checksum += checksum_term(__longlong_as_double(bits), p.weights, j);
   }
   for (int step = 16; step; step /= 2) {
     const Word other = __shfl_xor_sync(kAllLanes, largest, step);

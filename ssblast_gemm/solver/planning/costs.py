@@ -21,6 +21,8 @@ class Problem(NamedTuple):
     columns: int = 1
     is_complex: bool = False
     is_positive: bool = False
+    #: How many solves, each with that many columns, the factors are expected to serve.
+    solves: int = 1
 
 
 class Profile(NamedTuple):
@@ -77,6 +79,8 @@ class Approach(NamedTuple):
     pivots: bool
 
 
+#: What setting up a blocked factorization takes on the host.
+_BLOCKED_SECONDS = 0.4e-3
 _HOST_LINK = 25e9
 #: What launches and read-backs add to any solve on a GPU.
 _GPU_CALL_SECONDS = 1.5e-3
@@ -137,14 +141,20 @@ def factor_seconds(device: DeviceInfo, problem: Problem, approach: Approach) -> 
     share = 1 / 2 if problem.is_positive else 1
     operations = share * 2 / 3 * n**3 * reals**2
     if not is_blocked:
-        latency = min(2.5e-6 + n * 1.2e-10, 5e-6) * (1 if pivots else 0.15) if device.is_gpu else 0
+        # On a CPU, this stands for the panels, which few of its threads share.
+        latency = (
+            min(2.5e-6 + n * 1.2e-10, 5e-6)
+            if device.is_gpu
+            else n * (8e-9 if precision.is_wide else 5e-9)
+        )
+        latency *= 1 if pivots else 0.15
         return operations / (rate.fp64 if precision.is_wide else rate.fp32) + n * latency
     columns = 64 if precision.is_wide else 128
     column = 0.45e-6 * reals * (1 + precision.is_wide * share)
     if pivots:
         column += panel_seconds(device, n / 2, precision.is_wide) / columns
     borders = share * n**2 * columns * reals / rate.fp64 if precision.is_wide else 0
-    return operations / update_rate(device, precision) + n * column + borders
+    return operations / update_rate(device, precision) + n * column + borders + _BLOCKED_SECONDS
 
 
 @functools.lru_cache(maxsize=256)
@@ -163,21 +173,38 @@ def step_seconds(device: DeviceInfo, problem: Problem, approach: Approach) -> fl
     return seconds + 0.15e-3 + (0 if approach.is_blocked else problem.n * 0.15e-6)
 
 
-def steps_at(gain: float) -> float:
-    """Returns the steps of refinement, if each reduces the error by that factor."""
-    return math.inf if gain > 0.2 else round(-16 / math.log10(max(gain, 1e-8)))
-
-
-def expected_steps(n: int, precision: Precision, profile: Profile) -> float:
-    """Predicts the steps of refinement from what is known of the matrix."""
+def _gain(n: int, precision: Precision, profile: Profile) -> float:
+    """Predicts the factor by which a step of refinement reduces the error."""
     gain = precision.roundoff * profile.coupling * max(profile.coupling, 1) / 6
     if precision.is_general:
         # With pivoting, the diagonal no longer says anything.
-        gain = min(
-            gain, 0.6 * n * max(precision.roundoff, 2.0**-22 * (not precision.is_wide)), 5e-3
-        )
-    gain = max(gain, precision.roundoff * profile.hardness)
-    return steps_at(gain if precision.is_wide else max(gain, 2e-5))
+        roundoff = precision.roundoff if precision.is_wide else 2.0**-22
+        gain = min(gain, 0.6 * n * roundoff, 5e-3)
+    return max(gain, precision.roundoff * profile.hardness, 1e-8 if precision.is_wide else 2e-5)
+
+
+def expected_steps(n: int, precision: Precision, profile: Profile) -> float:
+    """Predicts the steps of GMRES from what is known of the matrix."""
+    gain = _gain(n, precision, profile)
+    return math.inf if gain > 0.2 else round(-16 / math.log10(gain))
+
+
+def is_stationary(n: int, precision: Precision, profile: Profile) -> bool:
+    """Tells whether digits are so good that plain refinement takes fewer passes than GMRES."""
+    return precision.is_wide and precision is not FP64 and _gain(n, precision, profile) < 1e-4
+
+
+def refinement_seconds(
+    device: DeviceInfo, problem: Problem, approach: Approach, profile: Profile
+) -> float:
+    """Returns the time of one solve with factors at hand."""
+    n, precision, steps = problem.n, approach.precision, 2.0
+    if is_stationary(n, precision, profile):
+        decades_left = 16 + math.log10(precision.roundoff)
+        steps = 1 + math.ceil(decades_left / -math.log10(_gain(n, precision, profile)))
+    elif precision is not FP64:
+        steps += expected_steps(n, precision, profile)
+    return steps * step_seconds(device, problem, approach)
 
 
 def first_run(device: DeviceInfo, problem: Problem, approach: Approach, profile: Profile) -> int:
@@ -190,13 +217,9 @@ def first_run(device: DeviceInfo, problem: Problem, approach: Approach, profile:
 def solve_seconds(
     device: DeviceInfo, problem: Problem, approach: Approach, profile: Profile
 ) -> float:
-    """Returns the time to factor and refine."""
-    steps = 2.0
-    if approach.precision is not FP64:
-        steps += expected_steps(problem.n, approach.precision, profile)
-    return factor_seconds(device, problem, approach) + steps * step_seconds(
-        device, problem, approach
-    )
+    """Returns the time to factor, and to refine for every solve."""
+    refining = refinement_seconds(device, problem, approach, profile)
+    return factor_seconds(device, problem, approach) + problem.solves * refining
 
 
 def transfer_seconds(problem: Problem) -> float:

@@ -83,7 +83,8 @@ class Watch(NamedTuple):
         """Tells whether to look after this block: the first, and the first to show a trend."""
         return block.start == 0 or block.start < _TREND_SHARE * self.n <= block.stop
 
-    def is_doomed(self, pivots: np.ndarray, is_cholesky: bool) -> bool:
-        # Cholesky also breaks down once rounding reaches the smallest eigenvalue.
-        limit = _FAILING_GAIN / 3 if is_cholesky else _FAILING_GAIN
+    def is_doomed(self, pivots: np.ndarray, is_cholesky: bool, broke_down: bool = False) -> bool:
+        # Cholesky fails once rounding reaches the smallest eigenvalue, and a breakdown soon after
+        # such pivots is rounding's doing.
+        limit = _FAILING_GAIN / (3 if is_cholesky else 1) / (30 if broke_down else 1)
         return hardness(pivots, self.n, self.precision) * self.precision.roundoff > limit

@@ -19,6 +19,10 @@ _SMALLEST_WITH_STANDBY = 8192
 _SMALLEST_BLOCKED_FLOAT64 = 768
 #: Below this order a look at the pivots costs more than it can save.
 _SMALLEST_WATCHED = 2048
+#: From this many right-hand sides in all, more digits may pay on an easy matrix.
+_FEWEST_FOR_DIGITS = 4
+#: Better factors are chosen as if for this many more solves.
+_LATER_SOLVES = 32
 #: The next precision is chosen for a matrix this much harder than the evidence says.
 _MARGIN = 2
 #: No matrix that is harder has a solution in float64.
@@ -128,9 +132,10 @@ def _candidates(situation: Situation) -> list[Precision]:
         return [FP32]
     is_native = microscales and costs.has_block_scaling(device) and not problem.is_complex
     names = ["fp32", "fp16x2", "fp16", *(("mxfp8", "nvfp4") if is_native else ("fp8",))]
-    # Its float64 work array is taken only where memory is plentiful.
+    # A float64 work array is taken only where memory is plentiful.
     if 32 * problem.n**2 * (1 + problem.is_complex) < device.memory:
-        names.insert(2, "int8x3")
+        has_many = problem.columns * problem.solves >= _FEWEST_FOR_DIGITS
+        names[2:2] = ["int8x6", "int8x5", "int8x4", "int8x3"] if has_many else ["int8x3"]
     return [PRECISIONS[name] for name in names]
 
 
@@ -140,7 +145,8 @@ def _paying(situation: Situation) -> dict[Precision, float]:
     if device.is_gpu and not runs_kernels(device):
         limit *= 1.3  # where the two tie, float32 still halves the memory
     seconds = {each: _seconds(situation, each) for each in _candidates(situation)}
-    return {each: time for each, time in seconds.items() if time < limit}
+    # Digits save no memory, so they must save time clearly.
+    return {each: time for each, time in seconds.items() if time < limit * (1 - 0.1 * each.is_wide)}
 
 
 def _fastest(paying: dict[Precision, float]) -> Precision:
@@ -175,7 +181,8 @@ def cholesky_pays(situation: Situation) -> bool:
     device, problem, *_ = situation
     positive = situation.guessing(True)
     general, halved = (_seconds(each, _fastest(_paying(each))) for each in (situation, positive))
-    return general - halved > costs.step_seconds(device, problem, Approach(FP64, True, False))
+    check = 2 * costs.step_seconds(device, problem, Approach(FP64, True, False))
+    return general - halved > check
 
 
 def _methods(situation: Situation, approach: Approach) -> tuple[Method, ...]:
@@ -211,7 +218,9 @@ def _rungs(situation: Situation, precision: Precision, is_asked: bool = False) -
     if is_asked:
         return [rung]
     # Go on for as long as starting again in float64 would take.
-    affordable = _seconds(situation, FP64) / costs.step_seconds(device, problem, approach)
+    affordable = (
+        _seconds(situation, FP64) / problem.solves / costs.step_seconds(device, problem, approach)
+    )
     steps = round(min(max(affordable, 20), 200))
     is_watched = approach.is_blocked and precision.is_general and profile.coupling > 2
     watch = Watch(problem.n, precision) if is_watched and problem.n >= _SMALLEST_WATCHED else None
@@ -255,6 +264,23 @@ def plan_after(situation: Situation, failed: Precision, evidence: Evidence) -> l
     return _rungs(situation, min([FP64, *better], key=expected_seconds))
 
 
+@functools.lru_cache(maxsize=64)
+def better_factors(situation: Situation, present: Rung) -> tuple[tuple[Rung, ...], float, float]:
+    """Plans the factors for many more solves like the situation's.
+
+    Returns their rungs, the seconds that they take, and the seconds that they save in one solve.
+    """
+    device, problem, profile, *_ = situation
+    later = situation._replace(problem=problem._replace(solves=_LATER_SOLVES))
+    wide = (each for each in _candidates(later) if each.is_wide)
+    rungs = _rungs(later, min([FP64, *wide], key=lambda each: _seconds(later, each)))
+    now, then = (
+        costs.refinement_seconds(device, problem, rung.approach, profile)
+        for rung in (present, rungs[0])
+    )
+    return tuple(rungs), costs.factor_seconds(device, problem, rungs[0].approach), now - then
+
+
 def _reason(situation: Situation, asked: Precision | None, rung: Rung) -> str:
     (device, problem, profile, *_), first = situation, rung.precision
     if asked:
@@ -271,6 +297,8 @@ def _reason(situation: Situation, asked: Precision | None, rung: Rung) -> str:
         )
     elif first is FP32:
         reason = f"{library} factors in float32"
+    elif first.is_wide:
+        reason = f"{first.name} needs the fewest steps for its cost on {device.name}"
     else:
         verdict = "does not carry" if first.is_general else "carries"
         reason = (

@@ -46,6 +46,12 @@ class Request(NamedTuple):
     may_give_up: bool = False
     #: Whether the forward error is wanted even where it is surely small.
     wants_estimates: bool = False
+    #: Whether inexact factors are so good that plain refinement beats GMRES.
+    is_stationary: bool = False
+
+    @property
+    def uses_gmres(self) -> bool:
+        return self.patience is not None and not self.is_stationary
 
 
 class Refined(NamedTuple):
@@ -67,16 +73,14 @@ class Refined(NamedTuple):
 
 
 def refine(system: System, factors: Factors, b: torch.Tensor, request: Request) -> Refined:
-    """Solves the scaled system, in slabs of right-hand sides. The probe's slab is first."""
-    slab = BASIS_BYTES // (system.n * b.itemsize * 2)
-    if request.patience:
-        slab = min(slab // _SHORTEST_CYCLE, 1024)
-    if len(b) <= slab:
+    """Solves the scaled system. GMRES takes slabs that bound its bases, the probe's first."""
+    slab = min(BASIS_BYTES // (system.n * b.itemsize * 2 * _SHORTEST_CYCLE), 1024)
+    if len(b) <= slab or not request.uses_gmres:
         return _Refinement(system, factors, b, request).run()
     done: list[Refined] = []
     for some in reversed(b.tensor_split(math.ceil(len(b) / max(slab, 1)))):
         done.append(_Refinement(system, factors, some, request).run())
-        if done[-1].failure and request.patience:
+        if done[-1].failure:
             return done[-1]
         request = request._replace(has_probe=False)
     return Refined(
@@ -84,7 +88,7 @@ def refine(system: System, factors: Factors, b: torch.Tensor, request: Request) 
         float(np.max([part.backward_error for part in done])),
         max((part.history for part in done), key=len),
         max(part.last_correction for part in done),
-        next((part.failure for part in done if part.failure), None),
+        None,
         np.concatenate([part.sensitivity for part in reversed(done)]),
         np.concatenate([part.smallest_terms for part in reversed(done)]),
         done[0].probe_size,
@@ -134,7 +138,8 @@ class _Refinement:
         b = residual = self._b
         y = torch.zeros_like(b)
         active, progress = np.arange(len(b)), None
-        if self._request.has_probe and not self._request.patience:
+        skips_probe = self._request.has_probe and not self._request.patience
+        if skips_probe:
             # Float64 factors are judged by their condition estimate, not by the probe's residual.
             first = self._factors.solve(b, self._system.transposed)
             self._factors.check()
@@ -144,11 +149,12 @@ class _Refinement:
         while len(active):
             rows = _selection(active, b.device)
             iterate = y[rows]
-            if self._request.patience:
+            if self._request.uses_gmres:
                 candidate, correction, progress = self._cycle(iterate, residual, active)
             else:
-                if self._history or not self._request.has_probe:
+                if self._history or not skips_probe:
                     correction = self._factors.solve(residual, self._system.transposed)
+                    self._factors.check()
                 candidate = iterate + correction
             residual, errors = self._system.measure(candidate, b[rows], correction)
             self._record(errors, progress, active)
@@ -162,7 +168,7 @@ class _Refinement:
                 residual = residual[_selection(goes_on.nonzero()[0], b.device)]
         wanted = ~self._is_probe
         probe_size = self._kept.solution_largest[-1] if len(b) else math.nan
-        if self._request.has_probe and not self._request.patience:
+        if skips_probe:
             probe_size = float(y[-1].abs().amax())
         return Refined(
             y,
@@ -277,7 +283,8 @@ class _Refinement:
         floor = 0 if self._system.has_extended_residual else _COMPONENTWISE_GOAL
         polishes |= ~met & (componentwise > floor)
         polishes &= ~is_probe & (self._request.tol is None)
-        goes_on = accepted & np.where(meets, polishes, error <= old_error / 2)
+        least_gain = 16 if self._request.is_stationary else 2
+        goes_on = accepted & np.where(meets, polishes, error <= old_error / least_gain)
         if self._verdict:
             goes_on[:] = False
 

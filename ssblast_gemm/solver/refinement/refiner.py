@@ -57,6 +57,7 @@ class Refiner:
         self.factors, self._system_for = factors, system_for
         #: Set by the first solve that gets as far as a solution.
         self.condition: ConditionEstimate | None = None
+        self._needs_gmres = False
 
     def solve(self, b: torch.Tensor, request: Request) -> Solution:
         """Solves for each row of b. x is of no use if refinement on inexact factors has failed."""
@@ -89,10 +90,10 @@ class Refiner:
         """Scales b and refines. The probe goes along until it has passed."""
         scaled_b, shifts = system.scale(b)
         if self.condition is not None:
-            return _Scaled(scaled_b, shifts, refine(system, self.factors, scaled_b, request))
+            return _Scaled(scaled_b, shifts, self._iterate(system, scaled_b, request))
         with_probe = torch.cat([scaled_b, probe(system.n, b.dtype, b.device)])
         request = request._replace(has_probe=True)
-        refined = refine(system, self.factors, with_probe, request)
+        refined = self._iterate(system, with_probe, request)
         if request.patience and not refined.failure:
             refined = refined._replace(failure=self._probe_further(system, refined, request))
         if not (refined.failure and request.patience):
@@ -102,13 +103,23 @@ class Refiner:
             )
         return _Scaled(scaled_b, shifts, refined._replace(y=refined.y[:-1]))
 
+    def _iterate(self, system: System, b: torch.Tensor, request: Request) -> Refined:
+        """Refines plainly if that is expected to do, and by GMRES once it has not."""
+        needs_gmres = self._needs_gmres or (request.has_probe and request.checks_definiteness)
+        tries_plainly = request.is_stationary and not needs_gmres
+        if tries_plainly and not (refined := refine(system, self.factors, b, request)).failure:
+            return refined
+        refined = refine(system, self.factors, b, request._replace(is_stationary=False))
+        self._needs_gmres |= tries_plainly and not refined.failure
+        return refined
+
     def _probe_further(self, system: System, first: Refined, request: Request) -> str | None:
         """Draws more probes where rounding keeps one residual from proving enough."""
         chance, number, y = first.probe_chance, 0, first.y
         while chance > _LARGEST_CHANCE:
             number += 1
             another = probe(system.n, y.dtype, y.device, number)
-            refined = refine(system, self.factors, another, request)
+            refined = self._iterate(system, another, request)
             if refined.failure:
                 return refined.failure
             chance *= refined.probe_chance

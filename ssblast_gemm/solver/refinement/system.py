@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ssblast_gemm.solver.factorization.factors import Factors
 from ssblast_gemm.solver.refinement.extended import extended_residual
 from ssblast_gemm.solver.refinement.vectors import Exponents, Vectors
 from ssblast_gemm.solver.scaling.equilibrate import Equilibrated
@@ -52,6 +53,7 @@ class System:
         self.exponents = Exponents(rows, columns, row_range[0], column_range[1])
         #: The binary logarithm of the ratio of the largest column scale to the smallest.
         self.column_span = column_range[1] - column_range[0]
+        self._has_moderate_columns = survey.highest_column - survey.lowest_column <= 16
         if transposed or matrix.given_norm is None:
             self.norm, self._given_norm = self._norms()
         else:
@@ -78,18 +80,29 @@ class System:
     def multiply(self, vectors: torch.Tensor) -> torch.Tensor:
         return self._passes.multiply(self._scaled, vectors, self.transposed)
 
-    def residual(self, y: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns b̂ − Ây, recomputed from A, and |Â||y|."""
+    def precondition(self, factors: Factors, b: torch.Tensor) -> torch.Tensor:
+        """Applies the factors once, in the caller's units, and reads nothing back."""
+        scaled, shifts = self.scale(b)
+        return self.vectors.unscaled(
+            factors.solve(scaled, self.transposed), self.exponents.columns, shifts
+        )
+
+    def residual(
+        self, y: torch.Tensor, b: torch.Tensor, is_rough: bool = False
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns b̂ − Ây, recomputed from A, and |Â||y|, which ``is_rough`` lets be 1% off."""
         if self.has_extended_residual:
             return extended_residual(self._scaled, y, b, self.transposed)
-        product, magnitudes = self._passes.multiply_accurately(self._scaled, y, self.transposed)
+        product, magnitudes = self._passes.multiply_accurately(
+            self._scaled, y, self.transposed, is_rough
+        )
         return b - product, magnitudes
 
     def measure(
         self, y: torch.Tensor, b: torch.Tensor, correction: torch.Tensor
     ) -> tuple[torch.Tensor, Errors]:
         """Returns the residual, and the errors of y."""
-        residual, magnitudes = self.residual(y, b)
+        residual, magnitudes = self.residual(y, b, is_rough=self._has_moderate_columns)
         sizes = self.vectors.measure(residual, y, correction, b, magnitudes, self.exponents)
         r, x = sizes.residual, sizes.solution
         with np.errstate(all="ignore"):

@@ -17,6 +17,8 @@ from ssblast_gemm.solver.scaling.powers import MODERATE, powers_of_two
 
 #: A row is short if about this many of its entries matter.
 _FEW_TERMS = 32
+#: With fewer vectors, a product in a smaller type saves nothing.
+_FEWEST_ROUGH = 32
 _SAMPLED_ROWS, _SAMPLED_ASYMMETRY = 512, 1e-10
 
 
@@ -120,18 +122,19 @@ def _magnitudes_in_place(values: torch.Tensor) -> torch.Tensor:
 
 
 def _summed_in_blocks(vectors: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    """Computes vectors @ matrix.T from short dot products that torch then sums pairwise.
+    """Computes vectors @ matrix.T from short dot products.
 
     Blocks of 2√n terms keep even a sum of equal terms well inside the contract's √n roundings.
     """
-    n = matrix.shape[1]
-    block = max(2 * math.isqrt(n), 8)
-    whole = n // block * block
-    tail = vectors[:, whole:] @ matrix[:, whole:].T
-    if not whole:
-        return tail
-    left, right = (m[:, :whole].unflatten(1, (-1, block)) for m in (vectors, matrix))
-    return torch.bmm(left.transpose(0, 1), right.permute(1, 2, 0)).sum(0).add_(tail)
+    block = max(2 * math.isqrt(matrix.shape[1]) // 8 * 8, 8)
+    product = vectors.new_zeros((len(vectors), len(matrix)))
+    for left, right in zip(vectors.split(block, 1), matrix.T.split(block), strict=True):
+        # cuBLAS adds a finished block to the sum; a CPU's BLAS may add term by term.
+        if product.is_cuda:
+            product.addmm_(left, right)
+        else:
+            product += left @ right
+    return product
 
 
 class Passes:
@@ -170,6 +173,9 @@ class Passes:
             folded = torch.bitwise_right_shift(chunk, 32, out=self._temporary(chunk, chunk.dtype))
             sums.append(folded.bitwise_and_(0xFFFFFFFF).bitwise_xor_(chunk).mul_(weights).sum(1))
         return torch.cat(sums).numpy(force=True)
+
+    def expect_checksum(self, matrix: torch.Tensor) -> None:
+        """Says that ``checksum`` will be asked for, so that a pass before that may take it."""
 
     def scale_rows(self, matrix: torch.Tensor) -> tuple[Scaled, torch.Tensor]:
         """Scales rows by their maxima, as far as is moderate, and returns the exponents too."""
@@ -244,14 +250,22 @@ class Passes:
         return _times(_times(vectors, before) @ matrix, after)
 
     def multiply_accurately(
-        self, scaled: Scaled, vectors: torch.Tensor, transposed: bool
+        self, scaled: Scaled, vectors: torch.Tensor, transposed: bool, is_rough: bool = False
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns Ax, with an error that hardly grows with n, and |A||x|."""
+        """Returns Ax, with an error that hardly grows with n, and |A||x|.
+
+        With ``is_rough``, two digits of |A||x| suffice, and terms below 2⁻¹²⁰ may be dropped.
+        """
         before, after = scaled.oriented(transposed)
         matrix = scaled.matrix.T if transposed else scaled.matrix
-        multiply = self._multiply_one if len(vectors) == 1 else self._multiply_many
-        products, magnitudes = multiply(matrix, _times(vectors, before))
-        return _times(products, after), _times(magnitudes, after)
+        if len(vectors) == 1:
+            products, magnitudes = self._multiply_one(matrix, _times(vectors, before))
+            return _times(products, after), _times(magnitudes, after)
+        products = _times(_summed_in_blocks(_times(vectors, before), matrix), after)
+        # On a GPU, float32 would obey torch's TF32 switch.
+        rough = torch.bfloat16 if matrix.is_cuda else torch.float32
+        dtype = rough if is_rough and len(vectors) >= _FEWEST_ROUGH else torch.float64
+        return products, self._magnitudes(scaled, vectors, transposed, dtype)
 
     def _multiply_one(
         self, matrix: torch.Tensor, vector: torch.Tensor
@@ -265,17 +279,17 @@ class Passes:
             magnitudes.append(_magnitudes_in_place(terms).sum(1))
         return torch.cat(products)[None], torch.cat(magnitudes)[None]
 
-    def _multiply_many(
-        self, matrix: torch.Tensor, vectors: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        sizes = vectors.abs()
-        products, magnitudes = torch.empty_like(vectors), torch.empty_like(sizes)
-        batch = math.isqrt(len(matrix)) * (8 if matrix.is_cuda else 2)  # bounds the partial sums
-        batch = max(batch, 2**16 // len(matrix) ** 2)
-        for rows in row_chunks(matrix):
-            chunk = matrix[rows]
-            absolute = torch.abs(chunk, out=self._temporary(chunk, sizes.dtype))
-            magnitudes[:, rows] = sizes @ absolute.T
-            for some, out in zip(vectors.split(batch), products.split(batch), strict=True):
-                out[:, rows] = _summed_in_blocks(some, chunk)
-        return products, magnitudes
+    def _magnitudes(
+        self, scaled: Scaled, vectors: torch.Tensor, transposed: bool, dtype: torch.dtype
+    ) -> torch.Tensor:
+        sizes = _times(vectors.abs(), None if transposed else scaled.columns).to(dtype)
+        sums = torch.zeros_like(sizes, dtype=torch.float64)
+        for rows in row_chunks(scaled.matrix):
+            chunk = scaled.matrix[rows]
+            chunk = chunk.abs() if chunk.is_complex() else chunk
+            block = torch.mul(chunk, scaled.rows[rows, None], out=self._temporary(chunk, dtype))
+            if transposed:
+                sums += sizes[:, rows] @ block.abs_()
+            else:
+                sums[:, rows] = sizes @ block.abs_().T
+        return _times(sums, scaled.columns if transposed else None)
