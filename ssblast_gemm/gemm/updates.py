@@ -11,8 +11,9 @@ from ssblast_gemm.gemm.conversion.quantization import dequantize, quantize
 from ssblast_gemm.gemm.descriptors.operands import Arguments, Operand, Output, Scale
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, Types
 from ssblast_gemm.gemm.families import FAMILIES
+from ssblast_gemm.gemm.formats.digits import multiply_digits
 from ssblast_gemm.gemm.formats.encoding import decode, encode
-from ssblast_gemm.gemm.selection.catalog import sources_for
+from ssblast_gemm.gemm.selection.catalog import sources_for, sum_type
 from ssblast_gemm.runtime import KernelSource
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Scale",
     "UpdateKernels",
     "WindowedGemm",
+    "multiply_digits",
     "rounded_to",
     "runs_on_tensor_cores",
 ]
@@ -29,7 +31,7 @@ __all__ = [
 
 def runs_on_tensor_cores(device: int, dtype: str) -> bool:
     """Tells whether this GPU multiplies the type as it is stored. It may run a first-use check."""
-    return dtype in checked_target(device, Types(dtype)).tensor_core_types
+    return dtype in checked_target(device, Types(dtype, sum_type(dtype))).tensor_core_types
 
 
 def rounded_to(values: Tensor, name: str) -> Tensor:
@@ -62,7 +64,12 @@ class UpdateKernels:
     def on_windows(
         self, shape: tuple[int, int, int], a: Operand, b: Operand, c: Output, alpha: float
     ) -> WindowedGemm:
-        """Sets up C += alpha * A @ B.T on windows of matrices whose whole M, N and K are given."""
+        """Sets up C += alpha * A @ B.T on windows of matrices whose whole M, N and K are given.
+
+        For "s8x3" to "s8x6", C is float64. A row of an operand holds that many planes of K digits,
+        one after the other, and ``low`` is the second. It has one scale; the scales and alpha are
+        powers of two in float32's normal range. ``multiply_digits`` gives the unscaled product.
+        """
         arguments = Arguments(a, b, c, alpha, 1.0)
         desc = GemmDesc.of(self._types.dtype, shape, arguments)
         return WindowedGemm(self._device, self._target, desc, arguments)

@@ -15,7 +15,7 @@ import pytest
 
 from ssblast_gemm.detect import nvrtc_architectures
 from ssblast_gemm.gemm import DTYPES, emit_kernel
-from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES, values_per_microscale
+from ssblast_gemm.gemm.descriptors.operands import DIGIT_TYPES, FP8_TYPES, values_per_microscale
 from ssblast_gemm.gemm.descriptors.records import Types
 from ssblast_gemm.gemm.emit.run import find_nvcc
 from ssblast_gemm.gemm.formats.table import TYPE_NAMES
@@ -27,7 +27,7 @@ from ssblast_gemm.runtime.source import PACKAGE_ROOT
 # The mnemonics do not tell the formats of one kind apart; the descriptors do: see test_cutlass.py.
 MNEMONICS = {
     **dict.fromkeys(("f16", "bf16", "tf32", "f16x2"), "UTCHMMA"),
-    **dict.fromkeys(("s8", "u8"), "UTCIMMA"),
+    **dict.fromkeys(("s8", "u8", "s8x4"), "UTCIMMA"),
     **dict.fromkeys((*FP8_TYPES, "e3m2", "e2m3", "e2m1", "mxfp8"), "UTCQMMA"),
     "mxfp4": "UTCOMMA",
     "nvfp4": "UTCOMMA.4X",
@@ -39,6 +39,7 @@ TYPES = [
     ("e4m3", "f32", True),
     ("mxfp8", "f32", False),
     ("nvfp4", "f32", False),
+    ("s8x4", "f64", False),
 ]
 
 
@@ -89,7 +90,8 @@ def test_every_variant_for_b200(dtype, out, scales_along_k, tmp_path):
     cubins = in_parallel(lambda source: build_cleanly(source, "sm_100a"), sources)
     # Those with TMA stores are the shortest to disassemble.
     check_instructions(instructions(cubins[0], tmp_path), dtype, pair=True)
-    check_instructions(instructions(cubins[-2], tmp_path), dtype, pair=False)
+    single = cubins[-1 if dtype in DIGIT_TYPES else -2]
+    check_instructions(instructions(single, tmp_path), dtype, pair=False)
 
 
 @pytest.mark.compile

@@ -12,7 +12,7 @@ import torch
 
 from ssblast_gemm.gemm.backend import first_use
 from ssblast_gemm.gemm.backend.first_use import checked_target
-from ssblast_gemm.gemm.descriptors.operands import Arguments, Operand, Output
+from ssblast_gemm.gemm.descriptors.operands import DIGIT_TYPES, Arguments, Operand, Output
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, Types
 from ssblast_gemm.gemm.frontend.launch import launch_gemm
 from ssblast_gemm.gemm.selection.targets import device_target
@@ -90,6 +90,15 @@ def test_after_a_failure_mma_sync_takes_over(child, monkeypatch, program, report
             assert kernel.startswith("mma_sm89_bf16") and error_ratio <= 1
         assert len(caught) == 1
     assert child.runs() == (1 if lasting else 2)
+
+
+def test_every_count_of_digits_has_one_verdict(child):
+    child(PASSES)
+    with new_process():
+        assert {checked_target(0, Types(name, "f64")).family for name in DIGIT_TYPES} == {
+            "blackwell"
+        }
+    assert child.runs() == 1
 
 
 def test_types_that_passed_stay_usable_after_others_fail(child):
@@ -175,6 +184,19 @@ def test_a_kernel_that_is_wrong_only_on_windows_is_refused(exclusive):
     fault = Fault("scheduler.cuh", "tile.row = product_.first_m +", "tile.row =")
     with exclusive(fault=fault), pytest.warns(RuntimeWarning, match=r"\d+ elements are wrong"):
         assert checked_target(0, Types("f16")).family == "ada"
+
+
+def test_the_check_runs_every_count_of_digits(exclusive):
+    """The fault spoils only six digits, which come last."""
+    fault = Fault("digits.cuh", "digits > 5 ? 128 : 0", "digits > 5 ? 1 << 20 : 0")
+    with exclusive(fault=fault), pytest.warns(RuntimeWarning, match="tcgen05_digits.* are wrong"):
+        assert checked_target(0, Types("s8x3", "f64")).family == "ada"
+
+
+@pytest.mark.gpu
+def test_the_digit_kernels_pass_it_on_the_model(exclusive):
+    with exclusive("hopper"):
+        assert checked_target(0, Types("s8x3", "f64")).family == "blackwell"
 
 
 def crash():

@@ -52,7 +52,7 @@ class Product(ExactProduct):
     """An exact product on device 0 that runs and checks itself.
 
     Each of `scales` is None, "one", "row", "block" or "block by row". `layout` is that of C:
-    "aligned", "unaligned" or "transposed".
+    "aligned", "unaligned" or "transposed". `operands` may replace the random ones.
     """
 
     def __init__(
@@ -65,9 +65,10 @@ class Product(ExactProduct):
         beta=0,
         scales=(None, None),
         layout="aligned",
+        operands=None,
     ):
         (m, n, k), draws = shape, Draws(device, sum(shape))
-        operands = [
+        operands = operands or [
             draws.operand(dtype, element, (rows, k), _scales(kind, rows, k, draws))
             for rows, element, kind in zip((m, n), elements_of(dtype), scales, strict=True)
         ]

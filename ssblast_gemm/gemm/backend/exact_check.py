@@ -12,7 +12,7 @@ from ssblast_gemm.gemm.backend.exact_product import Draws, ExactProduct
 from ssblast_gemm.gemm.backend.geometry import plan_launch
 from ssblast_gemm.gemm.backend.prepared import PreparedGemm, prepare_gemm
 from ssblast_gemm.gemm.backend.windows import WindowedGemm
-from ssblast_gemm.gemm.descriptors.operands import Window, elements_of, k_multiple_of
+from ssblast_gemm.gemm.descriptors.operands import DIGIT_TYPES, Window, elements_of, k_multiple_of
 from ssblast_gemm.gemm.descriptors.records import KernelDesc, LaunchSpec, Types
 from ssblast_gemm.gemm.formats.product import SCALE_BLOCK
 from ssblast_gemm.gemm.formats.table import TORCH_TYPES
@@ -51,23 +51,22 @@ def memory_of(device: int) -> torch.device:
 
 def cases(device: int, types: Types) -> Iterator[Case]:
     """Lists each kernel in both operand orders, with and without beta, and then on windows."""
-    target = device_target(device)
+    target, memory = device_target(device), memory_of(device)
     family = family_for(target, types.dtype)
-    kernels = kernels_for(target, family, types)
-    k = _STAGES * family.tile_k(kernels[0], types.dtype) + 40
-    k = round_up(max(k, *(w.inner.stop + 1 for w in _WINDOWS)), k_multiple_of(types.dtype))
+    kernels, core = (kernels_for(target, family, types, core) for core in (False, True))
+    least_k = max(window.inner.stop for window in _WINDOWS) + 1
+    if types.dtype in DIGIT_TYPES:
+        # They only run on windows, where their pairs alone go round the stages.
+        for dtype in DIGIT_TYPES:
+            product = _product(types._replace(dtype=dtype), least_k, 1, memory)
+            yield from _window_cases(device, target, product, core)
+        return
+    k = max(least_k, _STAGES * family.tile_k(kernels[0], types.dtype) + 40)
     for beta in (0, 1):
-        product = _product(types, k, beta, memory_of(device))
+        product = _product(types, k, beta, memory)
         yield from _whole_cases(device, target, product, kernels)
-    # The solver adds to float32, with the core kernels, and lets them start early.
     if types.out == "f32":
-        windowed = WindowedGemm(device, target, product.desc, product.arguments)
-        for kernel in kernels_for(target, family, types, core=True):
-            for overlap, window in enumerate(_WINDOWS):
-                spec = LaunchSpec(kernel, swizzle=2)
-                yield Case(
-                    product, windowed.prepare(*window, _SMS, bool(overlap), spec=spec), window
-                )
+        yield from _window_cases(device, target, product, core)
 
 
 def main() -> int:
@@ -92,7 +91,7 @@ def main() -> int:
 
 
 def _product(types: Types, k: int, beta: int, device: torch.device) -> ExactProduct:
-    draws = Draws(device)
+    draws, k = Draws(device), round_up(k, k_multiple_of(types.dtype))
     a, b = (
         draws.operand(
             types.dtype,
@@ -114,3 +113,14 @@ def _whole_cases(
             spec = LaunchSpec(kernel, swapped, swizzle=2)
             plan = plan_launch(spec, product.desc, target, Limits(sm_limit=_SMS))
             yield Case(product, prepare_gemm(device, plan, product.arguments))
+
+
+def _window_cases(
+    device: int, target: Target, product: ExactProduct, kernels: tuple[KernelDesc, ...]
+) -> Iterator[Case]:
+    """Runs kernels as the solver does, which also lets some launches overlap the one before."""
+    windowed = WindowedGemm(device, target, product.desc, product.arguments)
+    for kernel in kernels:
+        for overlap, window in zip((False, True), _WINDOWS, strict=True):
+            spec = LaunchSpec(kernel, swizzle=2)
+            yield Case(product, windowed.prepare(*window, _SMS, overlap, spec=spec), window)

@@ -8,6 +8,7 @@ from torch import Tensor
 from ssblast_gemm.gemm.backend.prepared import PreparedGemm
 from ssblast_gemm.gemm.backend.synthetic import SyntheticOperand
 from ssblast_gemm.gemm.descriptors.operands import (
+    DIGIT_TYPES,
     Arguments,
     Output,
     Window,
@@ -15,6 +16,7 @@ from ssblast_gemm.gemm.descriptors.operands import (
     values_per_microscale,
 )
 from ssblast_gemm.gemm.descriptors.records import GemmDesc
+from ssblast_gemm.gemm.formats.digits import multiply_digits
 from ssblast_gemm.gemm.formats.product import SCALE_BLOCK
 from ssblast_gemm.gemm.formats.table import TYPE_NAMES
 from ssblast_gemm.runtime import current_stream
@@ -49,7 +51,12 @@ class Draws:
     def operand(
         self, dtype: str, element: str, shape: tuple[int, int], scales: Tensor | None = None
     ) -> ExactOperand:
-        """Draws an operand of small integers, with block scales if its type needs them."""
+        """Draws an operand of small integers or of any digits, with the scales that it needs."""
+        if dtype in DIGIT_TYPES:
+            digits = self.integers(-128, 127, planes(dtype), *shape)
+            return ExactOperand(
+                dtype, element, digits, self.scales(shape[0], 1) if scales is None else scales
+            )
         values = self.integers(0 if element == "u8" else -3, 3, planes(dtype), *shape)
         if dtype == "f16x2":
             values[1] /= 8
@@ -59,17 +66,21 @@ class Draws:
 
 
 class ExactOperand(SyntheticOperand):
-    """An operand that also keeps what its planes stand for, in float64 on the CPU."""
+    """An operand that also keeps its values, in float64 on the CPU."""
 
     def __init__(self, dtype: str, element: str, planes: Tensor, scales: Tensor | None) -> None:
         super().__init__(dtype, element, planes, scales, _MARGIN)
-        self.planes = planes.cpu().double()
-        if scales is not None:
-            factors = scales.cpu().double()
-            if factors.shape[1] > 1:
-                block = values_per_microscale(dtype) or SCALE_BLOCK
-                factors = factors.repeat_interleave(block, dim=1)[:, : planes.shape[2]]
-            self.planes *= factors
+        _, rows, k = planes.shape
+        #: The values with their scales along K, and the factor of each row.
+        self.planes, self.factors = (
+            planes.cpu().double(),
+            torch.ones(rows, 1, device="cpu").double(),
+        )
+        if scales is not None and scales.shape[1] > 1:
+            block = values_per_microscale(dtype) or SCALE_BLOCK
+            self.planes *= scales.cpu().repeat_interleave(block, dim=1)[:, :k]
+        elif scales is not None:
+            self.factors *= scales.cpu()
 
 
 class ExactProduct:
@@ -89,14 +100,14 @@ class ExactProduct:
         m, n, k = len(c), c.shape[1], self.a.shape[2]
         self.desc = GemmDesc.of(dtype, (m, n, k), self.arguments)
         self.whole = Window(range(m), range(n), range(k))
-        self._before = Draws("cpu").integers(-9, 9, m, n).double()
+        self.before = Draws("cpu").integers(-9, 9, m, n).double()
         self._arena = c.new_empty(0).set_(c.untyped_storage())
 
     def reset(self) -> None:
         """Fills C with its first values, or with NaN if it must not be read, amid guard values."""
         self._arena.fill_(_GUARD)
         if self.desc.accumulates:
-            self.c.copy_(self._before)
+            self.c.copy_(self.before)
         elif self.c.is_floating_point():
             self.c.fill_(torch.nan)
         if self.c.is_cuda:
@@ -112,13 +123,16 @@ class ExactProduct:
         """Counts the elements of C that are wrong after a launch, and the guards that changed."""
         rows, columns, inner = (slice(side.start, side.stop) for side in window or self.whole)
         _, _, _, alpha, beta = self.arguments
-        result = self._before.clone()
+        result = self.before.clone()
         a, b = self.a.planes[:, rows, inner], self.b.planes[:, columns, inner]
-        result[rows, columns] = alpha * self.multiply(a, b) + beta * result[rows, columns]
+        factors = alpha * self.a.factors[rows] * self.b.factors[columns].T
+        result[rows, columns] = factors * self.multiply(a, b) + beta * result[rows, columns]
         expected = torch.full_like(self._arena, _GUARD, device="cpu")
         expected.as_strided(self.c.shape, self.c.stride(), self.c.storage_offset()).copy_(result)
         return int((self._arena.cpu() != expected).sum())
 
     def multiply(self, a: Tensor, b: Tensor) -> Tensor:
-        """Multiplies planes as the kernels do, without the product of two low ones."""
+        """Multiplies planes as the kernels do, without the products that they leave out."""
+        if self.desc.dtype in DIGIT_TYPES:
+            return multiply_digits(a, b)
         return a.sum(dim=0) @ b[0].T + a[0] @ b[1:].sum(dim=0).T

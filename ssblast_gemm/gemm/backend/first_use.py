@@ -19,6 +19,7 @@ import torch
 
 from ssblast_gemm.detect import describe_gpu, nvrtc_version
 from ssblast_gemm.gemm.backend.exact_check import NO_MEMORY, PASSED, RUNNING, cases
+from ssblast_gemm.gemm.descriptors.operands import DIGIT_TYPES
 from ssblast_gemm.gemm.descriptors.records import Types
 from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.selection.catalog import family_for, sources_for
@@ -62,6 +63,8 @@ def checked_target(device: int, types: Types) -> Target:
     family = FAMILIES[target.family]
     if not family.needs_first_use_check or types.dtype not in family.dtypes:
         return target
+    if types.dtype in DIGIT_TYPES:
+        types = types._replace(dtype=max(DIGIT_TYPES))  # They share their kernels, and a verdict.
     with _lock:
         if (device, types) not in _accepted and device not in _failed_devices:
             _check(device, target, types)

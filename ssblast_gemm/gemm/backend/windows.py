@@ -6,7 +6,7 @@ from ctypes import Structure
 
 from ssblast_gemm.gemm.backend.geometry import plan_launch
 from ssblast_gemm.gemm.backend.prepared import PreparedGemm, load_with_params, prepare_launch
-from ssblast_gemm.gemm.descriptors.operands import Arguments, Window
+from ssblast_gemm.gemm.descriptors.operands import DIGIT_K_MULTIPLE, DIGIT_TYPES, Arguments, Window
 from ssblast_gemm.gemm.descriptors.params import set_window
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, LaunchSpec
 from ssblast_gemm.gemm.formats.table import SCALE_TILE_ROWS
@@ -31,6 +31,7 @@ class WindowedGemm:
         desc.check(arguments)
         self._device, self._target, self._desc, self._arguments = device, target, desc, arguments
         self._start_multiple = SCALE_TILE_ROWS if arguments.a.microscales else _BOX
+        self._k_multiple = DIGIT_K_MULTIPLE if desc.dtype in DIGIT_TYPES else _STAGE
         self._loaded: dict[KernelDesc, tuple[Kernel, Structure]] = {}
 
     def prepare(
@@ -72,7 +73,7 @@ class WindowedGemm:
         whole, (rows, columns, inner) = self._desc, window
         return (
             (rows.start | columns.start) % self._start_multiple == 0
-            and inner.start % _STAGE == 0
+            and inner.start % self._k_multiple == 0
             and (rows.stop % _BOX == 0 or rows.stop == whole.m)
             and (columns.stop % _BOX == 0 or columns.stop == whole.n)
             and (inner.stop % (_STAGE // 2) == 0 or inner.stop == whole.k)

@@ -45,7 +45,12 @@ BLACKWELL_TYPES = {
 }
 FP8_TYPES = frozenset({"e4m3", "e5m2", "e4m3xe5m2", "e5m2xe4m3"})
 INTEGER_TYPES = frozenset({"s8", "u8"})
-OUTPUT_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "s32": 4}
+#: Rows of several planes of int8 digits, by their number: see kernels/digits.cuh. One binary serves
+#: them all. They are only for the solver's updates, and only they are added to float64.
+DIGIT_TYPES = {f"s8x{count}": count for count in range(3, 7)}
+#: Their K is whole stages, and so short that six products of it sum within int32.
+DIGIT_K_MULTIPLE, MAX_DIGIT_K = 128, 16384
+OUTPUT_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "s32": 4, "f64": 8}
 
 #: Operand addresses and pitches are multiples of this many bytes.
 ALIGNMENT = 16
@@ -57,6 +62,7 @@ _ELEMENT_PAIRS = {
     "nvfp4": ("e2m1", "e2m1"),
     "mxfp8": ("e4m3", "e4m3"),
     "mxfp4": ("e2m1", "e2m1"),
+    **dict.fromkeys(DIGIT_TYPES, ("s8", "s8")),
 }
 
 
@@ -67,12 +73,14 @@ def elements_of(dtype: str) -> tuple[str, str]:
 
 def planes(dtype: str) -> int:
     """Counts the matrices that make up one operand."""
-    return 2 if dtype == "f16x2" else 1
+    return 2 if dtype == "f16x2" else DIGIT_TYPES.get(dtype, 1)
 
 
 def operand_bits(dtype: str) -> int:
     """Counts the bits of one value in one plane."""
-    return BLACKWELL_TYPES[dtype].bits if dtype in BLACKWELL_TYPES else 8 * OPERAND_BYTES[dtype]
+    if dtype in BLACKWELL_TYPES:
+        return BLACKWELL_TYPES[dtype].bits
+    return 8 if dtype in DIGIT_TYPES else 8 * OPERAND_BYTES[dtype]
 
 
 def alignment_of(dtype: str) -> int:
@@ -82,7 +90,9 @@ def alignment_of(dtype: str) -> int:
 
 def k_multiple_of(dtype: str) -> int:
     """Gives the number of which K is a multiple."""
-    return BLACKWELL_TYPES[dtype].k_multiple if dtype in BLACKWELL_TYPES else 1
+    if dtype in BLACKWELL_TYPES:
+        return BLACKWELL_TYPES[dtype].k_multiple
+    return DIGIT_K_MULTIPLE if dtype in DIGIT_TYPES else 1
 
 
 def values_per_microscale(dtype: str) -> int:
@@ -121,7 +131,7 @@ class Operand(NamedTuple):
     address: int
     pitch: int
     scale: Scale = Scale()
-    #: The low plane of an f16x2 operand, with the same pitch.
+    #: The second plane of f16x2 or of digits, with the same pitch.
     low: int = 0
     #: The 128x4-blocked scales of nvfp4, mxfp8 and mxfp4, for kernels that take them natively.
     microscales: int = 0

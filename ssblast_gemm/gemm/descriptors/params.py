@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ctypes import c_float, c_int, c_longlong, c_ubyte, c_uint64
 from typing import NamedTuple
 
-from ssblast_gemm.gemm.descriptors.operands import Arguments, Window
+from ssblast_gemm.gemm.descriptors.operands import DIGIT_TYPES, Arguments, Window
 from ssblast_gemm.gemm.descriptors.records import GemmDesc
 from ssblast_gemm.runtime.layout import fields_of, struct_of
 
@@ -43,7 +43,7 @@ Params = struct_of(
     (_TensorMap, "c_map"),
     (_Product, "product"),
     (_Schedule, "schedule"),
-    (c_int, "overlap"),
+    (c_int, "overlap digits"),
     (c_uint64, "partial_sums"),
     (c_ubyte * 32, "_to_the_alignment_of_the_maps"),
 )
@@ -82,7 +82,7 @@ def params_of(
     operands = (*a[:2], *a.scale, *a[3:], *b[:2], *b.scale, *b[3:])
     product = (desc.m, desc.n, desc.k, 0, 0, 0, *operands, *c[:3], alpha, beta, *integers)
     params = Params()
-    _pack_all(params, *product, *schedule, False, partial_sums)
+    _pack_all(params, *product, *schedule, False, DIGIT_TYPES.get(desc.dtype, 0), partial_sums)
     return params
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from ssblast_gemm.gemm.descriptors.operands import (
     ALIGNMENT,
     BLACKWELL_TYPES,
+    DIGIT_TYPES,
     FP8_TYPES,
     INTEGER_TYPES,
+    MAX_DIGIT_K,
     OPERAND_BYTES,
     OUTPUT_BYTES,
     Arguments,
@@ -67,7 +70,9 @@ class GemmDesc(NamedTuple):
     def check(self, arguments: Arguments) -> None:
         """Raises ValueError on what would make a kernel fault or misread its operands."""
         dtype, a, b = self.dtype, arguments.a, arguments.b
-        if not (dtype in OPERAND_BYTES or dtype in BLACKWELL_TYPES) or self.out not in OUTPUT_BYTES:
+        is_known = dtype in OPERAND_BYTES or dtype in BLACKWELL_TYPES or dtype in DIGIT_TYPES
+        is_paired = self.out in OUTPUT_BYTES and (self.out == "f64") == (dtype in DIGIT_TYPES)
+        if not (is_known and is_paired):
             raise ValueError(f"no kernel multiplies {dtype} into {self.out}")
         if self.out == "s32" and dtype not in INTEGER_TYPES:
             raise ValueError(f"an s32 output needs integer operands, not {dtype}")
@@ -77,11 +82,35 @@ class GemmDesc(NamedTuple):
         alignment, multiple = alignment_of(dtype), k_multiple_of(dtype)
         if self.k and (a.address | a.pitch | a.low | b.address | b.pitch | b.low) % alignment:
             raise ValueError(f"operand addresses and pitches must be multiples of {alignment}")
-        if self.k % multiple or (self.k == 0 and dtype in BLACKWELL_TYPES):
+        if self.k % multiple or (self.k == 0 and dtype not in OPERAND_BYTES):
             raise ValueError(f"K must be a positive multiple of {multiple} in {dtype}")
         for x in (a, b) if values_per_microscale(dtype) else ():
             if not x.microscales or (x.microscales | x.microscale_pitch) % ALIGNMENT:
                 raise ValueError(f"{dtype} needs block scales aligned to {ALIGNMENT} bytes")
+        if dtype in DIGIT_TYPES:
+            self._check_digits(arguments)
+
+    def _check_digits(self, arguments: Arguments) -> None:
+        a, b, c, alpha, beta = arguments
+        rules = {
+            f"a K of at most {MAX_DIGIT_K}": self.k <= MAX_DIGIT_K,
+            "planes that follow each other within a row": all(
+                x.low - x.address == self.k and x.pitch >= planes(self.dtype) * self.k
+                for x in (a, b)
+            ),
+            "contiguous scales, one for each row": all(
+                x.scale.address and x.scale.row_stride == 1 for x in (a, b)
+            ),
+            f"a row-major C whose rows are whole units of {ALIGNMENT} bytes": _has_whole_rows(
+                c, self.n
+            ),
+            "an alpha that is a power of two in float32": abs(math.frexp(alpha)[0]) == 0.5
+            and 2.0**-126 <= abs(alpha) <= 2.0**127,
+            "a beta of 1": beta == 1,
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise ValueError(f"{self.dtype} needs {rule}")
 
     def swapped(self) -> GemmDesc:
         """Describes the product as Cᵀ = B Aᵀ, which puts a short M on the MMA's short side."""
@@ -93,13 +122,13 @@ class GemmDesc(NamedTuple):
 
 def is_tma_output(c: Output, n: int, beta: float) -> bool:
     """Tells whether TMA can write C: whole 16-byte units, replaced or added to unrounded."""
+    return _has_whole_rows(c, n) and (beta == 0 or (beta == 1 and OUTPUT_BYTES[c.dtype] == 4))
+
+
+def _has_whole_rows(c: Output, n: int) -> bool:
     size = OUTPUT_BYTES[c.dtype]
-    return (
-        c.column_stride == 1
-        and c.row_stride >= n
-        and (c.address | c.row_stride * size | n * size) % ALIGNMENT == 0
-        and (beta == 0 or (beta == 1 and size == 4))
-    )
+    is_aligned = (c.address | c.row_stride * size | n * size) % ALIGNMENT == 0
+    return c.column_stride == 1 and c.row_stride >= n and is_aligned
 
 
 class KernelDesc(NamedTuple):
@@ -120,7 +149,7 @@ class KernelDesc(NamedTuple):
     cluster_m: int = 1
     cluster_n: int = 1
     max_splits: int = 1
-    #: The pieces, of 32 or 64 columns, of a finished tile that are stored during the next one.
+    #: The pieces, of 16 to 64 columns, of a finished tile that are stored during the next one.
     deferred: int = 0
 
     def serves(self, desc: GemmDesc) -> bool:

@@ -26,6 +26,7 @@ DATA_TYPES = {
     "s32": DataType(3, "INT32", 32),
     **dict.fromkeys(("f16", "f16x2"), DataType(6, "FLOAT16", 16)),
     "f32": DataType(7, "FLOAT32", 32),
+    "f64": DataType(8, "FLOAT64", 64),
     "bf16": DataType(9, "BFLOAT16", 16),
     "tf32": DataType(11, "TFLOAT32", 32),
 }

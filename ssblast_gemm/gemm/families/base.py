@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from ssblast_gemm.gemm.descriptors.instantiate import Constants, element_constants, instantiate
 from ssblast_gemm.gemm.descriptors.operands import (
+    DIGIT_TYPES,
     FP8_TYPES,
     OPERAND_BYTES,
     OUTPUT_BYTES,
     Arguments,
     Output,
+    operand_bits,
     planes,
 )
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, Types
@@ -34,6 +36,17 @@ class Rates(NamedTuple):
     cluster_cycles: float = 400.0
 
 
+def stage_planes(dtype: str) -> int:
+    """Counts an operand's planes in one stage. Digits pass through a pair at a time."""
+    return 1 if dtype in DIGIT_TYPES else planes(dtype)
+
+
+def passes(dtype: str) -> int:
+    """Counts the times that a tile goes over its K: once for each pair of digits."""
+    count = DIGIT_TYPES.get(dtype, 1)
+    return count * (count + 1) // 2
+
+
 def products(dtype: str) -> int:
     """Counts the products of planes that one stage takes."""
     return 3 if dtype == "f16x2" else 1
@@ -42,6 +55,11 @@ def products(dtype: str) -> int:
 def is_promoted(dtype: str) -> bool:
     """Tells whether each stage's sums move to a second set of registers, which limits the tile."""
     return dtype in FP8_TYPES or dtype == "f16x2"
+
+
+def map_columns(desc: GemmDesc) -> int:
+    """Counts the values in a row of an operand's tensor map. One map covers all of its digits."""
+    return desc.k * DIGIT_TYPES.get(desc.dtype, 1)
 
 
 def output_map(desc: GemmDesc, c: Output, box_rows: int) -> TensorMapDesc:
@@ -63,7 +81,7 @@ class Family(ABC):
     shared_limit: int
     rates: Rates
     #: The operand types that it loads.
-    dtypes: frozenset[str] = frozenset(OPERAND_BYTES)
+    dtypes: frozenset[str] = frozenset((*OPERAND_BYTES, *DIGIT_TYPES))
     uses_tensor_cores = True
     #: Whether the kernels are persistent, add up a split K within a cluster, and may be launched
     #: with programmatic stream serialization.
@@ -111,7 +129,7 @@ class Family(ABC):
 
     def tile_k(self, kernel: KernelDesc, dtype: str) -> int:
         """Counts the values of K in one stage."""
-        return kernel.row_bytes // OPERAND_BYTES[dtype]
+        return 8 * kernel.row_bytes // operand_bits(dtype)
 
     def tensor_maps(
         self, kernel: KernelDesc, desc: GemmDesc, arguments: Arguments
@@ -124,7 +142,7 @@ class Family(ABC):
         dtype, out, scales_along_k = types
         words = [
             self.prefix,
-            dtype + ("_scaled" if scales_along_k else ""),
+            "digits" if dtype in DIGIT_TYPES else dtype + "_scaled" * scales_along_k,
             out,
             f"{kernel.tile_m}x{kernel.tile_n}x{self.tile_k(kernel, dtype)}",
             self.variant(kernel),
@@ -134,7 +152,8 @@ class Family(ABC):
         constants: Constants = {
             **element_constants(types),
             **self.type_constants(dtype),
-            "kPlanes": planes(dtype),
+            "kPlanes": stage_planes(dtype),
+            "kDigits": dtype in DIGIT_TYPES,
             "kTileM": kernel.tile_m,
             "kTileN": kernel.tile_n,
             **self.constants(kernel),

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ssblast_gemm.gemm.descriptors.instantiate import Constants
-from ssblast_gemm.gemm.descriptors.operands import planes
+from ssblast_gemm.gemm.descriptors.operands import DIGIT_TYPES
 from ssblast_gemm.gemm.descriptors.records import KernelDesc, Types
-from ssblast_gemm.gemm.families.base import Family, Rates, is_promoted, products
+from ssblast_gemm.gemm.families.base import Family, Rates, is_promoted, products, stage_planes
 
 _MAX_SPLITS = 32
 
@@ -41,14 +41,17 @@ class MmaSync(Family):
         return capability >= self.generation
 
     def kernels(self, types: Types) -> tuple[KernelDesc, ...]:
-        large = _PROMOTED_TILES if is_promoted(types.dtype) else _WIDE_TILES
+        is_digits = types.dtype in DIGIT_TYPES
+        # Both keep a second register for each sum.
+        large = _PROMOTED_TILES if is_promoted(types.dtype) or is_digits else _WIDE_TILES
         tiles = _TURING_TILES if self.generation < 80 else (*large, *_SMALL_TILES)
-        row_bytes = 128 // planes(types.dtype)
+        row_bytes, splits = 128 // stage_planes(types.dtype), 1 if is_digits else _MAX_SPLITS
         return tuple(
             KernelDesc(
-                self.name, tile_m, tile_n, row_bytes, stages, down, across, max_splits=_MAX_SPLITS
+                self.name, tile_m, tile_n, row_bytes, stages, down, across, max_splits=splits
             )
             for tile_m, tile_n, stages, down, across in tiles
+            if tile_n >= 64 or not is_digits
         )
 
     def is_core(self, kernel: KernelDesc, dtype: str) -> bool:

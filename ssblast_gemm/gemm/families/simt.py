@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ssblast_gemm.gemm.descriptors.instantiate import Constants
-from ssblast_gemm.gemm.descriptors.operands import OPERAND_BYTES
+from ssblast_gemm.gemm.descriptors.operands import DIGIT_TYPES, operand_bits
 from ssblast_gemm.gemm.descriptors.records import KernelDesc, Types
 from ssblast_gemm.gemm.families.base import Family, Rates
 
@@ -32,7 +32,9 @@ class Simt(Family):
         return True
 
     def kernels(self, types: Types) -> tuple[KernelDesc, ...]:
-        row_bytes = _TILE_K * OPERAND_BYTES[types.dtype]
+        row_bytes = _TILE_K * operand_bits(types.dtype) // 8
+        if types.dtype in DIGIT_TYPES:
+            return (KernelDesc(self.name, 64, 64, row_bytes, 1, 8),)
         return tuple(
             KernelDesc(self.name, side, side, row_bytes, 1, 8, max_splits=_MAX_SPLITS)
             for side in (128, 64)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from ssblast_gemm.gemm.descriptors.instantiate import Constants
 from ssblast_gemm.gemm.descriptors.operands import (
     BLACKWELL_TYPES,
+    DIGIT_TYPES,
     INTEGER_TYPES,
     Arguments,
     Operand,
     operand_bits,
-    planes,
     values_per_microscale,
 )
 from ssblast_gemm.gemm.descriptors.params import A_MAP, B_MAP, C_MAP
@@ -21,7 +21,14 @@ from ssblast_gemm.gemm.descriptors.tensor_map import (
     WORDS,
     TensorMapDesc,
 )
-from ssblast_gemm.gemm.families.base import Family, Rates, output_map, products
+from ssblast_gemm.gemm.families.base import (
+    Family,
+    Rates,
+    map_columns,
+    output_map,
+    products,
+    stage_planes,
+)
 from ssblast_gemm.gemm.formats.table import SCALE_TILE_COLUMNS, SCALE_TILE_ROWS
 from ssblast_gemm.runtime.integers import ceil_div, round_up
 
@@ -31,6 +38,8 @@ _WRITER_WARPS, _BOX_ROWS = 8, 32
 _CHUNK_BYTES = SCALE_TILE_ROWS * SCALE_TILE_COLUMNS
 # The tile's width, and the CTAs that work as one.
 _TILES = ((256, 2), (256, 1), (128, 1))
+# Digits keep two registers for each sum, and TMA cannot add float64.
+_DIGIT_TILES = ((128, 2), (128, 1))
 _STAGES = range(8, 2, -1)
 
 
@@ -57,21 +66,24 @@ class Tcgen05(Family):
         self.name, self.capability = name, capability
         self.dtypes = self.dtypes | frozenset(BLACKWELL_TYPES)
         if capability == 103:
-            self.dtypes -= INTEGER_TYPES
+            self.dtypes -= {*INTEGER_TYPES, *DIGIT_TYPES}
 
     def runs_on(self, capability: int) -> bool:
         return capability == self.capability
 
     def kernels(self, types: Types) -> tuple[KernelDesc, ...]:
         kernels = []
-        for tile_n, ctas in _TILES:
-            for boxes in (1, 0):
+        is_digits = types.dtype in DIGIT_TYPES
+        for tile_n, ctas in _DIGIT_TILES if is_digits else _TILES:
+            for boxes in (0,) if is_digits else (1, 0):
                 shape = KernelDesc(self.name, _TILE_M, tile_n, _ROW_BYTES, 0, 4, 2, boxes, ctas)
                 deepest_first = (shape._replace(stages=stages) for stages in _STAGES)
                 kernels += [k for k in deepest_first if self._fits(k, types)][:1]
         return tuple(kernels)
 
     def is_core(self, kernel: KernelDesc, dtype: str) -> bool:
+        if dtype in DIGIT_TYPES:
+            return True
         return kernel.boxes > 0 and (kernel.cluster_m == 2 or kernel.tile_n == 128)
 
     def threads(self, kernel: KernelDesc) -> int:
@@ -82,7 +94,7 @@ class Tcgen05(Family):
 
     def shared_bytes(self, kernel: KernelDesc, types: Types) -> int:
         # An array that a kernel does not use has a small size in place of none.
-        operands = _rows_in_stage(kernel) * _ROW_BYTES * planes(types.dtype)
+        operands = _rows_in_stage(kernel) * _ROW_BYTES * stage_planes(types.dtype)
         microscales = self._chunks_in_stage(kernel, types.dtype) * _CHUNK_BYTES
         stage = operands + (microscales or 16 * (kernel.tile_m + kernel.tile_n) // SCALE_TILE_ROWS)
         boxes = kernel.boxes * _WRITER_WARPS * _BOX_ROWS * 128 or 128
@@ -94,7 +106,7 @@ class Tcgen05(Family):
         # The tensor cores, or shared memory, which TMA writes and they then read.
         return max(
             2 * kernel.tile_n * products(types.dtype),
-            2 * _rows_in_stage(kernel) * planes(types.dtype),
+            2 * _rows_in_stage(kernel) * stage_planes(types.dtype),
         )
 
     def variant(self, kernel: KernelDesc) -> str:
@@ -116,7 +128,7 @@ class Tcgen05(Family):
             data_type, columns, box_columns = BYTES, desc.k // 2, tile_k // 2
         else:
             data_type = DATA_TYPES.get(desc.dtype, BYTES)
-            columns, box_columns = desc.k, tile_k
+            columns, box_columns = map_columns(desc), tile_k
         maps = {C_MAP: output_map(desc, arguments.c, _BOX_ROWS)} if kernel.boxes else {}
         for index, operand, rows, tile_rows, sharers in (
             (A_MAP, arguments.a, desc.m, kernel.tile_m, 1),

@@ -5,11 +5,19 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ssblast_gemm.gemm.descriptors.instantiate import Constants
-from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES, OPERAND_BYTES, Arguments, planes
+from ssblast_gemm.gemm.descriptors.operands import DIGIT_TYPES, FP8_TYPES, Arguments
 from ssblast_gemm.gemm.descriptors.params import A_MAP, B_MAP, C_MAP
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, Types
 from ssblast_gemm.gemm.descriptors.tensor_map import BYTES, DATA_TYPES, TensorMapDesc
-from ssblast_gemm.gemm.families.base import Family, Rates, is_promoted, output_map, products
+from ssblast_gemm.gemm.families.base import (
+    Family,
+    Rates,
+    is_promoted,
+    map_columns,
+    output_map,
+    products,
+    stage_planes,
+)
 from ssblast_gemm.runtime.integers import round_up
 
 _BOX_ROWS, _BOX_ROW_BYTES = 16, 128
@@ -57,9 +65,17 @@ _F16X2_TILINGS = (
     _Tiling(64, 128, 1, boxes=4),
     _Tiling(64, 64, 1, boxes=2),
 )
+# Each sum takes two registers, which caps the tile. TMA cannot add float64, so there are no boxes.
+_DIGIT_TILINGS = (
+    _Tiling(128, 192, 2, deferred=6),
+    _Tiling(128, 128, 2, deferred=3),
+    _Tiling(64, 64, 1, deferred=2),
+)
 
 
 def _tilings(dtype: str) -> tuple[_Tiling, ...]:
+    if dtype in DIGIT_TYPES:
+        return _DIGIT_TILINGS
     if dtype == "f16x2":
         return _F16X2_TILINGS
     return _FP8_TILINGS if dtype in FP8_TYPES else _PLAIN_TILINGS
@@ -91,9 +107,11 @@ class Wgmma(Family):
         kernels = []
         for tile_m, tile_n, warpgroups, boxes, deferred in _tilings(types.dtype):
             direct = KernelDesc(self.name, tile_m, tile_n, 128, 0, 4 * warpgroups)
-            for shallow in dict.fromkeys((direct._replace(boxes=boxes, deferred=deferred), direct)):
+            best = direct._replace(boxes=boxes, deferred=deferred)
+            # Boxes cannot write every C.
+            for shallow in (best, direct) if boxes else (best,):
                 kernel = self._with_most_stages(shallow, types)
-                splittable = tile_m * tile_n <= 128 * 128
+                splittable = tile_m * tile_n <= 128 * 128 and types.dtype not in DIGIT_TYPES
                 kernels.append(kernel._replace(max_splits=_MAX_CLUSTER if splittable else 1))
                 if tile_n >= 64:
                     kernels += [kernel._replace(cluster_m=2), kernel._replace(cluster_n=2)]
@@ -106,6 +124,8 @@ class Wgmma(Family):
         )
 
     def is_core(self, kernel: KernelDesc, dtype: str) -> bool:
+        if dtype in DIGIT_TYPES:
+            return True
         third = (64, 128) if dtype == "f16x2" else (192, 128) if dtype in FP8_TYPES else (128, 256)
         return kernel.boxes > 0 and (kernel.tile_m, kernel.tile_n) in ((64, 64), (128, 128), third)
 
@@ -114,7 +134,7 @@ class Wgmma(Family):
 
     def shared_bytes(self, kernel: KernelDesc, types: Types) -> int:
         rows = kernel.tile_m + kernel.tile_n
-        operands = kernel.stages * rows * kernel.row_bytes * planes(types.dtype)
+        operands = kernel.stages * rows * kernel.row_bytes * stage_planes(types.dtype)
         boxes = kernel.warps_m * kernel.boxes * _BOX_ROWS * _BOX_ROW_BYTES or 16
         scales = 4 * rows * (kernel.stages if types.scales_along_k else 1)
         barriers = 16 * kernel.stages
@@ -146,16 +166,17 @@ class Wgmma(Family):
     ) -> dict[int, TensorMapDesc]:
         data_type = DATA_TYPES.get(desc.dtype, BYTES)
         row_bytes = kernel.row_bytes
-        tile_k = row_bytes // OPERAND_BYTES[desc.dtype]
+        tile_k = self.tile_k(kernel, desc.dtype)
         maps = {}
         for index, operand, rows, box_rows in (
             (A_MAP, arguments.a, desc.m, kernel.tile_m // kernel.cluster_n),
             (B_MAP, arguments.b, desc.n, kernel.tile_n // kernel.cluster_m),
         ):
-            shape = (desc.k, rows), operand.pitch, (tile_k, box_rows), row_bytes
+            shape = (map_columns(desc), rows), operand.pitch, (tile_k, box_rows), row_bytes
             maps[index] = TensorMapDesc(data_type, operand.address, *shape)
             if desc.dtype == "f16x2":
                 maps[index + 1] = TensorMapDesc(data_type, operand.low, *shape)
-        if kernel.boxes:
+        # The digit kernels prefetch C through its map.
+        if kernel.boxes or desc.dtype in DIGIT_TYPES:
             maps[C_MAP] = output_map(desc, arguments.c, _BOX_ROWS)
         return maps

@@ -54,6 +54,7 @@ TYPE_NAMES = {
     torch.bfloat16: "bf16",
     torch.float16: "f16",
     torch.int32: "s32",
+    torch.float64: "f64",
 }
 FLOAT_OUTPUTS = (torch.float32, torch.bfloat16, torch.float16)
 #: The torch dtype for each of the back end's names, of elements and of results.

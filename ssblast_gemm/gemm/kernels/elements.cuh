@@ -3,7 +3,7 @@
 
 namespace gemm {
 
-enum class Element { f16, bf16, tf32, s8, u8, e4m3, e5m2, e3m2, e2m3, e2m1, f32, s32 };
+enum class Element { f16, bf16, tf32, s8, u8, e4m3, e5m2, e3m2, e2m3, e2m1, f32, s32, f64 };
 
 __host__ __device__ constexpr bool is_fp8(Element element) {
   return element == Element::e4m3 || element == Element::e5m2;
@@ -15,6 +15,7 @@ __host__ __device__ constexpr bool is_integer(Element element) {
 
 __host__ __device__ constexpr int bytes_of(Element element) {
   if (element == Element::f16 || element == Element::bf16) return 2;
+  if (element == Element::f64) return 8;
   return is_fp8(element) || element == Element::s8 || element == Element::u8 ? 1 : 4;
 }
 
@@ -35,7 +36,8 @@ struct Choose<false, IfTrue, IfFalse> {
 
 // What sums of such elements are kept in.
 template <Element kElement>
-using Sum = typename Choose<is_integer(kElement), int, float>::Type;
+using Sum = typename Choose<is_integer(kElement), int,
+                            typename Choose<kElement == Element::f64, double, float>::Type>::Type;
 
 // Integer sums wrap, as they do in the tensor cores.
 __device__ inline float wrapping_add(float x, float y) { return x + y; }

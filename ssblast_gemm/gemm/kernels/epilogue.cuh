@@ -4,6 +4,7 @@
 // first, and they come in runs of kRun consecutive columns. The last value is the farthest in both.
 #pragma once
 
+#include "gemm/kernels/digits.cuh"
 #include "gemm/kernels/elements.cuh"
 #include "gemm/kernels/params.cuh"
 #include "gemm/kernels/ptx/convert.cuh"
@@ -62,6 +63,9 @@ struct alignas(kCount* bytes_of(kOut)) Run {
 };
 
 // kAppliesScales is false where the main loop has applied scale_a and scale_b already.
+//
+// A float64 C takes the fixed-point sums of digits.cuh. Beta is then 1, alpha and the scales, one
+// for each row, are powers of two, and the rows of C are whole, aligned pairs of elements.
 template <Element kOut, bool kAppliesScales>
 class Epilogue {
  public:
@@ -73,7 +77,7 @@ class Epilogue {
         c_(static_cast<Single*>(product.c.data) + first_row * product.c.row_stride) {
     if constexpr (kInteger) {
       factor_ = product.integer_alpha;
-    } else if constexpr (kAppliesScales) {
+    } else if constexpr (kAppliesScales && !kDigits) {
       factor_ = product.alpha * uniform_part(product.a.scale) * uniform_part(product.b.scale);
     } else {
       factor_ = product.alpha;
@@ -100,11 +104,16 @@ class Epilogue {
     for (int i = 0; i < kCount; ++i) {
       if constexpr (kInteger) {
         values[i] = multiply_add(sums[i], factor_, 0);
+      } else if constexpr (kDigits) {
+        const float a = product_.a.scale.data[min(row + Layout::row(i), product_.m - 1)];
+        const float b = product_.b.scale.data[min(column + Layout::column(i), product_.n - 1)];
+        const unsigned steps = exponent_step(product_.alpha) + exponent_step(a) + exponent_step(b);
+        values[i] = scaled_fixed_point(sums[i], steps);
       } else {
         values[i] = static_cast<float>(sums[i]) * factor_;
       }
     }
-    if constexpr (kAppliesScales && !kInteger) {
+    if constexpr (kAppliesScales && !kInteger && !kDigits) {
       if (const Scale& a = product_.a.scale; a.row_stride) {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
@@ -131,20 +140,10 @@ class Epilogue {
   // The same, from the results of `scale`, which it overwrites.
   template <class Layout, int kCount>
   __device__ __forceinline__ void store_scaled(Value* values, int row, int column) const {
-    if (!contains(row, column)) return;
-    const Output& c = product_.c;
-    Single* first = c_ + row * c.row_stride + column * c.column_stride;
-    const int rows = product_.m - row, columns = product_.n - column;
-    const bool inside = Layout::row(kCount - 1) < rows && Layout::column(kCount - 1) < columns;
-    const bool aligned =
-        c.column_stride == 1 && c.row_stride % Layout::kRun == 0 &&
-        reinterpret_cast<unsigned long long>(first) % sizeof(Run<kOut, Layout::kRun>) == 0;
-    if (inside && aligned) {
-      update<Layout, kCount, Layout::kRun>(values, first, 1, [](int) { return true; });
-    } else {
-      update<Layout, kCount, 1>(values, first, c.column_stride, [=](int i) {
-        return Layout::row(i) < rows && Layout::column(i) < columns;
-      });
+    if constexpr (kDigits) {
+      add<Layout, kCount>(values, row, column);
+    } else if (contains(row, column)) {
+      update_from<Layout, kCount>(values, row, column);
     }
   }
 
@@ -164,10 +163,54 @@ class Epilogue {
 
  private:
   using Single = Run<kOut, 1>;
-  static constexpr bool kInteger = is_integer(kOut);
+  static constexpr bool kInteger = is_integer(kOut), kDigits = kOut == Element::f64;
 
   __device__ static float uniform_part(const Scale& scale) {
     return scale.data && !scale.row_stride ? *scale.data : 1.0f;
+  }
+
+  // Adds to a float64 C, in a converged warp.
+  template <class Layout, int kCount>
+  __device__ __forceinline__ void add(const double* values, int row, int column) const {
+    const long long row_stride = product_.c.row_stride;
+    Single* first = c_ + row * row_stride + column;
+    const auto pair = [&](int i) {
+      return reinterpret_cast<double2*>(first + Layout::row(i) * row_stride + Layout::column(i));
+    };
+    const int rows = product_.m - row, columns = product_.n - column;
+    const auto is_inside = [&](int i) {
+      return Layout::row(i) < rows && Layout::column(i) < columns;
+    };
+    double2 old[kCount / 2] = {};
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      if (is_inside(i)) old[i / 2] = *pair(i);
+    }
+    // Short of registers, the assembler would otherwise put some loads off until after a store.
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      // Marked to leave the cache first: the operands are read again long before C is.
+      if (is_inside(i)) __stcs(pair(i), {old[i / 2].x + values[i], old[i / 2].y + values[i + 1]});
+    }
+  }
+
+  template <class Layout, int kCount>
+  __device__ __forceinline__ void update_from(Value* values, int row, int column) const {
+    const Output& c = product_.c;
+    Single* first = c_ + row * c.row_stride + column * c.column_stride;
+    const int rows = product_.m - row, columns = product_.n - column;
+    const bool inside = Layout::row(kCount - 1) < rows && Layout::column(kCount - 1) < columns;
+    const bool aligned =
+        c.column_stride == 1 && c.row_stride % Layout::kRun == 0 &&
+        reinterpret_cast<unsigned long long>(first) % sizeof(Run<kOut, Layout::kRun>) == 0;
+    if (inside && aligned) {
+      update<Layout, kCount, Layout::kRun>(values, first, 1, [](int) { return true; });
+    } else {
+      update<Layout, kCount, 1>(values, first, c.column_stride, [=](int i) {
+        return Layout::row(i) < rows && Layout::column(i) < columns;
+      });
+    }
   }
 
   template <class Layout, int kCount, int kWidth, class Predicate>

@@ -3,6 +3,7 @@
 // Config gives, as constants:
 //   kA, kB, kOut       the element types
 //   kPlanes            2 for f16x2, else 1
+//   kDigits            whether the operands are in digits; see digits.cuh
 //   kScalesAlongK       whether scales change every 128 of K
 //   kTileM, kTileN     the tile of C
 //   kWarpsM, kWarpsN   how the warps divide it
@@ -23,7 +24,8 @@ template <class Config>
 class MmaSyncGemm {
  public:
   __device__ explicit MmaSyncGemm(const Params& params)
-      : product_(params.product),
+      : params_(params),
+        product_(params.product),
         stages_(reinterpret_cast<Stage*>(dynamic_shared_memory())),
         scheduler_(params.product, params.schedule),
         lane_(threadIdx.x % 32),
@@ -33,23 +35,18 @@ class MmaSyncGemm {
   // A CTA does one tile: the state of a loop over tiles would not fit in the registers.
   __device__ __forceinline__ void run() {
     if (Tile tile; scheduler_.next(tile)) {
-      Sums sums = {};
-      if constexpr (kAsync && !kPromotes) {
-        multiply_ahead(sums, tile);
+      if constexpr (Config::kDigits) {
+        long long sums[kSlabs][kWarpN / 2];
+        multiply_digits(sums, tile);
+        write(sums, tile);
       } else {
-        multiply(sums, tile);
-      }
-      const Epilogue<Config::kOut, !Config::kScalesAlongK> epilogue(
-          product_, 1ll * scheduler_.split * product_.m);
-      const Tile first = first_element(tile);
-      constexpr int kWidth = kWarpN < 32 ? kWarpN : 32;
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-#pragma unroll
-        for (int offset = 0; offset < kWarpN; offset += kWidth) {
-          epilogue.template store<MmaLayout, kWidth / 2>(
-              sums[slab] + offset / 2, first.row + 16 * slab, first.column + offset);
+        Sums sums = {};
+        if constexpr (kAsync && !kPromotes) {
+          multiply_ahead(sums, tile);
+        } else {
+          multiply(sums, tile, [](const Walk&) {});
         }
+        write(sums, tile);
       }
     }
   }
@@ -68,6 +65,7 @@ class MmaSyncGemm {
   static_assert(!Config::kScalesAlongK || kTileK == kScaleBlock);
 
   using Instruction = MmaSync<Config::kGeneration, Config::kA, Config::kB>;
+  using Walk = StepWalk<kTileK, Config::kDigits>;
   using Sums = Sum<Config::kA>[kSlabs][kWarpN / 2];
   template <int kRows>
   using Loader = TileLoader<kRows, kThreads, Config::kPlanes, kAsync>;
@@ -94,20 +92,42 @@ class MmaSyncGemm {
     __syncthreads();
   }
 
-  __device__ __forceinline__ Loaders loaders_at(Tile tile, int step) const {
-    const long long row_bytes = 1ll * product_.k * bytes_of(Config::kA);
-    return {{product_.a, tile.row, product_.m, row_bytes, step},
-            {product_.b, tile.column, product_.n, row_bytes, step}};
+  template <class Accumulator>
+  __device__ __forceinline__ void write(const Accumulator (&sums)[kSlabs][kWarpN / 2],
+                                        Tile tile) const {
+    const Epilogue<Config::kOut, !Config::kScalesAlongK> epilogue(
+        product_, 1ll * scheduler_.split * product_.m);
+    const Tile first = first_element(tile);
+    constexpr int kWidth = kWarpN < 32 ? kWarpN : 32;
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+#pragma unroll
+      for (int offset = 0; offset < kWarpN; offset += kWidth) {
+        epilogue.template store<MmaLayout, kWidth / 2>(
+            sums[slab] + offset / 2, first.row + 16 * slab, first.column + offset);
+      }
+    }
   }
 
-  __device__ __forceinline__ void multiply(Sums& sums, Tile tile) const {
-    const int first = scheduler_.first_step, end = scheduler_.end_step;
-    Loaders loaders = loaders_at(tile, first);
+  __device__ __forceinline__ Loaders loaders_at(Tile tile, int a_step, int b_step) const {
+    const long long row_bytes =
+        Config::kDigits ? kEndlessK : 1ll * product_.k * bytes_of(Config::kA);
+    return {{product_.a, tile.row, product_.m, row_bytes, a_step},
+            {product_.b, tile.column, product_.n, row_bytes, b_step}};
+  }
+
+  // Calls after_step(walk) when each step has been added.
+  template <class Work>
+  __device__ __forceinline__ void multiply(Sums& sums, Tile tile, Work after_step) const {
+    Walk walk = scheduler_.template walk<Config::kDigits>(params_), loading = walk;
+    const int first = scheduler_.first_step, end = walk.end();
+    Loaders loaders = loaders_at(tile, walk.a_step(), walk.b_step());
     RingPosition<kStages> filling, reading;
     const auto start_loads = [&](int step) {
       if (step < end) {
         loaders.a.start(stages_[filling.stage].a);
         loaders.b.start(stages_[filling.stage].b);
+        if constexpr (Config::kDigits) follow(loading, loaders);
       }
       if constexpr (kAsync) ptx::commit_copies();
     };
@@ -125,7 +145,7 @@ class MmaSyncGemm {
       finish_loads(first + ahead);
     }
 #pragma unroll 1
-    for (int step = first; step < end; ++step, reading.advance()) {
+    for (int step = first; step < end; ++step, walk.advance(), reading.advance()) {
       wait_for_stage();
       Stage& stage = stages_[reading.stage];
       start_loads(step + kStages - 1);
@@ -135,6 +155,40 @@ class MmaSyncGemm {
         multiply_chunks<8>(sums, stage, 0, 0);
       }
       finish_loads(step + kStages - 1);
+      after_step(walk);
+    }
+  }
+
+  // Advances the walk, and moves the loaders, which have gone one step on, to where it leads.
+  __device__ __forceinline__ static void follow(Walk& walk, Loaders& loaders) {
+    const int a_step = walk.a_step() + 1, b_step = walk.b_step() + 1;
+    walk.advance();
+    loaders.a.skip(walk.a_step() - a_step);
+    loaders.b.skip(walk.b_step() - b_step);
+  }
+
+  __device__ __forceinline__ void multiply_digits(long long (&whole)[kSlabs][kWarpN / 2],
+                                                  Tile tile) const {
+    Sums sums;
+    LowBytes<kSlabs, kWarpN / 2> low;
+    low.start(sums, params_.digits);
+    multiply(sums, tile, [&](const Walk& walk) {
+      if (!walk.ends_sum() || walk.diagonal() == 0) return;
+      low.shift(sums);
+      if (walk.diagonal() == 2) prefetch_c(tile);
+    });
+    low.join(whole, sums);
+  }
+
+  // A float64 C can take as long to read as the digits to multiply, so the two should overlap.
+  __device__ __forceinline__ void prefetch_c(Tile tile) const {
+    constexpr int kAcross = Config::kTileN / 4;
+#pragma unroll 1
+    for (int i = threadIdx.x; i < Config::kTileM * kAcross; i += kThreads) {
+      const int row = tile.row + i / kAcross, column = tile.column + i % kAcross * 4;
+      if (row >= product_.m || column >= product_.n) continue;
+      ptx::prefetch_to_l2(static_cast<double*>(product_.c.data) + row * product_.c.row_stride +
+                          column);
     }
   }
 
@@ -143,11 +197,11 @@ class MmaSyncGemm {
   __device__ __forceinline__ void multiply_ahead(Sums& sums, Tile tile) const {
     const int steps = scheduler_.end_step - scheduler_.first_step;
     if (steps == 0) return;
-    Loaders last = loaders_at(tile, scheduler_.end_step - 1);
+    Loaders last = loaders_at(tile, scheduler_.end_step - 1, scheduler_.end_step - 1);
     last.a.start(stages_[0].a);
     last.b.start(stages_[0].b);
     ptx::commit_copies();
-    Loaders loaders = loaders_at(tile, scheduler_.first_step);
+    Loaders loaders = loaders_at(tile, scheduler_.first_step, scheduler_.first_step);
 #pragma unroll
     for (int ahead = 1; ahead < kStages - 1; ++ahead) {
       loaders.a.copy_whole(stages_[ahead].a, ahead < steps);
@@ -256,6 +310,7 @@ class MmaSyncGemm {
     }
   }
 
+  const Params& params_;
   const Product& product_;
   Stage* const stages_;
   TileScheduler<Config::kTileM, Config::kTileN, kTileK> scheduler_;

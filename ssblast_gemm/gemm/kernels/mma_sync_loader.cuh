@@ -47,6 +47,12 @@ class TileLoader {
     bytes_left_ -= kStepBytes;
   }
 
+  // Moves on, or back, by whole steps.
+  __device__ __forceinline__ void skip(int steps) {
+    source_ += steps * kStepBytes;
+    bytes_left_ -= steps * kStepBytes;
+  }
+
   // `start` for a step within K, as a copy of variable size takes many instructions. Rows past the
   // operand's last are left as they are: they reach no stored element of C.
   __device__ __forceinline__ void copy_whole(ChunkedTile<kRows>& tile, bool is_needed) {

@@ -19,7 +19,7 @@ struct Operand {
   const unsigned char* data;
   long long pitch;
   Scale scale;
-  const unsigned char* low;  // The second plane of f16x2.
+  const unsigned char* low;  // The second plane of f16x2, or of digits.
   const unsigned char* microscales;
   long long microscale_pitch;
 };
@@ -59,6 +59,8 @@ struct Params {
   Schedule schedule;
   // Nonzero to run beside the previous kernel, which must not touch this one's data.
   int overlap;
+  // For operands in digits, how many planes each row has. They are all equally far apart.
+  int digits;
   // For split-K without clusters: `splits` packed m x n matrices of partial sums.
   void* partial_sums;
 };

@@ -3,6 +3,7 @@
 
 #include "gemm/kernels/elements.cuh"
 #include "gemm/kernels/params.cuh"
+#include "gemm/kernels/step_walk.cuh"
 
 namespace gemm {
 
@@ -38,6 +39,12 @@ class TileScheduler {
     groups_n_ = ceil_div(ceil_div(product.n - product.first_n, kTileN), schedule.cluster_n);
     position_ = blockIdx.x / group_size;
     stride_ = gridDim.x / group_size;
+  }
+
+  // Starts on the steps of a tile.
+  template <bool kDigits>
+  __device__ StepWalk<kTileK, kDigits> walk(const Params& params) const {
+    return {params, first_step, end_step};
   }
 
   // Sets `tile` to this CTA's next one; false when there is none.

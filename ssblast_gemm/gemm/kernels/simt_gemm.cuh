@@ -1,6 +1,7 @@
 // The GEMM of last resort: every element is decoded, and multiplied on the ordinary cores.
 //
-// Config gives kA, kB, kOut, kPlanes, kScalesAlongK, kTileM and kTileN, as for the other kernels.
+// Config gives kA, kB, kOut, kPlanes, kDigits, kScalesAlongK, kTileM, kTileN and kSharedBytes, as
+// for the other kernels.
 #pragma once
 
 #include "gemm/kernels/epilogue.cuh"
@@ -80,14 +81,23 @@ __device__ __forceinline__ void simt_gemm(const Params& params) {
   TileScheduler<Config::kTileM, Config::kTileN, kSimtTileK> scheduler(product, params.schedule);
   for (Tile tile; scheduler.next(tile);) {
     Value sums[kRows][kColumns] = {}, next_a[kRows], next_b[kColumns];
+    [[maybe_unused]] LowBytes<kRows, kColumns> low;
+    auto walk = scheduler.template walk<Config::kDigits>(params);
+    if constexpr (Config::kDigits) low.start(sums, params.digits);
     const auto fetch = [&](int step) {
-      stage.a.fetch(next_a, product.a, tile.row, product.m, step, product.k);
-      stage.b.fetch(next_b, product.b, tile.column, product.n, step, product.k);
+      if constexpr (Config::kDigits) {
+        stage.a.fetch(next_a, product.a, tile.row, product.m, walk.a_step(), kEndlessK);
+        stage.b.fetch(next_b, product.b, tile.column, product.n, walk.b_step(), kEndlessK);
+      } else {
+        stage.a.fetch(next_a, product.a, tile.row, product.m, step, product.k);
+        stage.b.fetch(next_b, product.b, tile.column, product.n, step, product.k);
+      }
     };
+    const int end_step = walk.end();
 #pragma unroll 1
-    for (int step = scheduler.first_step; step <= scheduler.end_step; ++step) {
+    for (int step = scheduler.first_step; step <= end_step; ++step) {
       // Each pass fetches one step while it multiplies the one before.
-      if (step < scheduler.end_step) fetch(step);
+      if (step < end_step) fetch(step);
       if (step > scheduler.first_step) {
 #pragma unroll 4
         for (int k = 0; k < kSimtTileK; ++k) {
@@ -109,23 +119,36 @@ __device__ __forceinline__ void simt_gemm(const Params& params) {
           }
         }
       }
-      if (step == scheduler.end_step) break;
+      if (step == end_step) break;
       __syncthreads();
       stage.a.put(next_a);
       stage.b.put(next_b);
       __syncthreads();
+      if constexpr (Config::kDigits) {
+        if (walk.starts_sum() && step > scheduler.first_step) low.shift(sums);
+        walk.advance();
+      }
     }
 
     const Epilogue<Config::kOut, !Config::kScalesAlongK> epilogue(
         product, 1ll * scheduler.split * product.m);
+    const auto write = [&](const auto& totals) {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
+      for (int i = 0; i < kRows; ++i) {
 #pragma unroll
-      for (int j = 0; j < kColumns; j += 4) {
-        epilogue.template store<RowLayout<4>, 4>(sums[i] + j,
-                                                 tile.row + i / 4 * 64 + thread_row + i % 4,
-                                                 tile.column + j * 16 + thread_column);
+        for (int j = 0; j < kColumns; j += 4) {
+          epilogue.template store<RowLayout<4>, 4>(totals[i] + j,
+                                                   tile.row + i / 4 * 64 + thread_row + i % 4,
+                                                   tile.column + j * 16 + thread_column);
+        }
       }
+    };
+    if constexpr (Config::kDigits) {
+      long long whole[kRows][kColumns];
+      low.join(whole, sums);
+      write(whole);
+    } else {
+      write(sums);
     }
   }
 }

@@ -5,6 +5,7 @@
 //   kValuesPerMicroscale
 //                    16 for nvfp4, 32 for mxfp8 and mxfp4, else 0
 //   kPlanes          2 for f16x2, else 1
+//   kDigits          whether the operands are in digits; see digits.cuh
 //   kScalesAlongK     whether float32 scales change every 128 of K
 //   kTileN           the width of a tile of C, 128 or 256; each CTA has 128 rows of it
 //   kCtas            1, or 2 for a pair in a cluster, whose tiles lie one above the other

@@ -16,9 +16,9 @@ class MainLoop {
   __device__ __forceinline__ void load() {
     for (Tile tile; scheduler_.next(tile);) {
 #pragma unroll 1
-      for (int step = scheduler_.first_step; step < scheduler_.end_step; ++step, ring_.advance()) {
+      for (auto walk = start_walk(); !walk.is_done(); walk.advance(), ring_.advance()) {
         ptx::wait_for_phase(&shared_.empty[ring_.stage], ring_.phase ^ 1);
-        load_stage(tile, step);
+        load_stage(tile, walk.a_step(), walk.b_step());
       }
     }
     // The last commits must arrive while this CTA still exists.
@@ -31,7 +31,7 @@ class MainLoop {
   __device__ __forceinline__ void relay() {
     for (Tile tile; scheduler_.next(tile);) {
 #pragma unroll 1
-      for (int step = scheduler_.first_step; step < scheduler_.end_step; ++step, ring_.advance()) {
+      for (auto walk = start_walk(); !walk.is_done(); walk.advance(), ring_.advance()) {
         ptx::wait_for_phase(&shared_.full[ring_.stage], ring_.phase);
         ptx::arrive_in_cta(&shared_.full[ring_.stage], 0);
       }
@@ -44,9 +44,9 @@ class MainLoop {
     RingPosition<G::kAccumulators> accumulator;
     for (Tile tile; scheduler_.next(tile);) {
 #pragma unroll 1
-      for (int step = scheduler_.first_step; step < scheduler_.end_step; ++step, ring_.advance()) {
-        const bool starts_sum = G::kPromotes || step == scheduler_.first_step;
-        const bool ends_sum = G::kPromotes || step == scheduler_.end_step - 1;
+      for (auto walk = start_walk(); !walk.is_done(); walk.advance(), ring_.advance()) {
+        const bool starts_sum = G::kPromotes || walk.starts_sum();
+        const bool ends_sum = G::kPromotes || walk.ends_sum();
         if (starts_sum) {
           ptx::wait_for_phase(&shared_.drained[accumulator.stage], accumulator.phase ^ 1);
         }
@@ -55,7 +55,7 @@ class MainLoop {
 
         const unsigned sums = base + G::accumulator_column(accumulator.stage);
         if constexpr (G::kMicroscaled) {
-          multiply_scaled(sums, base + G::scale_column(ring_.stage), step);
+          multiply_scaled(sums, base + G::scale_column(ring_.stage), walk.a_step());
         } else if constexpr (Config::kPlanes == 2) {
           // The small products come first, while the sum is still small enough to hold them.
           multiply_planes(sums, 1, 0, false);
@@ -81,10 +81,12 @@ class MainLoop {
   static constexpr unsigned kInstruction =
       instruction_descriptor(Config::kA, Config::kB, G::kMicroscale, kMmaM, Config::kTileN);
 
-  __device__ __forceinline__ void load_stage(const Tile& tile, int step) const {
+  __device__ auto start_walk() const { return scheduler_.template walk<Config::kDigits>(params_); }
+
+  __device__ __forceinline__ void load_stage(const Tile& tile, int a_step, int b_step) const {
     auto& stage = shared_.stages[ring_.stage];
     unsigned long long* full = &shared_.full[ring_.stage];
-    const auto load_rows = [&](void* rows, const TensorMap& map, int first_row) {
+    const auto load_rows = [&](void* rows, const TensorMap& map, int step, int first_row) {
       if constexpr (G::kPadded) {
         tma_load_padded(rows, map, step * G::kMapStep, first_row, full);
       } else {
@@ -94,14 +96,14 @@ class MainLoop {
     ptx::arrive_expecting_bytes(full, G::kLoadedBytes);
 #pragma unroll
     for (int plane = 0; plane < Config::kPlanes; ++plane) {
-      load_rows(&stage.a[plane], params_.a_maps[plane], tile.row);
-      load_rows(&stage.b[plane], params_.b_maps[plane],
+      load_rows(&stage.a[plane], params_.a_maps[plane], a_step, tile.row);
+      load_rows(&stage.b[plane], params_.b_maps[plane], b_step,
                 tile.column + scheduler_.rank_m * G::kRowsOfB);
     }
     if constexpr (G::kMicroscaled) {
       // A row of these maps is all the chunks of 128 rows, in 8-byte words so that a box holds
       // four.
-      const int word = step * G::kChunks * kChunkBytes / 8;
+      const int word = a_step * G::kChunks * kChunkBytes / 8;
       auto& scales = shared_.microscales[ring_.stage];
       ptx::tma_load(scales[0], params_.a_maps[1], word, tile.row / 128, full);
       ptx::tma_load(scales[1], params_.b_maps[1], word, tile.column / 128, full);

@@ -21,18 +21,24 @@ class Writer {
     const Output epilogue(params_.product);
     for (Tile tile; scheduler.next(tile);) {
       const int row = tile.row + first_row(), column = tile.column + first_column();
-      Accumulator sums[kSums] = {};
-      if constexpr (Config::kScalesAlongK) {
-        add_scaled_blocks(sums, row + lane_, column, scheduler.first_step, scheduler.end_step);
-      } else if constexpr (G::kPromotes) {
-#pragma unroll 1
-        for (int step = scheduler.first_step; step < scheduler.end_step; ++step) {
-          drain([&](int i, float sum) { sums[i] += sum; });
-        }
+      if constexpr (Config::kDigits) {
+        long long sums[1][kSums];
+        add_diagonals(sums);
+        write(epilogue, sums[0], row, column);
       } else {
-        drain([&](int i, Accumulator sum) { sums[i] = sum; });
+        Accumulator sums[kSums] = {};
+        if constexpr (Config::kScalesAlongK) {
+          add_scaled_blocks(sums, row + lane_, column, scheduler.first_step, scheduler.end_step);
+        } else if constexpr (G::kPromotes) {
+#pragma unroll 1
+          for (int step = scheduler.first_step; step < scheduler.end_step; ++step) {
+            drain([&](int i, float sum) { sums[i] += sum; });
+          }
+        } else {
+          drain([&](int i, Accumulator sum) { sums[i] = sum; });
+        }
+        write(epilogue, sums, row, column);
       }
-      write(epilogue, sums, row, column);
     }
     if (Config::kBoxes > 0 && ptx::elect_one()) ptx::wait_for_tma_reads<0>();
   }
@@ -77,6 +83,19 @@ class Writer {
     accumulator_.advance();
   }
 
+  // Each diagonal has been summed from zero, in an accumulator of its own.
+  __device__ __forceinline__ void add_diagonals(long long (&whole)[1][kSums]) {
+    int sums[1][kSums];
+    LowBytes<1, kSums> low;
+    low.start(sums, params_.digits);
+#pragma unroll 1
+    for (int diagonal = params_.digits - 1; diagonal >= 0; --diagonal) {
+      drain([&](int i, int sum) { sums[0][i] += sum; });
+      if (diagonal > 0) low.shift(sums);
+    }
+    low.join(whole, sums);
+  }
+
   // Rows past the edge take the last row's scale; their sums are never stored.
   __device__ static float scale_of(const Scale& scale, int row, int rows, int block) {
     if (!scale.data) return 1.0f;
@@ -109,8 +128,9 @@ class Writer {
   }
 
   // Writes this warp's 32 rows, which start at (row, column) of C.
-  __device__ __forceinline__ void write(const Output& epilogue, const Accumulator (&sums)[kSums],
-                                        int row, int column) const {
+  template <class Total>
+  __device__ __forceinline__ void write(const Output& epilogue, const Total (&sums)[kSums], int row,
+                                        int column) const {
     using Layout = RowLayout<16 / bytes_of(Config::kOut)>;
     constexpr int kBoxWidth = 128 / bytes_of(Config::kOut);
     unsigned char* box = shared_.boxes + Config::kBoxes * warp_ * shared_.kBoxBytes;

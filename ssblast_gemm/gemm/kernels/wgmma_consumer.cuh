@@ -33,16 +33,22 @@ class WgmmaConsumer {
     WgmmaScheduler<Config> scheduler(params_.product, params_.schedule);
     const int steps = scheduler.end_step - scheduler.first_step;
     for (Tile tile; scheduler.next(tile);) {
-      Accumulator sums[kSlabs][kSums] = {};
-      if constexpr (kPromotes) {
-        multiply_and_promote(sums, steps);
+      if constexpr (Config::kDigits) {
+        long long sums[kSlabs][kSums];
+        multiply_digits(sums, steps);
+        writer_.write(sums, tile);
       } else {
-        multiply(sums, steps);
+        Accumulator sums[kSlabs][kSums] = {};
+        if constexpr (kPromotes) {
+          multiply_and_promote(sums, steps);
+        } else {
+          multiply<true>(sums, steps);
+        }
+        if constexpr (kSplittable) {
+          if (params_.schedule.splits > 1 && !gather_splits(sums[0], scheduler.split)) continue;
+        }
+        writer_.write(sums, tile);
       }
-      if constexpr (kSplittable) {
-        if (params_.schedule.splits > 1 && !gather_splits(sums[0], scheduler.split)) continue;
-      }
-      writer_.write(sums, tile);
     }
     writer_.finish();
   }
@@ -97,7 +103,11 @@ class WgmmaConsumer {
     if (signals_) ptx::arrive_in_cta(&shared_.empty[stage], signalled_rank_);
   }
 
-  __device__ __forceinline__ void multiply(Accumulator (&sums)[kSlabs][kSums], int steps) {
+  // Adds the next `steps` stages. With kWrites, the last tile's deferred pieces leave meanwhile,
+  // `lead` steps sooner than evenly spread.
+  template <bool kWrites>
+  __device__ __forceinline__ void multiply(Accumulator (&sums)[kSlabs][kSums], int steps,
+                                           int lead = 0) {
     int previous_stage = 0;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) pin(sums[slab]);
@@ -112,12 +122,31 @@ class WgmmaConsumer {
       ptx::wgmma_wait<1>();
       if (step > 0) release(previous_stage);
       previous_stage = ring_.stage;
-      writer_.continue_at(step, steps);
+      if constexpr (kWrites) writer_.continue_at(step + lead, steps);
     }
     ptx::wgmma_wait<0>();
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) pin(sums[slab]);
     release(previous_stage);
+  }
+
+  // `steps` are those of one pair of planes. While one warpgroup shifts, another multiplies.
+  __device__ __forceinline__ void multiply_digits(long long (&whole)[kSlabs][kSums], int steps) {
+    int sums[kSlabs][kSums];
+    LowBytes<kSlabs, kSums> low;
+    low.start(sums, params_.digits);
+    // The least diagonal needs no low bytes yet, so the last tile's deferred pieces have their
+    // registers. A piece waits for C, and so the warpgroups take turns.
+    const int first_steps = params_.digits * steps;
+    const int lead = warp_ / 4 * writer_.steps_between_pieces(first_steps) / Config::kConsumers;
+    multiply<true>(sums, first_steps, lead);
+    writer_.catch_up();
+#pragma unroll 1
+    for (int pairs = params_.digits - 1; pairs > 0; --pairs) {
+      low.shift(sums);
+      multiply<false>(sums, pairs * steps);
+    }
+    low.join(whole, sums);
   }
 
   // While one warpgroup promotes, the tensor cores work for another.

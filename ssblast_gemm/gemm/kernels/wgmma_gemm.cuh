@@ -3,6 +3,7 @@
 // Config gives, as constants:
 //   kA, kB, kOut     the element types
 //   kPlanes          2 for f16x2, else 1
+//   kDigits          whether the operands are in digits; see digits.cuh
 //   kScalesAlongK     whether scales change every 128 of K
 //   kTileM, kTileN   the tile of C
 //   kRowBytes        the bytes of K in one stage, 64 or 128
@@ -39,7 +40,7 @@ __device__ __forceinline__ void wgmma_gemm(const Params& params) {
       ptx::prefetch_tensor_map(params.a_maps[plane]);
       ptx::prefetch_tensor_map(params.b_maps[plane]);
     }
-    if constexpr (Config::kBoxes > 0) ptx::prefetch_tensor_map(params.c_map);
+    if constexpr (Config::kBoxes > 0 || Config::kDigits) ptx::prefetch_tensor_map(params.c_map);
   } else if (warp == 1 && lane < Config::kStages) {
     ptx::initialize_barrier(&shared.full[lane], Config::kScalesAlongK ? 1 + 2 * 32 : 1);
     ptx::initialize_barrier(&shared.empty[lane], Stages::kConsumerWarps * sharers);

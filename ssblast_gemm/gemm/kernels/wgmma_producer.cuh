@@ -33,6 +33,35 @@ struct SharedSlice {
   }
 };
 
+// Brings the tile of C that will be added to into L2 during the last steps, 16 rows at a time.
+template <class Config>
+class OutputPrefetcher {
+ public:
+  // Digits have many steps and a large C, so they leave up to four steps between two requests.
+  __device__ explicit OutputPrefetcher(int steps)
+      : pause_bits_(Config::kDigits ? (steps >= 2 * kBands) + (steps >= 4 * kBands) : 0) {}
+
+  __device__ __forceinline__ void continue_at(const Params& params, Tile tile, int to_come) const {
+    if (to_come & (1 << pause_bits_) - 1) return;
+    const int row = 16 * (to_come >> pause_bits_);
+    if (kHasMap && params.product.beta != 0 && row < Config::kTileM) {
+#pragma unroll 1
+      for (int column = 0; column < kColumns; column += 128 / bytes_of(Config::kOut)) {
+        ptx::tma_prefetch(params.c_map, tile.column + column, tile.row + row);
+      }
+    }
+  }
+
+ private:
+  static constexpr bool kHasMap = Config::kBoxes > 0 || Config::kDigits;
+  static constexpr int kBands = Config::kTileM / 16;
+  // More than this of each row, from every SM, would crowd the operands out of the cache.
+  static constexpr int kMostColumns = 1024 / bytes_of(Config::kOut);
+  static constexpr int kColumns = Config::kTileN < kMostColumns ? Config::kTileN : kMostColumns;
+
+  const int pause_bits_;
+};
+
 // Run by one thread.
 template <class Config>
 __device__ __forceinline__ void load_operands(const Params& params, WgmmaStages<Config>& shared) {
@@ -48,25 +77,20 @@ __device__ __forceinline__ void load_operands(const Params& params, WgmmaStages<
 
   RingPosition<Config::kStages> ring;
   do {
+    auto walk = scheduler.template walk<Config::kDigits>(params);
+    const OutputPrefetcher<Config> c(walk.to_come() + 1);
 #pragma unroll 1
-    for (int step = scheduler.first_step; step < scheduler.end_step; ++step, ring.advance()) {
+    for (; !walk.is_done(); walk.advance(), ring.advance()) {
       auto& stage = shared.stages[ring.stage];
       unsigned long long* full = &shared.full[ring.stage];
       ptx::wait_for_phase(&shared.empty[ring.stage], ring.phase ^ 1);
       ptx::arrive_expecting_bytes(full, sizeof stage);
 #pragma unroll
       for (int plane = 0; plane < Config::kPlanes; ++plane) {
-        a.load(stage.a[plane], params.a_maps[plane], step * kTileK, tile.row, full);
-        b.load(stage.b[plane], params.b_maps[plane], step * kTileK, tile.column, full);
+        a.load(stage.a[plane], params.a_maps[plane], walk.a_step() * kTileK, tile.row, full);
+        b.load(stage.b[plane], params.b_maps[plane], walk.b_step() * kTileK, tile.column, full);
       }
-      // The tile of C that will be added to comes into L2 during the last steps, 16 rows a step.
-      const int row = 16 * (scheduler.end_step - 1 - step);
-      if (Config::kBoxes > 0 && params.product.beta != 0 && row < Config::kTileM) {
-#pragma unroll 1
-        for (int column = 0; column < Config::kTileN; column += 128 / bytes_of(Config::kOut)) {
-          ptx::tma_prefetch(params.c_map, tile.column + column, tile.row + row);
-        }
-      }
+      c.continue_at(params, tile, walk.to_come());
     }
   } while (scheduler.next(tile));
 }

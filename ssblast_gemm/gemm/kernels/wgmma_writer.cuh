@@ -13,7 +13,8 @@ namespace gemm {
 //
 // All SMs finish their tiles at about the same time, and memory takes microseconds to absorb that
 // burst. The boxes hold only part of a large tile, so its last kDeferred pieces wait in spare
-// registers and leave while the next tile is multiplied.
+// registers and leave while the next tile is multiplied. A float64 C has no boxes, as TMA cannot
+// add it: its pieces are loaded, added to and stored from registers.
 template <class Config>
 class WgmmaWriter {
  public:
@@ -31,8 +32,9 @@ class WgmmaWriter {
   __device__ __forceinline__ void write(const Accumulator (&sums)[kSlabs][kSums], Tile tile) {
     put_deferred(kDeferred);
     tile_ = tile;
+    if constexpr (Config::kDigits) add_in_growing_groups<0, 1>(sums);
 #pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
+    for (int piece = Config::kDigits ? kImmediate : 0; piece < kPieces; ++piece) {
       const Accumulator* first = sums[piece / kPiecesInSlab] + piece % kPiecesInSlab * kValues;
       if (piece < kImmediate) {
         Value values[kValues];
@@ -45,11 +47,19 @@ class WgmmaWriter {
     deferred_written_ = 0;
   }
 
+  __device__ static int steps_between_pieces(int steps) { return steps / (kDeferred + 2); }
+
   // Called at each step of a tile, to spread the last tile's deferred pieces over it.
   __device__ __forceinline__ void continue_at(int step, int steps) {
-    if (kDeferred > 0 && step == (deferred_written_ + 1) * (steps / (kDeferred + 2))) {
+    if (kDeferred > 0 && step == (deferred_written_ + 1) * steps_between_pieces(steps)) {
       put_deferred(deferred_written_ + 1);
     }
+  }
+
+  // Writes all that is deferred, in a way that shows the compiler that its registers are free.
+  __device__ __forceinline__ void catch_up() {
+    put_deferred(kDeferred);
+    deferred_written_ = kDeferred;
   }
 
   __device__ __forceinline__ void finish() {
@@ -61,7 +71,9 @@ class WgmmaWriter {
   using Output = Epilogue<Config::kOut, !Config::kScalesAlongK>;
   using Value = typename Output::Value;
   static constexpr int kBoxBytes = WgmmaStages<Config>::kBoxBytes;
-  static constexpr int kPieceN = Config::kTileN % 32 ? 16 : Config::kTileN % 64 ? 32 : 64;
+  static constexpr int kWidest = Config::kTileN % 32 ? 16 : Config::kTileN % 64 ? 32 : 64;
+  // A piece of float64 needs as many registers again for the C that it is added to.
+  static constexpr int kPieceN = !Config::kDigits ? kWidest : Config::kTileN > 128 ? 16 : 32;
   static constexpr int kValues = kPieceN / 2;
   static constexpr int kPiecesInSlab = Config::kTileN / kPieceN;
   static constexpr int kPieces = Config::kTileM / 64 / Config::kConsumers * kPiecesInSlab;
@@ -78,6 +90,19 @@ class WgmmaWriter {
                                         int piece) const {
     const Tile at = origin(piece);
     epilogue_.template scale<MmaLayout>(values, sums, at.row + lane_row_, at.column + lane_column_);
+  }
+
+  // Adds the immediate pieces to a float64 C, for which each group waits once. The registers that
+  // one group frees let the next load a piece more.
+  template <int kFirst, int kMost, int kSums>
+  __device__ __forceinline__ void add_in_growing_groups(const long long (&sums)[1][kSums]) const {
+    constexpr int kCount = kImmediate - kFirst < kMost ? kImmediate - kFirst : kMost;
+    if constexpr (kCount > 0) {
+      const Tile at = origin(kFirst);
+      epilogue_.template store<MmaLayout, kCount * kValues>(
+          sums[0] + kFirst * kValues, at.row + lane_row_, at.column + lane_column_);
+      add_in_growing_groups<kFirst + kCount, kMost + 1>(sums);
+    }
   }
 
   // Writes those of the first `count` deferred pieces that are still waiting.

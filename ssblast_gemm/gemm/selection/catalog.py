@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from ssblast_gemm.gemm.descriptors.instantiate import element_constants, instantiate
-from ssblast_gemm.gemm.descriptors.operands import INTEGER_TYPES
+from ssblast_gemm.gemm.descriptors.operands import DIGIT_TYPES, INTEGER_TYPES
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, Types
 from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.families.base import Family
@@ -40,6 +40,8 @@ def kernels_for(
 
 def sum_type(dtype: str) -> str:
     """Names the type that a product of such operands is summed in."""
+    if dtype in DIGIT_TYPES:
+        return "f64"
     return "s32" if dtype in INTEGER_TYPES else "f32"
 
 
@@ -65,6 +67,6 @@ def sources_for(target: Target, types: Types, core: bool = False) -> list[Kernel
     desc = GemmDesc(types.dtype, 0, 0, 0, types.out, types.scales_along_k)
     kernels = [k for k in kernels_for(target, family, types, core) if k.serves(desc)]
     sources = [kernel_source(kernel, types) for kernel in kernels]
-    if not core and not family.uses_clusters:
+    if not (core or family.uses_clusters) and any(kernel.max_splits > 1 for kernel in kernels):
         sources.append(sum_splits_source(types))
     return list(dict.fromkeys(sources))

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from ssblast_gemm.gemm.descriptors.operands import OUTPUT_BYTES, operand_bits, planes
+from ssblast_gemm.gemm.descriptors.operands import DIGIT_TYPES, OUTPUT_BYTES, operand_bits
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, LaunchSpec
-from ssblast_gemm.gemm.families.base import Family
+from ssblast_gemm.gemm.families.base import Family, passes, stage_planes
 from ssblast_gemm.gemm.selection.catalog import family_for, kernels_for
 from ssblast_gemm.gemm.selection.targets import Target
 
@@ -99,7 +99,7 @@ def _costed_kernels(
     for kernel in usable:
         if kernel.boxes or (kernel.tile_m, kernel.tile_n) not in staged:
             rows = kernel.tile_m / kernel.cluster_n + kernel.tile_n / kernel.cluster_m
-            load = rows * kernel.row_bytes * planes(dtype) / family.rates.load_bytes
+            load = rows * kernel.row_bytes * stage_planes(dtype) / family.rates.load_bytes
             load *= _STRADDLING_LOADS if straddles else 1
             multiply = family.step_cycles(kernel, types)
             # Even hidden loads cost power, and so clock speed.
@@ -113,7 +113,8 @@ def _costed_kernels(
 def _options(desc: GemmDesc, target: Target, limits: Limits) -> list[_Option]:
     family = family_for(target, desc.dtype, desc.k)
     options = _oriented_options(desc, False, family, target, limits)
-    if desc.m <= _SWAP_ROWS and desc.m < desc.n and not limits.core:
+    may_swap = not limits.core and desc.dtype not in DIGIT_TYPES
+    if may_swap and desc.m <= _SWAP_ROWS and desc.m < desc.n:
         options += _oriented_options(desc.swapped(), True, family, target, limits)
     return options
 
@@ -128,6 +129,7 @@ def _oriented_options(
     traffic = desc.operand_bytes + m * n * element_bytes
     memory_cycles = traffic / (memory_bytes * target.sm_count)
     straddles = k * operand_bits(dtype) // 8 % _SECTOR_BYTES != 0
+    pass_count = passes(dtype)
     may_split = family.uses_clusters or limits.workspace
 
     options = []
@@ -137,11 +139,12 @@ def _oriented_options(
         if sharers > sms:
             continue
         tile_m, tile_n = kernel.tile_m, kernel.tile_n
-        groups, steps = -(-m // span_m) * -(-n // span_n), -(-k // tile_k)
+        groups, steps = -(-m // span_m) * -(-n // span_n), -(-k // tile_k) * pass_count
         stored = (tile_m if tile_m < m else m) * (tile_n if tile_n < n else n)  # min() is slower
-        # Stores by TMA partly overlap the next tile; stores from registers do not.
+        # Stores by TMA and deferred ones partly overlap the next tile; others do not.
         store_cycles = stored * element_bytes / store_bytes
-        tile_cycles = steps * step_cycles + store_cycles * (0.6 if kernel.boxes else 2.2) + 550
+        is_hidden = kernel.boxes or kernel.deferred
+        tile_cycles = steps * step_cycles + store_cycles * (0.6 if is_hidden else 2.2) + 550
         cycles = -(-groups // (sms // sharers)) * tile_cycles
         total = start_cycles + cluster_cycles * (sharers - 1) + _overlapped(cycles, memory_cycles)
         options.append((total / clock, kernel, swapped, 1))

@@ -58,6 +58,8 @@ def cases():
     ]:
         for source in covering_sources(arch_target(arch, family)):
             yield pytest.param(arch, source, id=f"{arch}-{source.name}")
+        for source in sources_for(arch_target(arch, family), Types("s8x4", "f64")):
+            yield pytest.param(arch, source, id=f"{arch}-{source.name}")
     yield pytest.param("sm_75", sum_splits_source(Types("s8", "bf16")), id="sum_splits")
 
 

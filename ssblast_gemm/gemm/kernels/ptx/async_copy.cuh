@@ -3,6 +3,11 @@
 
 namespace gemm::ptx {
 
+// Asks for the 32 bytes around an address to be brought into the L2 cache, on any architecture.
+__device__ __forceinline__ void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 // Writes 16 bytes: the first `bytes` from `global`, then zeros.
 __device__ __forceinline__ void copy_16_async(void* shared, const void* global, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(

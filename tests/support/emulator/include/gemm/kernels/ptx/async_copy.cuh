@@ -4,6 +4,8 @@
 
 namespace gemm::ptx {
 
+inline void prefetch_to_l2(const void*) {}
+
 template <class Word>
 void copy_async(void* shared, const void* global, int bytes) {
   const unsigned address = emulator::shared_address(shared);
