@@ -1,10 +1,10 @@
 import ctypes
 import errno
 import itertools
+import os
 import re
 import shlex
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -94,15 +94,13 @@ def test_a_shell_reads_the_name_in_the_nvcc_line_as_one_word(name, argument):
 @pytest.mark.parametrize("failing", [1, 2])
 def test_a_full_disk_leaves_the_old_pair(tmp_path, monkeypatch, failing):
     old = emit_kernel(**SHAPE, atype="f16", file="k")
-    write_bytes, writes = Path.write_bytes, itertools.count(1)
+    writes = itertools.count(1)
 
-    def write_until_full(path, content):
-        if next(writes) != failing:
-            return write_bytes(path, content)
-        write_bytes(path, content[:512])
-        raise OSError(errno.ENOSPC, "No space left on device")
+    def sync_until_full(_):
+        if next(writes) == failing:
+            raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", write_until_full)
+    monkeypatch.setattr(os, "fsync", sync_until_full)
     with pytest.raises(OSError, match=r"No space left on device: 'k\.cuh?'"):
         emit_kernel(**SHAPE, atype="s8", file="k")
     assert tuple(path.read_text() for path in sorted(tmp_path.iterdir())) == old
