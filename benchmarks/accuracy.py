@@ -25,3 +25,31 @@ def errors(a, x, b):
         "componentwise_error": float((residual / magnitudes).max()),
         "meets_contract": normwise <= max(math.sqrt(n), 4) * 2.0**-53,
     }
+
+
+def batch_errors(a, x, b):
+    """The same for the worst member of a batch, with x and b of shape (..., n, k).
+
+    A small system's bound is only four roundings, so the residual is taken with more digits: the
+    products of the operands' leading bits are exact.
+    """
+    n = a.shape[-1]
+    a, b = a.to(x.dtype), b.to(x.dtype)
+    a_head, x_head = _leading_bits(a, -1), _leading_bits(x, -2)
+    residual = ((b - a_head @ x_head) - (a_head @ (x - x_head) + (a - a_head) @ x)).abs()
+    norms = a.abs().sum(dim=-1).amax(dim=-1, keepdim=True)
+    largest = residual.amax(dim=-2)
+    normwise = float(torch.where(largest == 0, 0, largest / x.abs().amax(dim=-2) / norms).max())
+    terms = (a.abs() @ x.abs() + b.abs()).clamp(min=2.0**-1022)
+    return {
+        "backward_error": normwise,
+        "componentwise_error": float((residual / terms).max()),
+        "meets_contract": normwise <= max(math.sqrt(n), 4) * 2.0**-53,
+    }
+
+
+def _leading_bits(values, axis):
+    """Rounds to about 18 bits of the largest entry along the axis."""
+    rounder = values.abs().amax(dim=axis, keepdim=True) * 2.0**35
+    rounder = rounder * (1 + 1j) if values.is_complex() else rounder
+    return values + rounder - rounder

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,36 +12,19 @@ import torch
 from ssblast_gemm.runtime.arrays import array_kind, as_kind
 from ssblast_gemm.solver import validate
 from ssblast_gemm.solver.autograd import DifferentiableSolve, is_differentiated
-from ssblast_gemm.solver.backend import Backend
-from ssblast_gemm.solver.dispatch import Demand, Dispatcher
+from ssblast_gemm.solver.batch import Batch
+from ssblast_gemm.solver.direct.route import Route, choose_route
+from ssblast_gemm.solver.direct.single import solve_single
+from ssblast_gemm.solver.dispatch import Demand
+from ssblast_gemm.solver.layout import Layout, layout_of
+from ssblast_gemm.solver.options import Options
 from ssblast_gemm.solver.planning.costs import Problem
-from ssblast_gemm.solver.planning.placement import choose_device, describe, place
-from ssblast_gemm.solver.planning.precisions import PRECISIONS, Precision
+from ssblast_gemm.solver.planning.placement import choose_device
 from ssblast_gemm.solver.report import SolveReport, Stopwatch, warn
 from ssblast_gemm.solver.surroundings import isolated, public_call
 
-#: What ``precision`` may be, with None for the plan's choice.
-_PRECISION_NAMES: dict[str, Precision | None] = {"auto": None, **PRECISIONS}
-_ALIASES = {row.alias: name for name, row in PRECISIONS.items() if row.alias}
 #: What ``factorize`` plans for.
 _EXPECTED_SOLVES = 6
-
-
-class _Options(NamedTuple):
-    """The checked options that decide how A is factored."""
-
-    precision: Precision | None
-    is_positive: bool
-    device: torch.device | None
-
-    @classmethod
-    def of(cls, precision: Any, assume_a: Any, device: Any) -> _Options:
-        name = _ALIASES.get(str(precision), precision)
-        return cls(
-            _PRECISION_NAMES[validate.check_choice("precision", name, tuple(_PRECISION_NAMES))],
-            validate.check_choice("assume_a", assume_a, ("gen", "pos")) == "pos",
-            validate.check_device(device),
-        )
 
 
 @public_call
@@ -53,15 +37,18 @@ def solve(
     device: str | torch.device | None = None,
     tol: float | None = None,
     fallback: bool = True,
+    singular: str = "raise",
     return_report: bool = False,
 ) -> Any:
     """Solves A x = b to float64 accuracy, from a factorization in a lower precision.
 
-    For each column, ‖b − Ax‖∞ ≤ max(√n, 4) · 2⁻⁵³ · ‖A‖∞‖x‖∞, or there is a warning.
+    For each member and column, ‖b − Ax‖∞ ≤ max(√n, 4) · 2⁻⁵³ · ‖A‖∞‖x‖∞, or there is a warning.
 
     Args:
-        A: An (n, n) NumPy, CuPy or torch array, real or complex. It is never modified.
-        b: The right-hand side, (n,) or (n, k).
+        A: An (n, n) NumPy, CuPy or torch array, real or complex, or a batch (..., n, n). It is
+            never modified.
+        b: The right-hand side: (n,), which serves every member of a batch, or (..., n, k), whose
+            leading axes broadcast with A's.
         precision: Of the trailing updates that are tried first: "auto", "nvfp4", "mxfp8", "fp8",
             "fp16", "fp16x2", "fp32", "int8x3" to "int8x6", or "fp64".
         assume_a: "gen", or "pos" for a Hermitian positive definite A.
@@ -69,10 +56,13 @@ def solve(
             GPU if that is faster.
         tol: A backward error to stop at, in place of the default.
         fallback: If False, raise ConvergenceError instead of moving to a higher precision.
+        singular: "raise", or "nan" to give NaN and one warning for the members that are singular
+            or not finite, and solve the others.
         return_report: Return ``(x, SolveReport)``.
 
     Returns:
-        x in float64 or complex128, shaped like b, of A's kind and on A's device.
+        x in float64 or complex128, of A's kind and on A's device. It is shaped like b, with the
+        leading axes broadcast.
 
     Raises:
         ValueError, TypeError: An argument is unusable.
@@ -82,16 +72,16 @@ def solve(
     Warns:
         scipy.linalg.LinAlgWarning: x may be inaccurate.
     """
-    demand = Demand(Stopwatch(return_report), validate.check_tol(tol), fallback)
+    tol = validate.check_tol(tol)
     with isolated(A):
         matrix = validate.check_matrix(A)
-        right_side = validate.check_right_side(b, len(matrix))
-        options, columns = (
-            _Options.of(precision, assume_a, device),
-            right_side.numel() // len(matrix),
-        )
-        factors = Factorization(_Given(A, matrix), options, columns, demand.watch)
-        return factors._solve(right_side, "N", demand)
+        right_side = _RightSide.of(b, matrix)
+        options = Options.of(precision, assume_a, device, singular)
+        is_plain = not (return_report or right_side.is_tracked)
+        if is_plain and (x := solve_single(matrix, right_side.tensor, options, tol)) is not None:
+            return as_kind(x, array_kind(A))
+        demand = Demand(Stopwatch(return_report), tol, fallback)
+        return Factorization(_Given(A, matrix), options, right_side)._solve(right_side, "N", demand)
 
 
 @public_call
@@ -103,15 +93,14 @@ def factorize(
     device: str | torch.device | None = None,
 ) -> Factorization:
     """Factors A once, for any number of solves. The arguments and errors are those of ``solve``."""
-    demand = Demand(Stopwatch(False))
     with isolated(A):
-        given = _Given(A, validate.check_matrix(A))
-        factors = Factorization(given, _Options.of(precision, assume_a, device), None, demand.watch)
+        matrix = validate.check_matrix(A)
+        factors = Factorization(_Given(A, matrix), Options.of(precision, assume_a, device), None)
         # With no right-hand side, this factors A and shows that it is regular.
-        factors._solve(given.matrix.detach()[:, :0], "N", demand)
-        # A copy that was made for the solver cannot change.
-        if factors._shares_matrix:
-            factors._backend.remember_matrix()
+        factors._solve(
+            _RightSide.of(matrix.detach()[..., :0], matrix), "N", Demand(Stopwatch(False))
+        )
+        factors._batch.remember_matrices()
         return factors
 
 
@@ -122,24 +111,41 @@ class _Given(NamedTuple):
     matrix: torch.Tensor
 
 
+class _RightSide(NamedTuple):
+    """b as a tensor, and how it goes with A."""
+
+    tensor: torch.Tensor
+    layout: Layout
+    #: Whether A or b wants a derivative.
+    is_tracked: bool
+
+    @classmethod
+    def of(cls, b: Any, matrix: torch.Tensor) -> _RightSide:
+        tensor = validate.check_right_side(b)
+        is_tracked = is_differentiated(matrix) or is_differentiated(tensor)
+        return cls(tensor, layout_of(matrix.shape, tensor.shape), is_tracked)
+
+
 class Factorization:
     """The factors of A, made by ``factorize``. It refers to A, which must not change."""
 
-    def __init__(
-        self, given: _Given, options: _Options, columns: int | None, watch: Stopwatch
-    ) -> None:
-        """Places and surveys A, and plans for that many right-hand sides, or for several solves."""
+    def __init__(self, given: _Given, options: Options, only: _RightSide | None) -> None:
+        """Chooses the path and the device, for ``only`` that right-hand side or for many solves."""
         self._given, matrix = given
         self._kind, self._matrix = array_kind(self._given), matrix
-        columns, solves = (1, _EXPECTED_SOLVES) if columns is None else (columns, 1)
-        problem = Problem(len(matrix), columns, matrix.is_complex(), options.is_positive, solves)
-        self._device = choose_device(options.device, matrix.device, problem, options.precision)
-        with watch.phase("copy"):
-            stored, self._is_transposed = place(matrix, self._device)
-        self._shares_matrix = stored.data_ptr() == matrix.data_ptr()
-        with watch.phase("survey"):
-            self._backend = Backend(stored, describe(self._device))
-            self._dispatcher = Dispatcher(self._backend, problem, options.precision)
+        n, members = matrix.shape[-1], math.prod(matrix.shape[:-2])
+        columns, solves, keeps = 1, _EXPECTED_SOLVES, True
+        if only:
+            columns = only.layout.copies * (only.tensor.shape[-1] if only.tensor.ndim > 1 else 1)
+            solves, keeps = 1, only.is_tracked
+        problem = Problem(n, columns, matrix.is_complex(), options.is_positive, solves)
+        # The factors of a single matrix that are to last are the general path's.
+        if members and (only or matrix.ndim > 2):
+            route = choose_route(options.device, matrix.device, problem, members, options.precision)
+        else:
+            device = choose_device(options.device, matrix.device, problem, options.precision)
+            route = Route(device, False)
+        self._batch = Batch(matrix.detach().reshape(members, n, n), route, problem, options, keeps)
 
     @public_call
     def solve(
@@ -159,25 +165,29 @@ class Factorization:
         demand = Demand(Stopwatch(return_report), validate.check_tol(tol), fallback)
         with isolated(self._given):
             validate.check_choice("trans", trans, ("N", "T", "H"))
-            right_side = validate.check_right_side(b, len(self._matrix))
-            return self._solve(right_side, trans, demand)
+            return self._solve(_RightSide.of(b, self._matrix), trans, demand)
 
     @public_call
     def precondition(self, b: Any, *, trans: str = "N") -> Any:
         """Applies the factors once, as a preconditioner or for an inexact Newton step.
 
         Nothing is refined, checked or read back, so the result is only as good as the factors.
+        A batch of small systems is solved in full, as that is one launch too.
         """
         with isolated(self._given):
             validate.check_choice("trans", trans, ("N", "T", "H"))
-            right_side = validate.check_right_side(b, len(self._matrix))
-            return self._solve(right_side, trans, Demand(Stopwatch(False)), refines=False)
+            demand = Demand(Stopwatch(False), refines=False)
+            return self._solve(_RightSide.of(b, self._matrix), trans, demand)
 
     def __repr__(self) -> str:
-        return f"<Factorization of order {len(self._matrix)} on {self._device}>"
+        *leading, _, n = self._matrix.shape
+        stack = f" for a batch of shape {tuple(leading)}" if leading else ""
+        return f"<Factorization of order {n}{stack} on {self._batch.device}>"
 
     def as_linear_operator(self) -> Any:
         """Returns A⁻¹ as a ``LinearOperator``: CuPy's if A is a CuPy array, else SciPy's."""
+        if self._matrix.ndim > 2:
+            raise ValueError("a LinearOperator is one matrix, and A is a batch; factorize a member")
         if self._kind == "cupy":
             from cupyx.scipy.sparse.linalg import LinearOperator
         else:
@@ -199,29 +209,26 @@ class Factorization:
             dtype=np.complex128 if self._matrix.is_complex() else np.float64,
         )
 
-    def _solve(self, b: torch.Tensor, trans: str, demand: Demand, refines: bool = True) -> Any:
-        matrix, n = self._matrix, len(self._matrix)
-        reports: list[SolveReport | None] = []
+    def _solve(self, right_side: _RightSide, trans: str, demand: Demand) -> Any:
+        (b, layout, is_tracked), matrix = right_side, self._matrix
+        notes: list[tuple[SolveReport | None, np.ndarray | None]] = []
 
         def solver(columns: torch.Tensor, op: str) -> torch.Tensor:
             # Only A and its plain transpose are solved with; conjugates go on the vectors.
-            rows = columns.detach().T.conj() if op in "HC" else columns.detach().T
-            transposed = (op in "TH") != self._is_transposed
+            columns = columns.detach().conj() if op in "HC" else columns.detach()
             # Later calls are for derivatives, which get no report.
-            watch = Stopwatch(False) if reports else demand.watch
-            asked = demand._replace(watch=watch, transposed=transposed)
-            apply = self._dispatcher.solve if refines else self._dispatcher.precondition
-            x, _, report = apply(rows, asked)
-            reports[:] = [report]
-            return (x.conj() if op in "HC" else x).T.resolve_conj().contiguous()
+            watch = Stopwatch(False) if notes else demand.watch
+            asked = demand._replace(watch=watch, transposed=op in "TH")
+            x, report, lost = self._batch.solve(columns, asked, layout)
+            notes[:] = [(report, lost)]
+            return x.conj().resolve_conj() if op in "HC" else x
 
         # A real A takes the real and imaginary parts of b as separate right-hand sides.
         splits = b.is_complex() and not matrix.is_complex()
-        columns = b.to(self._device, validate.wide_dtype(b if splits else matrix))
-        columns = columns if b.ndim == 2 else columns[:, None]
+        columns = b.to(self._batch.device, validate.wide_dtype(b if splits else matrix))
+        columns = columns if b.ndim > 1 else columns[:, None]
         if splits:
-            columns = torch.cat([columns.real, columns.imag], dim=1)
-        is_tracked = is_differentiated(matrix) or is_differentiated(b)
+            columns = torch.cat([columns.real, columns.imag], dim=-1)
         if is_tracked and self._kind != "torch":
             warn(
                 f"b has a gradient, but x is a {self._kind} array as A is, so the gradient is "
@@ -229,10 +236,16 @@ class Factorization:
                 UserWarning,
             )
         if is_tracked:
-            x = DifferentiableSolve.apply(matrix, columns, solver, trans)
+            members = matrix.reshape(layout.members, *matrix.shape[-2:])
+            x = DifferentiableSolve.apply(members, layout.fold(columns), solver, trans)
         else:
-            x = solver(columns, trans)
+            x = solver(layout.fold(columns), trans)
+        (report, lost), x = notes[0], layout.unfold(x, columns.shape[-1])
+        if lost is not None:
+            # Only now, so that a lost member's gradient is zero and spoils no other.
+            is_lost = torch.from_numpy(layout.spread(lost)).to(x.device)
+            x = x.masked_fill(is_lost[..., None, None], torch.nan)
         if splits:
-            x = torch.complex(*x.tensor_split(2, dim=1))
-        x = as_kind((x if b.ndim == 2 else x.reshape(n)).to(matrix.device), self._kind)
-        return (x, reports[0]) if demand.watch.is_read else x
+            x = torch.complex(*x.tensor_split(2, dim=-1))
+        x = as_kind((x if b.ndim > 1 else x[..., 0]).to(matrix.device), self._kind)
+        return (x, report) if demand.watch.is_read else x

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
-#: Solves op(A) x = b for (n, k) tensors, where op is "N", "T", "H" or "C", the conjugate.
+#: Solves op(A) x = b for (members, n, k) tensors, where op is "N", "T", "H" or "C", the conjugate.
 Solver = Callable[[torch.Tensor, str], torch.Tensor]
 
 _ADJOINT = {"N": "H", "H": "N", "T": "C", "C": "T"}
@@ -20,13 +20,13 @@ def is_differentiated(tensor: torch.Tensor) -> bool:
 
 
 def _applied(op: str, matrix: torch.Tensor) -> torch.Tensor:
-    matrix = matrix.T if op in "TH" else matrix
+    matrix = matrix.mT if op in "TH" else matrix
     return matrix.conj() if op in "HC" else matrix
 
 
 def _propagate(a: torch.Tensor, b: torch.Tensor, solver: Solver, op: str) -> torch.Tensor:
     """Solves for a derivative. One that is not finite is passed on, as loss scaling expects."""
-    is_finite = b.isfinite().all(0)
+    is_finite = b.isfinite().all(1, keepdim=True)
     x = DifferentiableSolve.apply(a, torch.where(is_finite, b, 0), solver, op)
     return torch.where(is_finite, x, torch.nan)
 

@@ -30,6 +30,7 @@ from ssblast_gemm.solver.report import warn_once
 from ssblast_gemm.solver.scaling import equilibrate
 from ssblast_gemm.solver.scaling.equilibrate import Equilibrated
 from ssblast_gemm.solver.scaling.passes import Passes, take_hermitian_part
+from ssblast_gemm.solver.validate import CHANGED
 
 #: An upper bound on the packed operands and the scratch of a blocked factorization, for each row.
 _SCRATCH_ROW_BYTES = 25_000
@@ -67,7 +68,7 @@ class Backend:
         if self._checksum is None:
             return
         if not np.array_equal(self.passes.checksum(self._matrix), self._checksum):
-            raise ValueError("A has changed since it was factorized; call factorize again")
+            raise ValueError(CHANGED)
 
     def has_room_for_float64(self) -> bool:
         """Tells whether a float64 work array would leave as much memory free again."""

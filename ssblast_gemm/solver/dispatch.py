@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.linalg import LinAlgError
-from scipy.linalg import LinAlgWarning
 
 from ssblast_gemm.runtime.integers import ceil_div
 from ssblast_gemm.solver.backend import Backend
@@ -32,7 +31,7 @@ from ssblast_gemm.solver.planning.precisions import FP64, Precision
 from ssblast_gemm.solver.refinement.refine import BASIS_BYTES, Request
 from ssblast_gemm.solver.refinement.refiner import Refiner, Solution
 from ssblast_gemm.solver.refinement.system import System
-from ssblast_gemm.solver.report import Attempt, ConvergenceError, SolveReport, Stopwatch, warn
+from ssblast_gemm.solver.report import Attempt, ConvergenceError, SolveReport, Stopwatch
 from ssblast_gemm.solver.scaling.equilibrate import Equilibrated
 from ssblast_gemm.solver.validate import check_finite
 
@@ -49,6 +48,8 @@ class Demand(NamedTuple):
     tol: float | None = None
     fallback: bool = True
     transposed: bool = False
+    #: False for ``precondition``.
+    refines: bool = True
 
 
 class Answer(NamedTuple):
@@ -120,7 +121,7 @@ class Dispatcher:
             self._use(matrix, self._situation.guessing(True))
 
     def solve(self, b: torch.Tensor, demand: Demand) -> Answer:
-        """Solves for each row of b, which may have any strides, and warns if x may be wrong."""
+        """Solves for each row of b, which may have any strides, and says if x may be wrong."""
         slab_bytes = min(max(b.shape[1] ** 2, _SLAB_BYTES[b.is_cuda]), _LARGEST_SLAB)
         needed = min(BASIS_BYTES, 128 * (b.nbytes + 16 * b.shape[1])) + 8 * min(
             slab_bytes, b.nbytes
@@ -139,8 +140,6 @@ class Dispatcher:
                 answer = self._solve_in_slabs(b, ceil_div(b.nbytes, slab_bytes), demand)
             if not checks_first:
                 self._backend.check_unchanged()
-        if answer.doubt:
-            warn(f"{answer.doubt}; x may be inaccurate", LinAlgWarning)
         return answer
 
     def precondition(self, b: torch.Tensor, demand: Demand) -> Answer:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import math
+import textwrap
 import time
 import warnings
 from collections.abc import Iterator
@@ -13,6 +15,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from numpy.linalg import LinAlgError
+
+#: How every error and warning about a singular matrix starts.
+SINGULAR = "A is singular"
 
 
 class ConvergenceError(LinAlgError):
@@ -46,7 +51,11 @@ class Attempt(NamedTuple):
 
 @dataclass(frozen=True)
 class SolveReport:
-    """How x was reached. The wording of ``kernels``, ``reason`` and ``seconds`` may change."""
+    """How x was reached. The wording of ``kernels``, ``reason`` and ``seconds`` may change.
+
+    For a batch, the errors and ``rcond`` are the worst of any member that has an x, and the other
+    fields describe the member with the largest forward error.
+    """
 
     #: Of the trailing updates of the factors that gave x.
     precision: str
@@ -66,6 +75,8 @@ class SolveReport:
     seconds: dict[str, float]
     #: An estimate of the worst column's ‖x − exact‖∞ / ‖x‖∞, in the caller's units.
     forward_error: float = math.nan
+    #: The members of a batch that got NaN or a warning, as indices into x's leading axes.
+    failed: tuple[int | tuple[int, ...], ...] = ()
 
     def __str__(self) -> str:
         phases = ", ".join(f"{phase} {1e3 * spent:.1f}" for phase, spent in self.seconds.items())
@@ -77,6 +88,7 @@ class SolveReport:
             "forward error": [f"{self.forward_error:.1e}"],
             "rcond": [f"{self.rcond:.1e}"],
             "attempts": [str(attempt) for attempt in self.attempts],
+            "failed": [textwrap.shorten(", ".join(map(str, self.failed)), 80)] * bool(self.failed),
             "kernels": list(self.kernels) or ["none"],
             "reason": [self.reason],
             "time": [f"{1e3 * sum(self.seconds.values()):.1f} ms ({phases})"],
@@ -88,15 +100,31 @@ class SolveReport:
         )
 
 
+def worst_of(
+    reports: list[SolveReport], seconds: dict[str, float], failed: tuple[int | tuple[int, ...], ...]
+) -> SolveReport:
+    """Merges the reports of a batch's members."""
+    return dataclasses.replace(
+        max(reports, key=lambda report: report.forward_error),
+        backward_error=max(report.backward_error for report in reports),
+        rcond=min(report.rcond for report in reports),
+        seconds=dict(seconds),
+        failed=failed,
+    )
+
+
 class Stopwatch:
-    """Keeps the wall time by phase. If ``is_read``, each phase must wait for its GPU work."""
+    """Keeps the wall time by phase, if ``is_read``. Each phase must then wait for its GPU work."""
 
     def __init__(self, is_read: bool) -> None:
         self.is_read = is_read
         self.seconds: dict[str, float] = {}
 
+    def phase(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return self._timed(name) if self.is_read else contextlib.nullcontext()
+
     @contextlib.contextmanager
-    def phase(self, name: str) -> Iterator[None]:
+    def _timed(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
         try:
             yield

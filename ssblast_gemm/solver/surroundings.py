@@ -10,11 +10,12 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from ssblast_gemm.runtime.arrays import on_stream_of
+from ssblast_gemm.runtime.arrays import array_kind, on_stream_of
 from ssblast_gemm.solver.planning.memory import is_out_of_memory
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_DEVICE_TYPES = ("cpu", "cuda")
 
 
 def public_call(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -41,17 +42,27 @@ def public_call(function: Callable[_Arguments, _Result]) -> Callable[_Arguments,
     return call
 
 
-@contextlib.contextmanager
-def isolated(a: Any) -> Iterator[None]:
+def isolated(a: Any) -> contextlib.AbstractContextManager[object]:
     """Runs a block on the caller's stream, and out of reach of the caller's autocast."""
+    if array_kind(a) == "cupy" or any(map(torch.is_autocast_enabled, _DEVICE_TYPES)):
+        return _redirected(a)
+    _refuse_capture()
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _redirected(a: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(on_stream_of(a))
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "a solve cannot be captured in a CUDA graph, as it reads its residuals on the "
-                "host; call it outside the capture"
-            )
-        for device_type in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(device_type):
-                stack.enter_context(torch.autocast(device_type, enabled=False))
+        _refuse_capture()
+        for device_type in filter(torch.is_autocast_enabled, _DEVICE_TYPES):
+            stack.enter_context(torch.autocast(device_type, enabled=False))
         yield
+
+
+def _refuse_capture() -> None:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "a solve cannot be captured in a CUDA graph, as it reads its residuals on the "
+            "host; call it outside the capture"
+        )

@@ -12,6 +12,8 @@ import torch
 
 from ssblast_gemm.runtime.arrays import array_kind, as_tensor
 
+CHANGED = "A has changed since it was factorized; call factorize again"
+
 
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
@@ -37,6 +39,10 @@ def check_tol(tol: Any) -> float | None:
 
 
 def _numeric_tensor(name: str, array: Any) -> torch.Tensor:
+    # The usual case comes first, as a small solve is over in microseconds.
+    is_plain = type(array) is torch.Tensor and array.layout is torch.strided
+    if is_plain and (array.is_cuda or array.is_cpu):
+        return array
     if array is None:
         raise ValueError(f"{name} is None; it must be an array")
     if hasattr(array, "toarray"):
@@ -64,26 +70,23 @@ def _numeric_tensor(name: str, array: Any) -> torch.Tensor:
 
 
 def check_matrix(a: Any) -> torch.Tensor:
-    """Returns A as a tensor, in its own type and place. The survey checks its entries."""
+    """Returns A as a tensor, in its own type and place. Its entries are checked as it is scaled."""
     matrix = _numeric_tensor("A", a)
     shape = tuple(matrix.shape)
-    if matrix.numel() == 0:
+    if 0 in shape[-2:]:
         raise ValueError(f"A is empty: its shape is {shape}")
-    if len(shape) != 2:
-        raise ValueError(f"A must be a square 2-D matrix, but is {len(shape)}-D with shape {shape}")
-    if shape[0] != shape[1]:
+    if len(shape) < 2:
+        raise ValueError(
+            f"A must be a matrix or a stack of matrices, but is {len(shape)}-D with shape {shape}"
+        )
+    if shape[-2] != shape[-1]:
         raise ValueError(f"A must be square, but has shape {shape}")
     return matrix
 
 
-def check_right_side(b: Any, n: int) -> torch.Tensor:
-    right_side = _numeric_tensor("b", b)
-    if right_side.ndim not in (1, 2) or len(right_side) != n:
-        raise ValueError(
-            f"b has shape {tuple(right_side.shape)}, but A of shape ({n}, {n}) "
-            f"needs ({n},) or ({n}, k)"
-        )
-    return right_side
+def check_right_side(b: Any) -> torch.Tensor:
+    """Returns b as a tensor, in its own type and place. ``layout_of`` checks its shape."""
+    return _numeric_tensor("b", b)
 
 
 def check_finite(name: str, largest: float) -> None:

@@ -6,7 +6,7 @@ import torch
 from benchmarks.families import make
 from ssblast_gemm import solve
 from ssblast_gemm.detect import describe_gpu
-from ssblast_gemm.solver import api
+from ssblast_gemm.solver import general
 from ssblast_gemm.solver.planning.plan import Method
 from tests.support.blackwell import HOSTS, modelled_blackwell
 from tests.support.factoring import factor_error, factored
@@ -22,7 +22,7 @@ def device(request, monkeypatch):
     with modelled_blackwell(request.param) as device:
         if request.param == "emulator":
             # The solver takes host tensors for those of GPU 0.
-            monkeypatch.setattr(api, "describe", lambda _: describe_gpu(0))
+            monkeypatch.setattr(general, "describe", lambda _: describe_gpu(0))
             monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0)
         yield device
 

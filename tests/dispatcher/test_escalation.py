@@ -3,7 +3,6 @@
 import pytest
 import torch
 from numpy.linalg import LinAlgError
-from scipy.linalg import LinAlgWarning
 
 from benchmarks.families import make
 from ssblast_gemm.detect import describe_cpu
@@ -95,9 +94,9 @@ def test_without_fallback_only_the_method_may_change():
     assert solve(dispatcher)[1].precision == "fp64"
 
 
-def test_the_last_rung_warns_or_raises():
-    with pytest.warns(LinAlgWarning, match="bound was missed"):
-        solve(dispatcher_on("useless", "useless", "useless")[0])
+def test_the_last_rung_doubts_or_raises():
+    dispatcher, _ = dispatcher_on("useless", "useless", "useless")
+    assert "bound was missed" in dispatcher.solve(B, Demand(Stopwatch(False))).doubt
     with pytest.raises(LinAlgError, match="not finite"):
         solve(dispatcher_on("NaN", "NaN", "NaN")[0])
 

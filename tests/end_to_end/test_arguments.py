@@ -20,7 +20,7 @@ from tests.support.systems import M, V, assert_contract, make, normal
         (M, None, ValueError, "b is None"),
         (np.ones((2, 3)), V, ValueError, "A must be square"),
         (V, V, ValueError, "A .*1-D"),
-        (M[None], V, ValueError, "A .*3-D"),
+        (np.ones((2, 2, 3)), V, ValueError, "A must be square"),
         (np.empty((0, 0)), [], ValueError, "A is empty"),
         ([[1, 2], [3]], V, ValueError, "A .*shape"),
         (M, np.ones(3), ValueError, "b .*shape"),

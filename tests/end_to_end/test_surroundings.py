@@ -161,7 +161,7 @@ def test_a_memory_error_holds_no_factors_while_it_is_handled(monkeypatch):
     gc.disable()
     try:
         with pytest.raises(MemoryError, match="refinement needs") as caught:
-            sg.solve(*system("gaussian", 50, "cpu"))
+            sg.solve(*system("gaussian", 50, "cpu"), precision="fp32")
         assert made[0]() is None, caught
     finally:
         gc.enable()

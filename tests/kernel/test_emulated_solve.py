@@ -5,7 +5,7 @@ import pytest
 import ssblast_gemm as sg
 from benchmarks.accuracy import errors
 from benchmarks.families import make
-from ssblast_gemm.solver import api
+from ssblast_gemm.solver import general
 from tests.support.emulator import emulated_gpu
 
 
@@ -20,7 +20,7 @@ from tests.support.emulator import emulated_gpu
 def test_solve(monkeypatch, family, precision, assume_a, gemm, first_step):
     a, b = make(family, 270), make("gaussian", 270, seed=1)[0]
     with emulated_gpu("sm_90a") as gpu:
-        monkeypatch.setattr(api, "describe", lambda _: gpu.info)
+        monkeypatch.setattr(general, "describe", lambda _: gpu.info)
         x, report = sg.solve(
             a, b, precision=precision, assume_a=assume_a, device="cpu", return_report=True
         )
@@ -35,7 +35,7 @@ def test_solve(monkeypatch, family, precision, assume_a, gemm, first_step):
 def test_float64_factors_take_no_residual_for_the_probe(monkeypatch, family):
     a, b = make(family, 70), make(family, 70, seed=1)[:, :3]
     with emulated_gpu("sm_90a") as gpu:
-        monkeypatch.setattr(api, "describe", lambda _: gpu.info)
+        monkeypatch.setattr(general, "describe", lambda _: gpu.info)
         factors = sg.factorize(a, precision="fp64", device="cpu")
         assert not any(name.startswith("measure_vectors") for name in gpu.launched)
         for x in (factors.solve(b), sg.solve(a, b, precision="fp64", device="cpu")):

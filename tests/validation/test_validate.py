@@ -38,13 +38,6 @@ def test_types_that_torch_lacks_are_converted(dtype, expected):
     assert validate.check_matrix(np.eye(2, dtype=dtype)).dtype == expected
 
 
-@pytest.mark.parametrize("shape", [(3,), (3, 0), (3, 5)])
-def test_right_sides_keep_their_shape(shape):
-    assert validate.check_right_side(np.zeros(shape), 3).shape == shape
-    with pytest.raises(ValueError, match=r"needs \(4,\) or \(4, k\)"):
-        validate.check_right_side(np.zeros(shape), 4)
-
-
 def test_options():
     assert validate.check_tol(np.float32(0.5)) == 0.5
     assert validate.check_device("cuda:3") == torch.device("cuda", 3)

@@ -1,0 +1,227 @@
+"""Solves each member of a batch: by the direct path if that is sure of it, else by the general one.
+
+A single matrix is a batch of one.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.linalg import LinAlgError
+
+from ssblast_gemm.runtime.arrays import upload
+from ssblast_gemm.solver.direct.findings import NO_MEMBERS, DirectSolver, Findings, report_of
+from ssblast_gemm.solver.direct.route import CPU, Route, direct_solver
+from ssblast_gemm.solver.direct.triage import is_hopeless
+from ssblast_gemm.solver.dispatch import Answer, Demand
+from ssblast_gemm.solver.general import GeneralSolver
+from ssblast_gemm.solver.layout import Layout
+from ssblast_gemm.solver.options import Options
+from ssblast_gemm.solver.planning.costs import Problem
+from ssblast_gemm.solver.planning.memory import MemoryGuard
+from ssblast_gemm.solver.report import SINGULAR, ConvergenceError, SolveReport, worst_of
+from ssblast_gemm.solver.troubles import Troubles
+from ssblast_gemm.solver.validate import CHANGED, wide_dtype
+
+#: The general path is quicker on the CPU up to this order, and compiles nothing there.
+_LARGEST_SENT_TO_HOST = 256
+
+
+class Outcome(NamedTuple):
+    """The result of a solve."""
+
+    #: (members, n, columns), with zeros where it is lost.
+    x: torch.Tensor
+    report: SolveReport | None
+    #: A mark for each member and copy that is to get NaN; None if there is none.
+    lost: np.ndarray | None = None
+
+
+def _in_float64(matrices: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Returns the matrices in float64 on the device, without a copy if they are."""
+    dtype, is_lazy = wide_dtype(matrices), matrices.is_conj() or matrices.is_neg()
+    if matrices.dtype == dtype and matrices.device == device and not is_lazy:
+        return matrices
+    with MemoryGuard("a float64 copy of A", matrices.numel() * dtype.itemsize, device):
+        if matrices.device == CPU and device != CPU:
+            return upload(matrices.flatten(0, 1), device, dtype).view(matrices.shape)
+        return torch.empty(matrices.shape, dtype=dtype, device=device).copy_(matrices)
+
+
+def _is_finite(tensor: torch.Tensor, axes: tuple[int, ...]) -> np.ndarray:
+    if tensor.itemsize == 1:  # torch's 8-bit floats lack ``isfinite``
+        tensor = tensor.float()
+    return tensor.isfinite().all(axes).numpy(force=True)
+
+
+class Batch:
+    """A stack of matrices, and the factors that later solves may use again."""
+
+    def __init__(
+        self, matrices: torch.Tensor, route: Route, problem: Problem, options: Options, keeps: bool
+    ) -> None:
+        """``matrices`` is (members, n, n). ``keeps`` says whether there will be later solves."""
+        self.device, self._problem, self._options, self._keeps = (
+            route.device,
+            problem,
+            options,
+            keeps,
+        )
+        self._matrices, self._general_device = matrices, route.device
+        self._direct: DirectSolver | None = None
+        if route.is_direct:
+            self._matrices = _in_float64(matrices, route.device)
+            self._direct = direct_solver(self._matrices, problem.is_positive, keeps)
+            if len(matrices) > 1 and problem.n <= _LARGEST_SENT_TO_HOST:
+                self._general_device = CPU
+        #: The members whose direct factors, or any factors, are of no use to later solves.
+        self._unfit: np.ndarray | None = None
+        self._lost = NO_MEMBERS
+        self._general: dict[int, GeneralSolver] = {}
+
+    def remember_matrices(self) -> None:
+        """Makes later solves refuse a changed A. The direct path does so by itself."""
+        if self._direct is None:
+            for solver in self._general.values():
+                solver.remember_matrix()
+
+    def solve(self, b: torch.Tensor, demand: Demand, layout: Layout) -> Outcome:
+        """Solves for b of shape (members, n, columns), of A's wide type and on ``device``."""
+        found = self._solve_directly(b, demand)
+        if found and not len(found.declined):
+            return Outcome(found.x, self._report(found, [], demand))
+
+        troubles, gives_nan = Troubles(layout), self._options.gives_nan
+        if (gives_nan or layout.shape) and b.numel() and demand.refines:
+            finite_b = self._screen_right_sides(b, layout, troubles)
+            if found and finite_b is not b and layout.copies > 1:
+                found = self._solve_directly(finite_b, demand)
+            b = finite_b
+        pending = found.declined if found else np.arange(len(b))
+        if gives_nan:
+            pending = self._screen_matrices(pending, troubles)
+
+        x, reports = found.x if found else None, []
+        for member in pending.tolist():
+            if answer := self._solve_member(member, b[member], demand, troubles):
+                if len(b) == 1:
+                    x = answer.x[None]
+                else:
+                    x = b.new_empty(b.shape) if x is None else x
+                    x[member] = answer.x
+                reports += [answer.report] if answer.report else []
+        troubles.warn()
+
+        x = b.new_empty(b.shape) if x is None else x
+        report = self._report(found, reports, demand, troubles)
+        if not (gives_nan and troubles.lost.any()):
+            return Outcome(x, report)
+        columns = torch.from_numpy(troubles.lost.repeat(b.shape[2] // layout.copies, axis=1))
+        return Outcome(x.masked_fill(columns.to(x.device)[:, None], 0), report, troubles.lost)
+
+    def _solve_directly(self, b: torch.Tensor, demand: Demand) -> Findings | None:
+        if self._direct is None:
+            return None
+        b, watch = b.resolve_conj().resolve_neg(), demand.watch
+        with watch.phase("direct"):
+            found = self._direct.solve(b, demand.transposed, demand.tol, watch.is_read)
+        if found.has_changed:
+            raise ValueError(CHANGED)
+        if self._unfit is None:
+            self._unfit = found.declined
+        elif len(self._unfit):
+            return found._replace(declined=np.union1d(found.declined, self._unfit))
+        return found
+
+    def _screen_right_sides(
+        self, b: torch.Tensor, layout: Layout, troubles: Troubles
+    ) -> torch.Tensor:
+        """Refuses NaN and Inf by index; or marks those copies lost, and returns b without them."""
+        copies = b.unflatten(2, (layout.copies, -1))
+        is_finite = _is_finite(copies, (1, 3))
+        if is_finite.all():
+            return b
+        members, bad = (~is_finite).nonzero()
+        cause = f"b contains {'NaN' if copies[members[0], :, bad[0]].isnan().any() else 'Inf'}"
+        if not self._options.gives_nan:
+            raise ValueError(troubles.named(cause, members[0], bad[0]))
+        troubles.lose(cause, members, bad)
+        is_kept = torch.from_numpy(is_finite).to(b.device)[:, None, :, None]
+        return torch.where(is_kept, copies, 0).flatten(2)
+
+    def _screen_matrices(self, pending: np.ndarray, troubles: Troubles) -> np.ndarray:
+        """Marks those members lost that plainly are, all at once, and returns the rest."""
+        # An earlier solve has warned of these.
+        troubles.lost[self._lost] = True
+        if troubles.lost.size:
+            pending = pending[~troubles.lost[pending].all(1)]
+        if not len(pending):
+            return pending
+        matrices = self._matrices
+        if self._direct is None:
+            is_finite = np.array([_is_finite(matrices[i], (0, 1)) for i in pending.tolist()])
+        else:
+            matrices = matrices[torch.from_numpy(pending)].to(self._general_device)
+            is_finite = _is_finite(matrices, (1, 2))
+        self._lose("A contains NaN or Inf", pending[~is_finite], troubles)
+        if self._direct is None or self._general_device != CPU:
+            return pending[is_finite]
+        is_positive = self._problem.is_positive
+        is_lost = is_finite & is_hopeless(matrices, is_positive)
+        cause = "A is not positive definite" if is_positive else SINGULAR
+        self._lose(cause, pending[is_lost], troubles)
+        return pending[is_finite & ~is_lost]
+
+    def _lose(self, cause: str, members: np.ndarray, troubles: Troubles) -> None:
+        troubles.lose(cause, members)
+        self._lost = np.concatenate([self._lost, members])
+
+    def _solve_member(
+        self, member: int, b: torch.Tensor, demand: Demand, troubles: Troubles
+    ) -> Answer | None:
+        """Takes the general path, and notes any doubt. Returns None if the member is lost."""
+        options = self._options
+        try:
+            solver = self._general.get(member) or GeneralSolver(
+                self._matrices[member],
+                self._general_device,
+                self._problem,
+                options.precision,
+                demand.watch,
+            )
+            if self._keeps:
+                self._general[member] = solver
+            answer = solver.solve(b, demand)
+        except ValueError as error:
+            is_singular = isinstance(error, LinAlgError) and not isinstance(error, ConvergenceError)
+            if not (options.gives_nan and is_singular):
+                error.args = (troubles.named(error, member),)
+                raise
+            self._lose(str(error), np.array([member]), troubles)
+            return None
+        if answer.doubt and options.gives_nan and answer.doubt.startswith(SINGULAR):
+            self._lose(answer.doubt, np.array([member]), troubles)
+            return None
+        if answer.doubt:
+            troubles.doubt(answer.doubt, member)
+        return answer
+
+    def _report(
+        self,
+        found: Findings | None,
+        reports: list[SolveReport],
+        demand: Demand,
+        troubles: Troubles | None = None,
+    ) -> SolveReport | None:
+        """Describes the worst of the members that have an x, given the general path's reports."""
+        if not demand.watch.is_read:
+            return None
+        is_positive, failed = self._problem.is_positive, troubles.failed() if troubles else ()
+        figures = None
+        if found and found.figures is not None:
+            figures = np.delete(found.figures, found.declined, axis=0)
+        if not reports or (figures is not None and len(figures)):
+            reports = [*reports, report_of(figures, str(self.device), is_positive)]
+        return worst_of(reports, demand.watch.seconds, failed)

@@ -1,0 +1,167 @@
+"""The direct path on a GPU: one launch of kernels/direct/solve.cuh."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from ctypes import Structure, c_double, c_int, c_longlong, c_void_p
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ssblast_gemm.detect import describe_gpu
+from ssblast_gemm.runtime import KernelSource, Launch, current_stream, load_kernel, struct_of
+from ssblast_gemm.solver.direct.alarm import Alarm
+from ssblast_gemm.solver.direct.findings import (
+    HISTORY,
+    NO_MEMBERS,
+    Findings,
+    Limits,
+    limits_for,
+    unit_probe,
+)
+from ssblast_gemm.solver.direct.teams import MOST_THREADS, Arrangement, Scope, Team, arrange
+from ssblast_gemm.solver.gpu.params import addresses
+from ssblast_gemm.solver.gpu.sources import Function
+from ssblast_gemm.solver.planning.costs import Problem
+from ssblast_gemm.solver.planning.memory import MemoryGuard
+
+DirectLimits = struct_of(
+    "DirectLimits", (c_double, " ".join(Limits._fields[:-2])), (c_int, "fewest_steps most_steps")
+)
+DirectParams = struct_of(
+    "DirectParams",
+    (c_void_p, "a b x probe work scratch kept_rows kept_members verdicts figures alarm"),
+    (c_longlong * 3, "a_strides b_strides"),
+    (DirectLimits, "limits"),
+    (c_int, "n columns jobs groups pitch block team_blocks shared_bytes scratch_bytes"),
+    (c_int, "is_factored transposed"),
+)
+#: solve.cuh's kChanged, and the sizes of its KeptRow and KeptMember.
+_CHANGED, _KEPT_ROW_BYTES, _KEPT_MEMBER_BYTES = 2, 32, 48
+
+
+@functools.cache
+def kernel_source(team: Team, is_positive: bool) -> KernelSource:
+    """Returns the kernel for a team. It serves any n that the team can take."""
+    method = "cholesky" if is_positive else "lu"
+    arguments = f"{str(is_positive).lower()}, {team.strip}, {team.scope.value}"
+    variant = {f"{method}_{team.scope.name.lower()}_{team.strip}": arguments}
+    function = Function("direct/solve", "solve_directly", DirectParams, MOST_THREADS, resident=1)
+    field = torch.complex64 if team.is_complex else torch.float32
+    source = function.kernel(field, team.head_bytes, **variant).source
+    assumed = (
+        f"static_assert(solver::kChanged == {_CHANGED} && solver::kHistoryFigure == {HISTORY});\n"
+        f"static_assert(sizeof(solver::KeptRow) == {_KEPT_ROW_BYTES});\n"
+        f"static_assert(sizeof(solver::KeptMember) == {_KEPT_MEMBER_BYTES});\n"
+    )
+    return source._replace(text=source.text + assumed)
+
+
+@functools.cache
+def _alarm() -> Alarm:
+    return Alarm()
+
+
+class _Launch(NamedTuple):
+    """All of a launch that its shape decides, so that a small solve spends no time on it."""
+
+    plan: Arrangement
+    #: With no array but the probe.
+    arguments: Structure
+    probe: torch.Tensor
+    prepare: Callable[[Structure], Launch]
+
+
+@functools.lru_cache(maxsize=256)
+def _launch_for(
+    device: torch.device, problem: Problem, members: int, keeps: bool, tol: float | None
+) -> _Launch:
+    index, n = device.index or 0, problem.n
+    plan = arrange(describe_gpu(index), problem, members, keeps)
+    probe = torch.from_numpy(unit_probe(n, problem.is_complex)).to(device)
+    arguments = DirectParams(
+        probe=probe.data_ptr(),
+        limits=DirectLimits(*limits_for(n, tol)),
+        n=n,
+        columns=problem.columns,
+        jobs=members * plan.groups,
+        groups=plan.groups,
+        pitch=plan.pitch,
+        block=plan.block,
+        team_blocks=plan.blocks,
+        shared_bytes=plan.shared_bytes,
+        scratch_bytes=plan.scratch_bytes,
+    )
+    prepare = functools.partial(
+        load_kernel(kernel_source(plan.team, problem.is_positive), index).prepare,
+        grid=plan.teams // plan.teams_in_block * plan.blocks,
+        threads=plan.threads,
+        shared_bytes=plan.shared_bytes * plan.teams_in_block,
+        cooperative=plan.team.scope is Scope.BLOCKS,
+    )
+    return _Launch(plan, arguments, probe, prepare)
+
+
+class GpuSolver:
+    """A batch of float64 matrices on a GPU, with any strides."""
+
+    def __init__(self, matrices: torch.Tensor, is_positive: bool, keeps: bool) -> None:
+        """``keeps`` says whether later solves will want the factors."""
+        self._matrices, self._is_positive, self._keeps = matrices, is_positive, keeps
+        #: The work arrays, and what goes with their rows and their members.
+        self._kept: tuple[torch.Tensor, ...] = ()
+
+    def solve(
+        self, b: torch.Tensor, transposed: bool, tol: float | None, wants_figures: bool
+    ) -> Findings:
+        a, shape, is_factored = self._matrices, b.shape, bool(self._kept)
+        members, n, columns = shape if len(shape) == 3 else (1, *shape, 1)[:3]
+        device, problem = a.device, Problem(n, columns, a.is_complex(), self._is_positive)
+        launch = _launch_for(device, problem, members, self._keeps, tol)
+        plan, index = launch.plan, device.index or 0
+        if self._keeps and not is_factored and plan.groups > 1:
+            # Several teams will read each member's factors, so one makes them first.
+            unfit = self.solve(b[:, :, :0], False, tol, False).declined
+            found = self.solve(b, transposed, tol, wants_figures)
+            return found._replace(declined=np.union1d(unfit, found.declined))
+
+        p, alarm = DirectParams.from_buffer_copy(launch.arguments), _alarm()
+        x, verdicts = a.new_empty(shape), a.new_empty(p.jobs, dtype=torch.uint8)
+        p.a, p.b, p.x, p.verdicts = addresses(a, b, x, verdicts)
+        p.a_strides = (0, *a.stride())[-3:]
+        p.b_strides = b.stride() if len(shape) == 3 else (0, *b.stride())
+        p.alarm, p.is_factored, p.transposed = alarm.address, is_factored, transposed
+        if not plan.is_work_shared:
+            work = self._kept or self._allocate(plan, members)
+            p.work, p.kept_rows, p.kept_members = addresses(*work)
+        if plan.blocks > 1:
+            scratch = verdicts.new_zeros(plan.teams * plan.scratch_bytes)
+            p.scratch = scratch.data_ptr()
+        if wants_figures:
+            width = HISTORY + p.limits.most_steps
+            figures = a.new_zeros((members, plan.groups, width), dtype=torch.float64)
+            p.figures = figures.data_ptr()
+        stream = current_stream(index)
+        launch.prepare(p)(stream)
+
+        declined, has_changed = NO_MEMBERS, False
+        if alarm.has_rung(index, stream):
+            of_jobs = verdicts.numpy(force=True)
+            declined = np.unique(of_jobs.nonzero()[0] // plan.groups)
+            has_changed = of_jobs.max() == _CHANGED
+        worst = figures.amax(1).numpy(force=True) if wants_figures else None
+        return Findings(x, declined, worst, has_changed)
+
+    def _allocate(self, plan: Arrangement, members: int) -> tuple[torch.Tensor | None, ...]:
+        """Returns the work arrays, and what goes with them if they are kept."""
+        a = self._matrices
+        elements = (members if self._keeps else plan.teams) * plan.size * plan.pitch
+        with MemoryGuard("the float64 factorization", elements * a.itemsize, a.device):
+            work = a.new_empty(elements)
+            if not self._keeps:
+                return work, None, None
+            sizes = members * plan.size * _KEPT_ROW_BYTES, members * _KEPT_MEMBER_BYTES
+            self._kept = work, *(a.new_empty(size, dtype=torch.uint8) for size in sizes)
+        return self._kept

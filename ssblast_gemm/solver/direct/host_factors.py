@@ -1,0 +1,127 @@
+"""Scales a stack of matrices on the CPU as the kernel does, and factors it with LAPACK.
+
+Vectors are the rows of a (members, count, n) array. A small solve's time is the number of its
+calls, so the arithmetic is NumPy's, and one matrix goes to SciPy's bare LAPACK.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.linalg import lapack
+
+#: A number for each member, (members, 1, 1), or for each vector; a scalar if there is only one.
+Figure = Any
+
+#: With more lines than this, torch finds their maxima sooner than NumPy does.
+_MOST_LINES = 128
+_EXPONENTS = np.r_[0:1100, -1100:0]
+
+
+def _scale_table(limit: int, root: int = 1) -> np.ndarray:
+    """Lists by frexp's exponent the scale that brings a number below 1; NaN beyond the limit."""
+    return np.ldexp(np.where(abs(_EXPONENTS) > limit, np.nan, 1.0), -_EXPONENTS // root)
+
+
+# The limits are survey.cuh's.
+_ROW_SCALES, _COLUMN_SCALES, _ROOT_SCALES = (
+    _scale_table(900),
+    _scale_table(400),
+    _scale_table(900, 2),
+)
+
+
+def _maxima(values: np.ndarray, axis: int) -> np.ndarray:
+    if values.size > _MOST_LINES * values.shape[axis]:
+        return torch.from_numpy(values).amax(axis, keepdim=True).numpy()
+    return np.maximum.reduce(values, axis, keepdims=True)
+
+
+def largest(vectors: np.ndarray) -> Figure:
+    """Returns each vector's largest entry, where NaN wins."""
+    if vectors.size == vectors.shape[-1]:
+        return vectors.flat[vectors.argmax()]
+    return _maxima(vectors, -1)
+
+
+class _StackedFactors:
+    """The factors of several matrices."""
+
+    def __init__(self, matrices: np.ndarray, is_positive: bool) -> None:
+        stack, self._pivots = torch.from_numpy(matrices), None
+        if is_positive:
+            self._factors, info = torch.linalg.cholesky_ex(stack)
+        else:
+            self._factors, self._pivots, info = torch.linalg.lu_factor_ex(stack)
+        self.has_broken_down: Figure = info.numpy()[:, None, None] != 0
+        self.entries = self._factors.numpy()
+
+    def solve(self, vectors: np.ndarray, adjoint: bool) -> np.ndarray:
+        columns = torch.from_numpy(vectors.swapaxes(1, 2))
+        if self._pivots is None:
+            solution = torch.cholesky_solve(columns, self._factors)
+        else:
+            solution = torch.linalg.lu_solve(self._factors, self._pivots, columns, adjoint=adjoint)
+        return solution.numpy().swapaxes(1, 2)
+
+
+class _SingleFactors:
+    """The factors of a stack of one matrix."""
+
+    def __init__(self, matrices: np.ndarray, is_positive: bool) -> None:
+        self._letter, self._pivots = "z" if matrices.dtype.kind == "c" else "d", None
+        if is_positive:
+            self._factors, info = getattr(lapack, self._letter + "potrf")(matrices[0])
+        else:
+            self._factors, self._pivots, info = getattr(lapack, self._letter + "getrf")(matrices[0])
+        self.has_broken_down: Figure = np.bool_(info)
+        self.entries = self._factors[None]
+
+    def solve(self, vectors: np.ndarray, adjoint: bool) -> np.ndarray:
+        if self._pivots is None:
+            return getattr(lapack, self._letter + "potrs")(self._factors, vectors[0].T)[0].T[None]
+        # The wrapper renumbers the pivots in place for a moment, and other threads may share them.
+        getrs, pivots = getattr(lapack, self._letter + "getrs"), self._pivots.copy()
+        return getrs(self._factors, pivots, vectors[0].T, 2 * adjoint)[0].T[None]
+
+
+class ScaledFactors:
+    """Â = diag(rows) A diag(columns) for each member, and its LU or Cholesky factors.
+
+    A member that is not finite, or cannot be scaled, gives solutions that are not finite.
+    """
+
+    def __init__(self, a: np.ndarray, is_positive: bool) -> None:
+        if is_positive:
+            self.rows = self.columns = _ROOT_SCALES[np.frexp(a.diagonal(0, 1, 2).real)[1][:, None]]
+            self.scaled = np.multiply(a, self.rows.swapaxes(1, 2), order="C")
+        else:
+            rows = _ROW_SCALES[np.frexp(_maxima(abs(a), 2))[1]]
+            self.rows, self.scaled = rows.swapaxes(1, 2), np.multiply(a, rows, order="C")
+            self.columns = _COLUMN_SCALES[np.frexp(_maxima(abs(self.scaled), 1))[1]]
+        self.scaled *= self.columns
+
+        factored, self.asymmetry, self.largest_pivot = self.scaled, 0.0, 0.0
+        if is_positive:
+            skew = self.scaled - self.scaled.swapaxes(1, 2).conj()
+            factored, self.asymmetry = (
+                factored - skew / 2,
+                largest(abs(skew).reshape(len(a), 1, -1)),
+            )
+        self._factors = (_SingleFactors if len(a) == 1 else _StackedFactors)(factored, is_positive)
+        self.has_broken_down = self._factors.has_broken_down
+        if not is_positive:
+            self.largest_pivot = largest(abs(self._factors.entries.diagonal(0, 1, 2))[:, None])
+
+    def solve(self, vectors: np.ndarray, transposed: bool) -> np.ndarray:
+        """Applies the inverse of Â, or its plain transpose."""
+        if transposed:
+            return self._factors.solve(vectors.conj(), True).conj()
+        return self._factors.solve(vectors, False)
+
+    def lift_zero_pivots(self, size: float) -> None:
+        """Replaces LU's zero pivots, so that a singular member's solutions are null vectors."""
+        pivots = np.einsum("mii->mi", self._factors.entries)
+        pivots[pivots == 0] = size

@@ -1,0 +1,102 @@
+"""Decides whether a solve takes the direct path, and on which device."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from ssblast_gemm.detect import DeviceInfo, describe_cpu, describe_gpu, gpu_count
+from ssblast_gemm.solver.direct import teams
+from ssblast_gemm.solver.direct.findings import DirectSolver
+from ssblast_gemm.solver.direct.gpu import GpuSolver
+from ssblast_gemm.solver.direct.host import HostSolver
+from ssblast_gemm.solver.planning import costs
+from ssblast_gemm.solver.planning.costs import Problem, Profile
+from ssblast_gemm.solver.planning.placement import choose_device
+from ssblast_gemm.solver.planning.plan import best_case
+from ssblast_gemm.solver.planning.precisions import FP64, Precision
+from ssblast_gemm.solver.report import warn_once
+
+CPU = torch.device("cpu")
+#: The largest order on the CPU, and of a single system anywhere.
+_LARGEST_SMALL = 512
+#: On the CPU, a member with more entries in b than this needs the general path's slabs.
+_MOST_HOST_ENTRIES = 1 << 20
+#: No GPU wins with fewer entries than this to copy, so CUDA is not started to find out.
+_FEWEST_ENTRIES_FOR_GPU = 1 << 16
+#: What the general path spends on any matrix, beyond the model of its factors and steps.
+_GENERAL_SECONDS = 2e-3
+_PAGEABLE_BYTES_A_SECOND = 7e9
+
+
+class Route(NamedTuple):
+    """Where a solve runs, and whether it starts on the direct path."""
+
+    device: torch.device
+    is_direct: bool
+
+
+def _general_seconds(device: DeviceInfo, problem: Problem, precision: Precision | None) -> float:
+    """Predicts the time of the easiest matrix, which errs on the general path's side."""
+    approach, easiest = best_case(device, problem, precision), Profile(0.0, diagonal_leads=True)
+    return _GENERAL_SECONDS + costs.solve_seconds(device, problem, approach, easiest)
+
+
+@functools.lru_cache(maxsize=256)
+def suits_gpu(gpu: DeviceInfo, problem: Problem, members: int, precision: Precision | None) -> bool:
+    """Tells whether one launch beats taking the members down the general path one by one."""
+    largest = min(teams.LARGEST_ORDER, gpu.sm_count * teams.MOST_THREADS)
+    if gpu.kernel_problem or problem.n > (largest if members > 1 else _LARGEST_SMALL):
+        return False
+    general = members * _general_seconds(gpu, problem, precision)
+    return teams.gpu_seconds(gpu, problem, members) < general
+
+
+def suits_host(problem: Problem) -> bool:
+    return problem.n <= _LARGEST_SMALL and problem.n * problem.columns <= _MOST_HOST_ENTRIES
+
+
+def _entries(problem: Problem, members: int) -> int:
+    return members * problem.n * (problem.n + 2 * problem.columns) * (1 + problem.is_complex)
+
+
+def is_worth_copying(gpu: DeviceInfo, cpu: DeviceInfo, problem: Problem, members: int) -> bool:
+    """Tells whether the direct path is sooner on the GPU, with its transfers, than on the CPU."""
+    entries = _entries(problem, members)
+    operations = 2 / 3 * problem.n * entries * (1 + problem.is_complex)
+    on_host = 200e-6 + 20e-9 * entries + operations / costs.rates(cpu).fp64
+    transfers = 100e-6 + 8 * entries / _PAGEABLE_BYTES_A_SECOND
+    return teams.gpu_seconds(gpu, problem, members) + transfers < on_host
+
+
+def choose_route(
+    requested: torch.device | None,
+    home: torch.device,
+    problem: Problem,
+    members: int,
+    precision: Precision | None,
+) -> Route:
+    """Routes a solve that the direct path may take. ``home`` is where A is."""
+    if precision not in (None, FP64):
+        return Route(choose_device(requested, home, problem, precision), False)
+    if requested is None and home == CPU and suits_host(problem):
+        if _entries(problem, members) < _FEWEST_ENTRIES_FOR_GPU or not gpu_count():
+            return Route(CPU, True)
+        requested = torch.device("cuda", torch.cuda.current_device())
+        if not is_worth_copying(describe_gpu(requested.index), describe_cpu(), problem, members):
+            return Route(CPU, True)
+    device = choose_device(requested, home, problem, precision)
+    if device == CPU:
+        return Route(CPU, suits_host(problem))
+    gpu = describe_gpu(device.index)
+    if gpu.kernel_problem and members > 1 and suits_host(problem):
+        warn_once(f"solving batches of small systems on the CPU: {gpu.kernel_problem}")
+        return Route(CPU, True)
+    return Route(device, suits_gpu(gpu, problem, members, precision))
+
+
+def direct_solver(matrices: torch.Tensor, is_positive: bool, keeps: bool) -> DirectSolver:
+    """Returns the solver for the device that the matrices are on."""
+    return (GpuSolver if matrices.is_cuda else HostSolver)(matrices, is_positive, keeps)

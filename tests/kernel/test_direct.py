@@ -1,0 +1,209 @@
+"""The direct kernel with each kind of team, beside its twin on the CPU."""
+
+import contextlib
+import ctypes
+from unittest import mock
+
+import numpy as np
+import pytest
+import scipy.linalg
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+
+from benchmarks import signals
+from ssblast_gemm.runtime import compile_all
+from ssblast_gemm.solver.direct import gpu
+from ssblast_gemm.solver.direct.findings import CONDITION, FORWARD_ERROR, STEPS
+from ssblast_gemm.solver.direct.gpu import GpuSolver
+from ssblast_gemm.solver.direct.host import HostSolver
+from ssblast_gemm.solver.direct.teams import Scope, Team, all_teams
+from tests.support.batches import assert_each_meets_contract, matrices, stack, with_condition
+from tests.support.emulator import emulated_gpu
+
+pytestmark = pytest.mark.timeout(120)
+
+
+class EmulatedAlarm:
+    def __init__(self):
+        self._word = ctypes.c_uint()
+        self.address = ctypes.addressof(self._word)
+
+    def has_rung(self, *_):
+        was_set, self._word.value = self._word.value, 0
+        return bool(was_set)
+
+
+@contextlib.contextmanager
+def emulated(arch="sm_90a", **options):
+    with mock.patch.object(gpu, "Alarm", EmulatedAlarm), emulated_gpu(arch, **options) as device:
+        yield device
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def where(request):
+    """Where to keep the tensors that the kernel works on."""
+    with contextlib.nullcontext() if request.param == "cuda" else emulated():
+        yield "cuda" if request.param == "cuda" else "cpu"
+
+
+def solve(a, b, is_positive=False, tol=None, kind=GpuSolver):
+    return kind(a, is_positive, False).solve(b, False, tol, True)
+
+
+def check_against_twin(a, b, is_positive=False):
+    # Refinement would hide poor factors, so they must reach this tolerance without it.
+    tol = 2.0**-46
+    found, twin = (
+        solve(a, b, is_positive, tol),
+        solve(a.cpu(), b.cpu(), is_positive, tol, HostSolver),
+    )
+    assert not len(found.declined) and not len(twin.declined)
+    assert (found.figures[:, STEPS] == 1).all()
+    assert_allclose(found.figures[:, CONDITION], twin.figures[:, CONDITION], rtol=0.3)
+    assert_allclose(found.figures[:, FORWARD_ERROR], twin.figures[:, FORWARD_ERROR], rtol=8)
+    size = twin.x.abs().amax(1, keepdim=True)
+    assert ((found.x.cpu() - twin.x).abs() <= 1e-9 * size).all()
+
+
+@pytest.mark.parametrize(
+    ("members", "n", "is_complex", "is_positive"),
+    [
+        *((37, n, False, False) for n in (1, 3, 8)),
+        *((5, n, False, False) for n in (13, 17, 32, 33, 70)),
+        (1, 170, False, False),
+        (9, 7, True, False),
+        (2, 37, True, False),
+        (9, 6, False, True),
+        (2, 150, True, True),
+    ],
+)
+def test_factors_and_figures_match_the_twin(where, members, n, is_complex, is_positive):
+    a = matrices(members, n, is_complex, is_positive, where)
+    check_against_twin(a, stack(members, n, 1, is_complex=is_complex, device=where), is_positive)
+
+
+@pytest.mark.parametrize("reverse_threads", [False, True])
+@pytest.mark.parametrize(("arch", "n"), [("sm_90a", 7), ("sm_90a", 50), ("sm_75", 40)])
+def test_the_contract_in_either_order_of_threads(arch, n, reverse_threads):
+    a, b = matrices(6, n), stack(6, n, 3)
+    with emulated(arch, reverse_threads=reverse_threads, sm_count=1):
+        found = solve(a, b)
+    assert not len(found.declined)
+    assert assert_each_meets_contract(a, found.x, b)["componentwise_error"] < 2.0**-52
+
+
+def test_a_team_of_several_blocks():
+    a, b = matrices(1, 530), stack(1, 530, 1)
+    with emulated(sm_count=2, reverse_threads=True) as device:
+        found = GpuSolver(a, False, False).solve(b, False, 2.0**-46, False)
+    assert device.launched == ["solve_directly_lu_blocks_32"] and not len(found.declined)
+    assert (found.x - torch.linalg.solve(a, b)).abs().max() < 1e-10 * found.x.abs().max()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_positive", [False, True])
+@pytest.mark.parametrize("is_complex", [False, True])
+@pytest.mark.parametrize(
+    ("members", "n"),
+    [(9000, 4), (9000, 15), (3000, 31), (1500, 65), (300, 130), (1, 500), (140, 257), (3, 1100)],
+)
+def test_full_grids_give_the_same_bits_twice(members, n, is_complex, is_positive):
+    a = matrices(members, n, is_complex, is_positive, "cuda")
+    b = stack(members, n, 2, is_complex=is_complex, device="cuda")
+    found, unrefined = solve(a, b, is_positive), solve(a, b, is_positive, 2.0**-45)
+    assert not len(found.declined) and (unrefined.figures[:, STEPS] == 1).all()
+    assert_each_meets_contract(a, found.x, b)
+    assert torch.equal(GpuSolver(a, is_positive, False).solve(b, False, None, False).x, found.x)
+
+
+@pytest.mark.parametrize(("n", "is_complex"), [(7, False), (7, True), (40, False)])
+def test_kept_factors_serve_the_transpose_until_a_changes(where, n, is_complex):
+    a = matrices(3, n + 1, is_complex, device=where).mT[:, 1:, :n]
+    a *= 2.0 ** torch.arange(n, device=where)[:, None]
+    b = stack(3, 2, n, is_complex=is_complex, device=where).mT
+    solver = GpuSolver(a, False, True)
+    for transposed in (False, True, False):
+        found = solver.solve(b, transposed, None, False)
+        assert not (len(found.declined) or found.has_changed)
+        assert_each_meets_contract(a.mT if transposed else a, found.x, b)
+    a[2, 0, :2] = a[2, 0, :2].flip(0)
+    assert solver.solve(b, False, None, False).has_changed
+
+
+@pytest.mark.parametrize("kind", [GpuSolver, HostSolver])
+@pytest.mark.parametrize("n", [14, 40])
+def test_hard_members_are_declined_and_change_no_other(where, kind, n):
+    a, b = matrices(12, n), stack(12, n, 1)
+    where = where if kind is GpuSolver else "cpu"
+    clean = solve(a.to(where), b.to(where), kind=kind)
+    a[0, -1, -1], a[1, 0, 1], a[2, 3], a[3, :, 3] = torch.nan, torch.inf, 0, 0
+    a[5, :, -1] = a[5, :, 0] + a[5, :, 1]
+    a[6] = torch.from_numpy(scipy.linalg.hilbert(n))
+    b[7, -1] = torch.nan
+    a[8], b[8] = a[8] * 1e200, b[8] * 1e-200
+    a[9], b[9] = a[9] * 1e-200, b[9] * 1e200
+    # The first unknown's column is so small that b does not determine it.
+    a[10, :, 0] *= 1e-25
+    b[10] = a[10].sum(1, keepdim=True)
+    found = solve(a.to(where), b.to(where), kind=kind)
+    assert_array_equal(found.declined, [0, 1, 2, 3, 5, 6, 7, 8, 9, 10])
+    assert torch.equal(found.x[[4, 11]], clean.x[[4, 11]])
+
+
+@pytest.mark.parametrize("kind", [GpuSolver, HostSolver])
+@pytest.mark.parametrize("n", [8, 40])
+def test_awkward_members_are_not_declined(where, kind, n):
+    a, b = matrices(7, n), stack(7, n, 1)
+    rows, columns = 10.0 ** (20 * stack(2, n)).clamp(-40, 40)
+    a[0], b[0] = a[0] * rows[:, None] * columns, b[0] * rows[:, None]
+    a[1], b[1] = a[1] * 1e-250, b[1] * 1e-200
+    a[2], a[3], b[4] = with_condition(1, n, 1e8), with_condition(1, n, 1e12), 0
+    # Most of these solutions are exact zeros, whose equations have no terms to be judged by.
+    a[5], b[5] = a[5].tril() + 4 * torch.eye(n), torch.eye(n)[:, -2:-1]
+    b[6] = a[6, :, :1]
+    where = where if kind is GpuSolver else "cpu"
+    found = solve(a.to(where), b.to(where), kind=kind)
+    assert not len(found.declined)
+    assert_each_meets_contract(a, found.x.cpu(), b)
+
+
+@pytest.mark.parametrize("kind", [GpuSolver, HostSolver])
+@pytest.mark.parametrize("n", [6, 40])
+def test_cholesky_declines_what_is_not_definite_or_not_hermitian(where, kind, n):
+    a, b = matrices(6, n, is_positive=True), stack(6, n, 1)
+    a[0], a[1, 0, -1] = -a[0], a[1, 0, -1] + 0.01
+    a[2] -= (torch.linalg.eigvalsh(a[2])[0] + 1e-9) * torch.eye(n)
+    a[3] += 1e-5 * stack(n, n)
+    a[4] = with_condition(1, n, 1e11, is_positive=True)
+    where = where if kind is GpuSolver else "cpu"
+    found = solve(a.to(where), b.to(where), is_positive=True, kind=kind)
+    assert_array_equal(found.declined, [0, 1, 2])
+    assert_each_meets_contract(a[3:], found.x[3:].cpu(), b[3:])
+
+
+def test_the_campaigns_find_no_fault_in_what_is_accepted(where):
+    def accepted(a, b, is_positive=False):
+        a, b = (
+            torch.from_numpy(np.array(each, a.dtype)).to(where)[None] for each in (a, b[:, None])
+        )
+        found = GpuSolver(a, is_positive, False).solve(b, False, None, False)
+        return None if len(found.declined) else found.x.numpy(force=True).ravel()
+
+    count = 2000 if where == "cuda" else 200
+    for a, b, assume_a in map(signals.singular_system, range(count)):
+        if where == "cuda" or (len(a) <= 8 and assume_a == "gen" and np.isrealobj(a)):
+            assert accepted(a, b, assume_a == "pos") is None
+    systems = [(a, b, accepted(a, b)) for a, b in map(signals.scaled_system, range(count // 5))]
+    outcomes = [signals.judge(a, b, x, False) for a, b, x in systems if x is not None]
+    assert len(outcomes) > len(systems) / 3 and not any(map(str.isupper, outcomes))
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90a", "sm_100a"])
+def test_the_kernels_compile(arch):
+    # Teams differ in no instruction, so each architecture takes one that has them all.
+    variants = [(Team(Scope.BLOCKS, 16, True), True)]
+    if arch == "sm_90a":
+        variants += [(team, False) for team in all_teams() if not team.is_complex]
+    cubins = compile_all([gpu.kernel_source(*variant) for variant in variants], arch)
+    assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)

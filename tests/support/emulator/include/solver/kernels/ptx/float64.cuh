@@ -1,0 +1,23 @@
+#pragma once
+
+namespace solver::ptx {
+
+// As the instruction does, it ignores the low word and leaves it zero.
+inline double rough_reciprocal(double x) {
+  return __hiloint2double(__double2hiint(1 / __hiloint2double(__double2hiint(x), 0)), 0);
+}
+
+inline void mma_16x8x4(double (&c)[4], double a0, double a1, double b) {
+  struct Operands {
+    double a[2], b;
+  };
+  const emulator::Lanes<Operands> lanes(~0u, {{a0, a1}, b});
+  const int g = emulator::lane() / 4, t = emulator::lane() % 4;
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 4; ++k) {
+      c[i] = fma(lanes[4 * g + k].a[i / 2], lanes[4 * (2 * t + i % 2) + k].b, c[i]);
+    }
+  }
+}
+
+}  // namespace solver::ptx
