@@ -119,6 +119,11 @@ class Family(ABC):
     def constants(self, kernel: KernelDesc) -> Constants:
         """Gives the members of Config that only this family has, and that the tiling fixes."""
 
+    def store_exposure(self, kernel: KernelDesc, types: Types) -> float:
+        """Estimates the time that a tile's stores add, over the least that they could take."""
+        # Stores by TMA and deferred ones partly overlap the next tile; others do not.
+        return 0.6 if kernel.boxes or kernel.deferred else 2.2
+
     def type_constants(self, dtype: str) -> Constants:
         """Gives those that the operand type fixes."""
         return {}

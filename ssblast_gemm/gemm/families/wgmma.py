@@ -152,6 +152,12 @@ class Wgmma(Family):
             )
         return multiply + 140
 
+    def store_exposure(self, kernel: KernelDesc, types: Types) -> float:
+        # Only 128 columns of a float64 C are prefetched, and a wider tile waits for the others.
+        if types.dtype in DIGIT_TYPES and kernel.tile_n > 128:
+            return 1.4
+        return super().store_exposure(kernel, types)
+
     def constants(self, kernel: KernelDesc) -> Constants:
         return {
             "kRowBytes": kernel.row_bytes,

@@ -46,6 +46,7 @@ class _Costed(NamedTuple):
     tile_k: int
     #: The slower of multiplying a stage and loading it.
     step_cycles: float
+    store_exposure: float
     #: The rows and columns of C that one cluster covers, and its CTAs.
     span_m: int
     span_n: int
@@ -104,9 +105,12 @@ def _costed_kernels(
             multiply = family.step_cycles(kernel, types)
             # Even hidden loads cost power, and so clock speed.
             step = max(multiply, load) + 0.07 * min(multiply, load)
+            # Where both load as much, the cluster that shares B has measured faster.
+            step *= 1.001 if kernel.cluster_n > 1 else 1
             spans = kernel.tile_m * kernel.cluster_m, kernel.tile_n * kernel.cluster_n
             sharers = kernel.cluster_m * kernel.cluster_n
-            costed.append(_Costed(kernel, family.tile_k(kernel, dtype), step, *spans, sharers))
+            tile_k, exposure = family.tile_k(kernel, dtype), family.store_exposure(kernel, types)
+            costed.append(_Costed(kernel, tile_k, step, exposure, *spans, sharers))
     return tuple(costed)
 
 
@@ -133,7 +137,7 @@ def _oriented_options(
     may_split = family.uses_clusters or limits.workspace
 
     options = []
-    for kernel, tile_k, step_cycles, span_m, span_n, sharers in _costed_kernels(
+    for kernel, tile_k, step_cycles, exposure, span_m, span_n, sharers in _costed_kernels(
         target, family, desc.with_shape(0, 0, 0), limits.core, straddles
     ):
         if sharers > sms:
@@ -141,10 +145,8 @@ def _oriented_options(
         tile_m, tile_n = kernel.tile_m, kernel.tile_n
         groups, steps = -(-m // span_m) * -(-n // span_n), -(-k // tile_k) * pass_count
         stored = (tile_m if tile_m < m else m) * (tile_n if tile_n < n else n)  # min() is slower
-        # Stores by TMA and deferred ones partly overlap the next tile; others do not.
         store_cycles = stored * element_bytes / store_bytes
-        is_hidden = kernel.boxes or kernel.deferred
-        tile_cycles = steps * step_cycles + store_cycles * (0.6 if is_hidden else 2.2) + 550
+        tile_cycles = steps * step_cycles + store_cycles * exposure + 550
         cycles = -(-groups // (sms // sharers)) * tile_cycles
         total = start_cycles + cluster_cycles * (sharers - 1) + _overlapped(cycles, memory_cycles)
         options.append((total / clock, kernel, swapped, 1))

@@ -132,7 +132,7 @@ def test_all_counts_share_two_or_three_binaries(arch):
 @pytest.mark.parametrize(
     ("shape", "tile", "cluster"),
     [
-        ((16384, 16384, 1024), (128, 192), 2),
+        ((16384, 16384, 1024), (128, 128), 2),
         ((16384, 128, 896), (128, 128), None),
         ((128, 4096, 256), (64, 64), None),
     ],
