@@ -158,12 +158,13 @@ class Backend:
             if method is Method.PIVOTED:
                 return Transposed(LibraryLu(work.T, matrix.profile.largest))
             return Transposed(LibraryCholesky(work.T))
-        job = lu.Job(precision, method, matrix.profile, rung.watch)
+        job = lu.Job(precision, method, matrix.profile, rung.watch, matrix.row_sums)
         operations = (
             TwinOperations(work.cpu(), job)
             if self._device is None
             else GpuOperations(self._device, work, job, self.kernels, self.standby)
         )
+        self.standby = ()  # they share the first attempt's type of work array
         return operations.factors(lu.factor(operations, job))
 
     def _factor_by_library(self, matrix: Equilibrated, method: Method) -> Factors:

@@ -38,6 +38,8 @@ from ssblast_gemm.solver.validate import check_finite
 #: Right-hand sides go in slabs of n² bytes, but no smaller than this on a CPU and on a GPU, and no
 #: larger than the last. Refinement holds about eight arrays of that size.
 _SLAB_BYTES, _LARGEST_SLAB = (8 << 20, 48 << 20), 256 << 20
+#: From this order, a wasted factorization would cost far more than a look at b before it.
+_SMALLEST_CHECKED_FIRST = 8192
 
 
 class Demand(NamedTuple):
@@ -128,10 +130,12 @@ class Dispatcher:
         )
         with self._lock, MemoryGuard("refinement", needed + b.nbytes, b.device):
             self._reconsider(len(b))
-            # With factors at hand, the inputs are checked on the way and if anything goes wrong.
-            checks_first = self._refiner is None
+            # Otherwise A is checked on the way, and b if anything goes wrong.
+            checks_first = self._refiner is None and b.shape[1] >= _SMALLEST_CHECKED_FIRST
             if checks_first:
                 self._check_inputs(b)
+            elif self._refiner is None:
+                self._backend.check_unchanged()
             else:
                 self._backend.expect_check()
             if b.nbytes <= slab_bytes:
@@ -172,7 +176,7 @@ class Dispatcher:
             self._failed.append(
                 rung.attempt("converged, until more solves paid for better factors")
             )
-            self._rungs, self._refiner, self._overspent = list(rungs), None, 0.0
+            self._rungs, self._refiner, self._overspent = rungs, None, 0.0
 
     def _solve_in_slabs(self, b: torch.Tensor, slabs: int, demand: Demand) -> Answer:
         # Column-major, as the caller's x is.
@@ -189,9 +193,10 @@ class Dispatcher:
         b = _plain(b)
         try:
             answer = self._climb(b, demand)
-        except ConvergenceError:
-            raise
         except LinAlgError as error:
+            self._check_inputs(b)
+            if isinstance(error, ConvergenceError):
+                raise
             if (rescaled := self._rescaled(b, demand, str(error))) is None:
                 raise
             return rescaled
@@ -232,7 +237,7 @@ class Dispatcher:
                     factors.check()
             self._refiner = Refiner(factors, self._system_for)
         run = 1
-        if rung.patience and not demand.tol:
+        if not demand.tol:
             columns = len(b) + (self._refiner.condition is None)
             run = first_run(device, problem._replace(columns=columns), rung.approach, profile)
         request = Request(
@@ -270,8 +275,8 @@ class Dispatcher:
                 failure.pivots, self._situation.problem.n, rung.precision, failure.is_doomed
             )
             self._situation = self._situation.knowing(evidence)
-            later = plan_after(self._situation, rung.precision, evidence)
-        self._rungs = later
+            later += plan_after(self._situation, rung.precision, evidence.is_measured)
+        self._rungs = tuple(later)
 
     def _rescaled(self, b: torch.Tensor, demand: Demand, cause: str) -> Answer | None:
         """Tries once, in float64, whether the cause was only a poor scaling.

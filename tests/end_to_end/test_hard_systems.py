@@ -153,7 +153,8 @@ def test_an_ill_conditioned_system_escalates_or_raises(solve):
     a, b = make("cond1e10", 400), normal(400)
     x, report = solve(a, b, precision="fp8")
     assert_contract(a, x, b)
-    assert (report.attempts[0].precision, report.precision) == ("fp8", "fp64")
+    assert report.attempts[0].precision == "fp8"
+    assert report.precision in ("int8x5", "int8x6", "fp64")
     assert report.attempts[0].outcome != report.attempts[-1].outcome
     with pytest.raises(sg.ConvergenceError, match="fp8"):
         solve(a, b, precision="fp8", fallback=False)

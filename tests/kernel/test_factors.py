@@ -7,7 +7,7 @@ from benchmarks.families import make
 from ssblast_gemm.gemm.backend.windows import WindowedGemm
 from ssblast_gemm.runtime import forget_launches, launch
 from ssblast_gemm.solver.factorization import factors as factors_module
-from ssblast_gemm.solver.factorization import lu
+from ssblast_gemm.solver.factorization import lu, product_solver
 from ssblast_gemm.solver.factorization.factors import Breakdown, LibraryCholesky, LibraryLu
 from ssblast_gemm.solver.gpu import operations as gpu_operations
 from ssblast_gemm.solver.planning.costs import Profile
@@ -197,3 +197,15 @@ def test_a_precision_that_stands_by_has_nothing_left_to_load(monkeypatch, kernel
     loaded = set(launch._loaded)
     factored(a, "fp8", Method.UNPIVOTED, kernels=True)
     assert set(launch._loaded) == loaded
+
+
+@pytest.mark.parametrize("n", [256, 300])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_solves_by_products(monkeypatch, device, transposed, n):
+    monkeypatch.setattr(product_solver, "_BLOCK", 128)
+    a, x = make("complex", n), make("complex", n, seed=1)[:50]
+    factors, b = factored(a, "fp64", Method.PIVOTED, kernels=False), x @ (a if transposed else a.T)
+    solver = product_solver.ProductSolver(factors.work.to(device), factors.order.to(device))
+    given = b.to(device, copy=True)
+    assert (solver.solve(given, transposed).cpu() - x).abs().max() < 1e-10
+    assert torch.equal(given.cpu(), b)

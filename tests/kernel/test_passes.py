@@ -39,7 +39,9 @@ def test_kernels_match_torch(kernel_device, family, n):
     )
     exponents = torch.stack(scaled[1:]).log2().long()
     np.testing.assert_allclose(
-        fused.survey(scaled, exponents, copies[0]), twin.survey(scaled, exponents, copies[1]), 1e-5
+        fused.survey(scaled, exponents, copies[0])[0],
+        twin.survey(scaled, exponents, copies[1])[0],
+        1e-5,
     )
     assert torch.equal(copies[0], copies[1])
 
@@ -120,7 +122,7 @@ def test_every_kernel_compiles(arch):
     if arch != "sm_90a":
         # The border is slow to build, and its two tile sizes differ in no instruction.
         unused = "_64" if arch == "sm_75" else "_32"
-        everything = [s for s in everything if not s.name.endswith(unused)]
+        everything = [s for s in everything if "s8x" in s.name or not s.name.endswith(unused)]
     # The digit packers differ in a constant only.
     everything = [s for s in everything if not any(f"s8x{count}" in s.name for count in (4, 5))]
     cubins = compile_all(everything, arch)

@@ -35,7 +35,7 @@ def plan_for(device, problem=LARGE, profile=GENERAL, precision="auto", **facts):
 
 def after(device, failed, evidence, problem=LARGE):
     situation = Situation(device, problem, GENERAL).knowing(evidence)
-    return plan_after(situation, PRECISIONS[failed], evidence)
+    return plan_after(situation, PRECISIONS[failed], evidence.is_measured)
 
 
 def precisions(device, problem=LARGE, profile=GENERAL, precision="auto"):
@@ -128,12 +128,12 @@ RTX_4090 = gpu("RTX 4090", (8, 9), 128)
     ("device", "hardness", "expected"),
     [
         (H100, 2e6, {"int8x4", "int8x5"}),
-        (H100, 1e9, {"int8x5"}),
+        (H100, 1e8, {"int8x5"}),
         (H100, 1e13, {"fp64"}),
         (RTX_4090, 2e6, {"int8x4", "int8x5"}),
         (RTX_4090, 1e11, {"int8x6"}),
         (RTX_4090, 1e15, {"fp64"}),
-        (gpu("B300", (10, 3), 148), 1e9, {"int8x5"}),
+        (gpu("B300", (10, 3), 148), 1e8, {"int8x5"}),
         (CPU, 2e6, {"fp64"}),
     ],
 )

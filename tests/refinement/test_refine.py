@@ -70,3 +70,16 @@ def test_further_probes_vouch_where_one_residual_is_all_rounding():
     solution = refiner_for(make("cond1e12", N), 1e-14).solve(B, GMRES)
     assert solution.refined.probe_chance > 1e-5
     assert solution.doubt is None
+
+
+@pytest.mark.parametrize("patience", [None, Patience()])
+def test_an_unseen_second_step_gives_the_same_x_with_and_without_a_report(patience):
+    a, request = make("shifted", N), Request(None, patience, run=2, is_stationary=bool(patience))
+    plain, reported = (
+        refiner_for(a, 1e-12).solve(B, request._replace(wants_estimates=each))
+        for each in (False, True)
+    )
+    assert torch.equal(plain.x, reported.x) and plain.doubt is None
+    assert errors(a, plain.x.T, B.T)["meets_contract"]
+    first, second = reported.refined.history
+    assert first > 1e-13 > 1e-15 > second

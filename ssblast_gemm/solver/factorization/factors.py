@@ -65,22 +65,6 @@ def substitute(triangle: torch.Tensor, b: torch.Tensor, upper: bool, unit: bool)
     return x
 
 
-def solve_with_triangles(
-    work: torch.Tensor, order: torch.Tensor, vectors: torch.Tensor, transposed: bool
-) -> torch.Tensor:
-    """Solves with a padded work array, in which row i of L @ U is row ``order[i]`` of A."""
-    n, solve = vectors.shape[1], torch.linalg.solve_triangular
-    x = work.new_zeros((len(vectors), len(work)))
-    x[:, :n] = vectors
-    if transposed:
-        x = solve(work.T, x.T, upper=False)
-        x = solve(work.T, x, upper=True, unitriangular=True).T[:, order.argsort()]
-    else:
-        x = solve(work, x[:, order].T, upper=False, unitriangular=True)
-        x = solve(work, x, upper=True).T
-    return x[:, :n].to(vectors.device, vectors.dtype).contiguous()
-
-
 def _solving_dtype(factors: torch.Tensor) -> torch.dtype:
     """Chooses float64 on a GPU, where torch's float32 solves would obey its TF32 switch."""
     return wide_dtype(factors) if factors.is_cuda else factors.dtype

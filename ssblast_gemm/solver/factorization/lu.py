@@ -23,6 +23,8 @@ from ssblast_gemm.solver.planning.precisions import Precision
 PANEL_WORDS = 128
 #: Without a search, no multiplier may be larger: the threshold pivoting of sparse solvers.
 MULTIPLIER_LIMIT = 16.0
+#: Up to this order, an early look waits until more work is queued, so that the GPU is never idle.
+_LARGEST_WITH_LATE_LOOKS = 8192
 
 
 class Job(NamedTuple):
@@ -33,12 +35,16 @@ class Job(NamedTuple):
     profile: Profile
     #: Says when to look at the pivots, and whether they doom the attempt.
     watch: Watch | None = None
+    #: The 1-norms of the rows, for the watch.
+    row_sums: torch.Tensor | None = None
 
 
 class Operations(Protocol):
     """The steps that a device supplies. ``j`` is a panel's first row and column."""
 
     work: torch.Tensor
+    #: Row i of the work array is row ``order[i]`` of the matrix.
+    order: torch.Tensor
     #: The columns of a panel, and of a block. The last two blocks stay packed.
     panel: int
     block: int
@@ -69,27 +75,36 @@ class Operations(Protocol):
 
 
 class Inspection:
-    """Keeps the evidence of whether the first ``end`` columns broke down, to be read later."""
+    """Sends the first ``end`` pivots to the host, to be judged when it suits."""
 
     def __init__(self, operations: Operations, job: Job, end: int) -> None:
-        self._job = job
+        self._job, self._is_early = job, end < len(operations.work)
         #: The sizes of the pivots before any breakdown, once ``check`` has read them.
         self.pivots: np.ndarray = np.empty(0)
-        self._evidence: torch.Tensor | None = torch.cat(
-            [operations.too_large(), operations.work.diagonal()[:end]]
-        )
+        pivots, sums = operations.work.diagonal()[:end], job.row_sums
+        if self._is_early and job.method is Method.PIVOTED and sums is not None:
+            # Rows that their scales left larger are taken first, which would look like a trend.
+            rows = operations.order[:end].clamp(max=len(sums) - 1).to(sums.device)
+            pivots = pivots / sums[rows].to(pivots.device)
+        evidence = torch.cat([operations.too_large(), pivots])
+        self._evidence: torch.Tensor | None = evidence.to("cpu", non_blocking=True)
+        self._arrival = None
+        if evidence.is_cuda:
+            self._arrival = torch.cuda.current_stream(evidence.device).record_event()
 
-    def check(self, judges_trend: bool = False) -> None:
-        """Raises Breakdown. With ``judges_trend``, also if the job's watch finds it doomed."""
+    def check(self) -> None:
+        """Raises Breakdown, or Doomed if the job's watch expects the attempt to fail."""
         if self._evidence is None:
             return
-        precision, method, profile, watch = self._job
-        found = self._evidence.numpy(force=True)
+        if self._arrival:
+            self._arrival.synchronize()
+        precision, method, profile, watch, _ = self._job
+        found = self._evidence.numpy()
         sizes = found[1:].real if method.is_cholesky else abs(found[1:])
         is_sound = 0 < sizes.min() <= sizes.max() < np.inf
         self.pivots = sizes if is_sound else sizes[: ((sizes > 0) & (sizes < np.inf)).argmin()]
         is_unstable = method is Method.UNPIVOTED and found[0]
-        is_judged = judges_trend or is_unstable or not is_sound
+        is_judged = self._is_early or is_unstable or not is_sound
         if watch and is_judged and watch.is_doomed(self.pivots, method.is_cholesky, not is_sound):
             raise Doomed(f"the first {len(self.pivots)} pivots fall too far for it", self.pivots)
         if is_unstable:
@@ -97,7 +112,8 @@ class Inspection:
         if not is_sound:
             fault = "not positive" if method.is_cholesky else "zero"
             raise Breakdown(f"a pivot is {fault}, or overflowed", self.pivots)
-        if precision.is_wide and (growth := sizes.max() / profile.largest) > LARGEST_GROWTH:
+        growth = sizes.max() / profile.largest
+        if precision.is_wide and not self._is_early and growth > LARGEST_GROWTH:
             raise Breakdown(f"the pivots grew {growth:.0e} times")
         self._evidence = None
 
@@ -118,6 +134,7 @@ def factor(operations: Operations, job: Job) -> Inspection:
     # Look-ahead: the columns `late` still lack the update by `previous`, and get it a slice at a
     # time while the next block's panels, which need few SMs, are factored.
     previous, late, width = range(0), range(0), 0
+    look: Inspection | None = None
     for start in range(0, size, block):
         end = min(start + block, size)
         for j in range(start, end, panel):
@@ -137,12 +154,17 @@ def factor(operations: Operations, job: Job) -> Inspection:
             else:
                 update(own, range(own.stop, size), done, beside_panel=method is Method.UNPIVOTED)
             operations.finish_border(j)
+            if look and j == start + panel:
+                look.check()
 
         previous, rest = range(start, end), range(end, size)
         # Most failures show at once, and a look at the end catches the others.
         looks_early = start == 0 and method is not Method.PIVOTED and len(rest) > 8 * block
-        if rest and (looks_early or (job.watch and job.watch.looks_after(previous))):
-            Inspection(operations, job, end).check(judges_trend=True)
+        is_watched = job.watch and job.watch.looks_after(previous, method is Method.PIVOTED)
+        if rest and (looks_early or is_watched):
+            look = Inspection(operations, job, end)
+            if size > _LARGEST_WITH_LATE_LOOKS:
+                look.check()
         if rest and method is not Method.UNPIVOTED:
             width = block if is_cholesky else operations.look_ahead_columns(len(rest))
             late = range(max(end + block, size - width * (block // panel)), size)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from ssblast_gemm.solver.factorization.factors import Factors, solve_with_triangles
+from ssblast_gemm.solver.factorization.factors import Factors
 from ssblast_gemm.solver.factorization.lu import (
     MULTIPLIER_LIMIT,
     Inspection,
@@ -31,7 +31,7 @@ class TwinOperations:
         self.work, self._precision, self._method = work, job.precision, job.method
         self.panel = panel_columns(work.dtype)
         self.block = (4 if job.precision.is_wide else 2) * self.panel
-        self._order, self._scales = torch.arange(len(work)), outer_scales(job)
+        self.order, self._scales = torch.arange(len(work)), outer_scales(job)
         self._too_large = False
 
     def update(self, rows: range, columns: range, inner: range, beside_panel: bool) -> None:
@@ -63,7 +63,7 @@ class TwinOperations:
         for row, pivot in enumerate((self._pivots + (j - 1)).tolist(), start=j):
             moves[row], moves[pivot] = moves.get(pivot, pivot), moves.get(row, row)
         targets, sources = torch.tensor([list(moves), list(moves.values())])
-        for array in (self.work, self._order):
+        for array in (self.work, self.order):
             array[targets] = array[sources]
         self.work[j:, j : j + self.panel] = self._factored
 
@@ -101,7 +101,7 @@ class TwinOperations:
 
     def factors(self, inspection: Inspection) -> TwinFactors:
         inspection.check()
-        return TwinFactors(self.work, self._order, inspection.pivots)
+        return TwinFactors(self.work, self.order, inspection.pivots)
 
 
 class TwinFactors(Factors):
@@ -118,4 +118,13 @@ class TwinFactors(Factors):
         return self._pivots
 
     def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
-        return solve_with_triangles(self.work, self.order, vectors, transposed)
+        n, solve = vectors.shape[1], torch.linalg.solve_triangular
+        x = self.work.new_zeros((len(self.work), len(vectors)))
+        x[:n] = vectors.T
+        if transposed:
+            x = solve(self.work.T, x, upper=False)
+            x = solve(self.work.T, x, upper=True, unitriangular=True)[self.order.argsort()]
+        else:
+            x = solve(self.work, x[self.order], upper=False, unitriangular=True)
+            x = solve(self.work, x, upper=True)
+        return x[:n].T.to(vectors.device, vectors.dtype).contiguous()

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 import torch
 
 from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.runtime.integers import ceil_div
-from ssblast_gemm.solver.factorization.factors import solve_with_triangles
 from ssblast_gemm.solver.factorization.lu import PANEL_WORDS, Inspection, panel_columns
+from ssblast_gemm.solver.factorization.product_solver import ProductSolver
 from ssblast_gemm.solver.gpu import params, sources
 
-#: With more float64 vectors than this, the library's solves are faster.
+#: With more float64 vectors than this, matrix products are faster.
 _MOST_VECTORS = 48
 
 
@@ -35,11 +37,15 @@ class GpuFactors:
     def pivots(self) -> np.ndarray:
         return self._inspection.pivots
 
+    @functools.cached_property
+    def _by_products(self) -> ProductSolver:
+        return ProductSolver(self.work, self.order)
+
     def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         vectors = vectors.contiguous()
         count, n = vectors.shape
         if count > _MOST_VECTORS and self.real_bytes == 8:
-            return solve_with_triangles(self.work, self.order.long(), vectors, transposed)
+            return self._by_products.solve(vectors, transposed)
         dtype, room = self.work.dtype, describe_gpu(self._device).shared_memory
         fits_eight = sources.substitute(dtype, 8, transposed).shared_bytes <= room
         columns = 8 if count > 2 and fits_eight else 2

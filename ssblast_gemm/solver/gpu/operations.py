@@ -77,11 +77,9 @@ class GpuOperations:
         kind = PackedUpdates if job.precision.storage else LibraryUpdates
         self._updates = updates = kind(device, work, job)
         self.panel, self.block = panel_columns(work.dtype), updates.block
-        self._lines = max(
-            lines
-            for lines in sources.tile_lines(work.dtype)
-            if sources.line_tile_bytes(work.dtype, lines) <= updates.shared_memory
-        )
+        self._lines = max(sources.tile_lines(work.dtype, updates.storage))
+        if sources.line_tile_bytes(work.dtype, self._lines) > updates.shared_memory:
+            self._lines = 32
         self._in_cluster = updates.has_clusters
         self._allocate()
 
@@ -105,7 +103,7 @@ class GpuOperations:
         _, order, panel, *_ = starts = [0, *itertools.accumulate(sizes)]
         self._memory = self.work.new_empty(starts[-1] + 1, dtype=torch.int32)
         self._memory[panel:].zero_()
-        self._order = torch.arange(self._size, out=self._memory[order:panel])
+        self.order = torch.arange(self._size, out=self._memory[order:panel])
         at = [self._memory.data_ptr() + 4 * start for start in starts]
         self._columns_address, self._moves, self._too_large = at[2:]
         self._updates.use_scratch(at[0])
@@ -195,7 +193,7 @@ class GpuOperations:
             (self._at(j, 0), self._pitch, 1, j * self._words, False),
             (self._at(j, right), self._pitch, 1, (self._size - right) * self._words, False),
             (self._columns_address, 1, self._column_pitch, PANEL_WORDS, False),
-            (self._order.data_ptr() + 4 * j, 1, 1, 1, False),
+            (self.order.data_ptr() + 4 * j, 1, 1, 1, False),
             *self._updates.row_arrays(j),
         ]
         blocks, records = 0, []
@@ -246,4 +244,4 @@ class GpuOperations:
         return self._memory[-1:]
 
     def factors(self, inspection: Inspection) -> GpuFactors:
-        return GpuFactors(self._device, self.work, self._order.clone(), inspection)
+        return GpuFactors(self._device, self.work, self.order.clone(), inspection)

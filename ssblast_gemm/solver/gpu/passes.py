@@ -66,11 +66,14 @@ class GpuPasses(Passes):
         kernel.launch(self._device, arguments, ceil_div(n, _WARPS * sources.SURVEY_ROWS))
         return arguments, found
 
-    def survey(self, scaled: Scaled, exponents: torch.Tensor, work: torch.Tensor | None) -> Survey:
+    def survey(
+        self, scaled: Scaled, exponents: torch.Tensor, work: torch.Tensor | None
+    ) -> tuple[Survey, torch.Tensor]:
         summary = scaled.rows.new_empty(len(Survey._fields))
-        arguments, _found = self._survey(scaled, work, exponents, summary)
+        arguments, found = self._survey(scaled, work, exponents, summary)
         sources.summarize_survey(self._is_complex).launch(self._device, arguments, 1)
-        return Survey(*summary.tolist())
+        row_sums = found[0]
+        return Survey(*summary.tolist()), row_sums
 
     def fill(self, scaled: Scaled, work: torch.Tensor) -> None:
         self._survey(scaled, work, None, None)

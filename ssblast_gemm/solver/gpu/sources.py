@@ -205,9 +205,9 @@ def diagonal(work: torch.dtype) -> Kernel:
     return function.kernel(work, 2048)
 
 
-def tile_lines(work: torch.dtype) -> tuple[int, ...]:
-    """Lists the choices of lines in a tile of the border, which divide a panel."""
-    return tuple(lines for lines in (32, 64) if lines <= panel_columns(work))
+def tile_lines(work: torch.dtype, storage: Storage | None) -> tuple[int, ...]:
+    """Lists the choices of lines in a tile of the border. Digits pack sooner in small tiles."""
+    return (32,) if panel_columns(work) < 64 or (storage and storage.is_digits) else (32, 64)
 
 
 def line_tile_bytes(work: torch.dtype, lines: int) -> int:
@@ -251,7 +251,9 @@ def all_sources(has_clusters: bool) -> list[KernelSource]:
             if row.is_wide == (work.to_real() == torch.float64) and row is not FP32:
                 storages = {row.storage, row.widened or row.storage}
                 found += [
-                    border(work, each, lines) for each in storages for lines in tile_lines(work)
+                    border(work, each, lines)
+                    for each in storages
+                    for lines in tile_lines(work, each)
                 ]
         found += [substitute(work, columns, t) for columns in (2, 8) for t in both]
     passes = (source for c in both for source in pass_sources(c))

@@ -59,6 +59,7 @@ class LibraryUpdates:
     def __init__(self, device: int, work: torch.Tensor, job: Job) -> None:
         info = describe_gpu(device)
         self._work, self._reals = work, 1 + work.is_complex()
+        self._pitch, self._offset = work.stride(0), work.storage_offset()
         self.block = costs.block_reals(len(work) * self._reals, job.precision) // self._reals
         self.shared_memory, self.has_clusters = info.shared_memory, costs.has_clusters(info)
         #: Equal for two objects whose launches are the same, at the same addresses.
@@ -76,9 +77,13 @@ class LibraryUpdates:
         return Packed(), Packed()
 
     def subtract(self, window: Window) -> None:
-        rows, columns, inner = (slice(span.start, span.stop) for span in window)
-        work = self._work
-        work[rows, columns].addmm_(work[rows, inner], work[inner, columns], alpha=-1)
+        rows, columns, inner = window
+        self._at(rows, columns).addmm_(self._at(rows, inner), self._at(inner, columns), alpha=-1)
+
+    def _at(self, rows: range, columns: range) -> torch.Tensor:
+        """Returns a view of the work array, in less time than slicing takes."""
+        offset = self._offset + rows.start * self._pitch + columns.start
+        return self._work.as_strided((len(rows), len(columns)), (self._pitch, 1), offset)
 
 
 class PackedUpdates(LibraryUpdates):
@@ -95,11 +100,14 @@ class PackedUpdates(LibraryUpdates):
         self.identity = self.gemm.identity, self._scales
         self._heights = len(work), len(work) * self._reals
         self._bytes = [ring_bytes(self.storage, rows, self._depth) for rows in self._heights]
-        self.scratch_words = sum(self._bytes) // 4
+        #: Real Cholesky multiplies L √D by its own transpose.
+        self._is_one_array = job.method.is_cholesky and not work.is_complex()
+        self.scratch_words = sum(self._bytes[: 1 if self._is_one_array else 2]) // 4
         self._windowed: dict[int, WindowedGemm] = {}
 
     def use_scratch(self, address: int) -> None:
-        places = zip((address, address + self._bytes[0]), self._heights, self._scales, strict=True)
+        upper = address if self._is_one_array else address + self._bytes[0]
+        places = zip((address, upper), self._heights, self._scales, strict=True)
         self._lower, self._upper = (
             PackedRing(start, self.storage, rows, self._depth, scale)
             for start, rows, scale in places

@@ -22,6 +22,9 @@ struct BorderParams {
   Packed lower, upper;
 };
 
+template <class Format>
+concept HasExponents = requires(Packed to) { Format::exponent_so_far(to, 0); };
+
 template <class Field, class Format, int kLines>
 class Border {
   using T = typename Field::Work;
@@ -87,7 +90,8 @@ class Border {
     for (int i = 0; i < kVector; ++i) roots[i] = sqrt(pivot(threadIdx.x % 32 * kVector + i));
     const auto factor = [&](int n, int i) { return tile_.at[n][i] * roots[i % kVector]; };
     pack<Line::row>(factor);
-    pack<Line::column>([&](int n, int i) { return conjugate(factor(n, i)); });
+    // For a real matrix, both operands are the same array.
+    if (kIsComplex) pack<Line::column>([&](int n, int i) { return conjugate(factor(n, i)); });
   }
 
   // A complex column of U becomes two real ones, which give the product's real and imaginary parts.
@@ -96,9 +100,25 @@ class Border {
     const Packed& to = kLine == Line::row ? p_.lower : p_.upper;
     const unsigned first = threadIdx.x % 32 * Tile::kVector;
     const auto value = [&](int n, unsigned i) { return read(n, first + i) * to.outer_scale; };
+    constexpr int kRows = kIsComplex && kLine == Line::column ? 2 : 1;
+    const auto row_of = [&](int turn) {
+      const int n = turn / kRows * kLineWarps + threadIdx.x / 32;
+      return kRows * (to.first_row + first_ + n) + turn % kRows;
+    };
+    int exponents = 0;
+    if constexpr (HasExponents<Format>) {
+      exponents = Format::exponent_so_far(to, row_of(threadIdx.x % (kRows * kLines / kLineWarps)));
+    }
+    const auto pack_row = [&](int turn, auto reals) {
+      if constexpr (HasExponents<Format>) {
+        Format::pack(to, row_of(turn), operand(reals), __shfl_sync(kAllLanes, exponents, turn));
+      } else {
+        Format::pack(to, row_of(turn), operand(reals));
+      }
+    };
 #pragma unroll 2
-    for (int n = threadIdx.x / 32; n < kLines; n += kLineWarps) {
-      const int row = to.first_row + first_ + n;
+    for (int line = 0; line < kLines / kLineWarps; ++line) {
+      const int n = line * kLineWarps + threadIdx.x / 32;
       Vector<Real> reals, turned;
 #pragma unroll
       for (int i = 0; i < Tile::kVector; ++i) {
@@ -110,12 +130,8 @@ class Border {
           turned.at[2 * i] = z.im, turned.at[2 * i + 1] = z.re;
         }
       }
-      if constexpr (kIsComplex && kLine == Line::column) {
-        Format::pack(to, 2 * row, operand(reals));
-        Format::pack(to, 2 * row + 1, operand(turned));
-      } else {
-        Format::pack(to, row, operand(reals));
-      }
+      pack_row(kRows * line, reals);
+      if constexpr (kRows == 2) pack_row(2 * line + 1, turned);
     }
   }
 

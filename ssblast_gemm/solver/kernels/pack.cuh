@@ -122,51 +122,65 @@ class DigitFormat {
   static constexpr long long kBias = 0x808080808080LL >> 8 * (6 - kDigits);
 
  public:
-  __device__ static void pack(const Packed& to, int row, double2 v) {
-    unsigned& scale = reinterpret_cast<unsigned*>(to.scales)[row];
-    const int before = to.earlier_panels ? static_cast<int>(scale >> 23) - 127 : -126;
+  // The exponent of a row's scale so far. A warp reads those of all its rows at once.
+  __device__ static int exponent_so_far(const Packed& to, int row) {
+    return to.earlier_panels ? (reinterpret_cast<const int*>(to.scales)[row] >> 23) - 127 : -126;
+  }
+
+  __device__ static void pack(const Packed& to, int row, double2 v, int before) {
     // The leading digit of the largest value is then from 63 to 127.
     const unsigned top = warp_max(max(leading_bits(fabs(v.x)), leading_bits(fabs(v.y))));
     const int exponent = min(max(static_cast<int>((top + 0x4000) >> 20) - 1023 - 6, before), 127);
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) scale = (exponent + 127) << 23;
+    const int lane = threadIdx.x % 32, plane = to.pitch / kDigits;
+    if (lane == 0) reinterpret_cast<int*>(to.scales)[row] = (exponent + 127) << 23;
 
-    unsigned char* place = to.codes + static_cast<long long>(row) * to.pitch + threadIdx.x % 32 * 2;
-    const int plane = to.pitch / kDigits;
+    unsigned char* start = to.codes + static_cast<long long>(row) * to.pitch;
     const double unit = __hiloint2double((1023 + kFractionBits - exponent) << 20, 0);
-    write(place, plane, nearest(v.x, unit), nearest(v.y, unit));
+    write<2>(start + 2 * lane, plane, {nearest(v.x, unit), nearest(v.y, unit)});
     // The GEMM takes K in steps of two panels.
-    if (to.earlier_panels % 2 == 0) write(place + kPanelBytes, plane, 0, 0);
+    if (to.earlier_panels % 2 == 0) write<2>(start + kPanelBytes + 2 * lane, plane, {0, 0});
     if (exponent == before) return;
-    for (int panel = 1; panel <= to.earlier_panels; ++panel) {
-      shift_down(place - panel * kPanelBytes, plane, min(exponent - before, 62));
+    for (int back = 8 * (lane + 1); back <= to.earlier_panels * kPanelBytes; back += 8 * 32) {
+      shift_down<8>(start - back, plane, min(exponent - before, 62));
     }
   }
 
  private:
+  template <int kCount>
+  struct alignas(kCount) Digits {
+    signed char at[kCount];
+  };
+
   __device__ static long long nearest(double x, double factor) {
     constexpr double kRounder = 0x1.8p52;
     return __double_as_longlong(fma(x, factor, kRounder)) - __double_as_longlong(kRounder);
   }
 
-  __device__ static void write(unsigned char* place, int plane, long long x, long long y) {
+  template <int kCount>
+  __device__ __forceinline__ static void write(unsigned char* place, int plane,
+                                               const long long (&values)[kCount]) {
 #pragma unroll
     for (int i = 0; i < kDigits; ++i) {
-      const int shift = kFractionBits - 8 * i;
-      const unsigned pair = ((x + kBias) >> shift & 0xFF) | ((y + kBias) >> shift & 0xFF) << 8;
-      *reinterpret_cast<unsigned short*>(place + i * plane) = pair ^ 0x8080;
+      Digits<kCount> digits;
+#pragma unroll
+      for (int k = 0; k < kCount; ++k)
+        digits.at[k] = ((values[k] + kBias) >> (kFractionBits - 8 * i)) ^ 0x80;
+      *reinterpret_cast<Digits<kCount>*>(place + i * plane) = digits;
     }
   }
 
-  __device__ static void shift_down(unsigned char* place, int plane, int bits) {
-    long long x = 0, y = 0;
+  template <int kCount>
+  __device__ __forceinline__ static void shift_down(unsigned char* place, int plane, int bits) {
+    long long values[kCount] = {};
 #pragma unroll
     for (int i = 0; i < kDigits; ++i) {
-      const char2 digits = *reinterpret_cast<const char2*>(place + i * plane);
-      x = 256 * x + digits.x, y = 256 * y + digits.y;
+      const auto digits = *reinterpret_cast<const Digits<kCount>*>(place + i * plane);
+#pragma unroll
+      for (int k = 0; k < kCount; ++k) values[k] = 256 * values[k] + digits.at[k];
     }
-    const long long half = 1LL << (bits - 1);
-    write(place, plane, (x + half) >> bits, (y + half) >> bits);
+#pragma unroll
+    for (long long& value : values) value = (value + (1LL << (bits - 1))) >> bits;
+    write(place, plane, values);
   }
 };
 

@@ -63,7 +63,7 @@ _UNIT_RATES = {
     (8, 0): Rates(130e9, 130e9, 1900e9, 3400e9, 15e9),
     (8, 6): Rates(6e9, 250e9, 700e9, 2100e9, 10e9),
     (8, 9): Rates(9e9, 350e9, 1100e9, 3300e9, 7e9),
-    (9, 0): Rates(320e9, 310e9, 4900e9, 9000e9, 23e9),
+    (9, 0): Rates(320e9, 310e9, 4900e9, 9300e9, 23e9),
     (10, 0): Rates(200e9, 380e9, 9000e9, 16000e9, 45e9),
     (10, 3): Rates(7e9, 380e9, 9000e9, 600e9, 45e9),
     (11, 0): Rates(9e9, 350e9, 1100e9, 3300e9, 9e9),
@@ -149,12 +149,15 @@ def factor_seconds(device: DeviceInfo, problem: Problem, approach: Approach) -> 
         )
         latency *= 1 if pivots else 0.15
         return operations / (rate.fp64 if precision.is_wide else rate.fp32) + n * latency
-    columns = 64 if precision.is_wide else 128
-    column = 0.45e-6 * reals * (1 + precision.is_wide * share)
+    columns, storage = 64 if precision.is_wide else 128, precision.storage
+    # Borders, swaps and the updates within a block.
+    column = (0.45e-6 if not precision.is_wide else 1.1e-6 if storage else 0.7e-6) * reals
     if pivots:
         column += panel_seconds(device, n / 2, precision.is_wide) / columns
-    borders = share * n**2 * columns * reals / rate.fp64 if precision.is_wide else 0
-    return operations / update_rate(device, precision) + n * column + borders + _BLOCKED_SECONDS
+    seconds = operations / update_rate(device, precision) + n * column + _BLOCKED_SECONDS
+    if precision.is_wide:
+        seconds += share * n**2 * columns * reals / rate.fp64 + _BLOCKED_SECONDS
+    return seconds
 
 
 @functools.lru_cache(maxsize=256)
@@ -170,7 +173,11 @@ def step_seconds(device: DeviceInfo, problem: Problem, approach: Approach) -> fl
     if approach.precision is FP32:
         # Its triangles are widened a block of rows at a time, for the library's float64 solves.
         seconds += 20 * elements / rate.bandwidth
-    return seconds + 0.15e-3 + (0 if approach.is_blocked else problem.n * 0.15e-6)
+    return (
+        seconds
+        + 0.15e-3
+        + (0 if approach.is_blocked else problem.n * (0.3e-6 if problem.is_positive else 0.15e-6))
+    )
 
 
 def _gain(n: int, precision: Precision, profile: Profile) -> float:
@@ -211,6 +218,8 @@ def first_run(device: DeviceInfo, problem: Problem, approach: Approach, profile:
     """Returns the steps to queue before a read-back: several, if one too many costs little."""
     if not device.is_gpu or step_seconds(device, problem, approach) > 0.6e-3:
         return 1
+    if approach.precision is FP64 or is_stationary(problem.n, approach.precision, profile):
+        return 2
     return int(min(expected_steps(problem.n, approach.precision, profile), 5))
 
 

@@ -19,7 +19,9 @@ _RUN = 64
 #: Fitted to the steps that refinement takes on the benchmark's matrices and others.
 _HARDNESS_SCALE = 0.1
 #: A trend is read from three equal stretches of the pivots, once this share of them is known.
-_TREND_SHARE = 3 / 16
+_TREND_SHARE = 0.24
+#: Up to this order, a factorization without a search is over before a trend would save much.
+_LARGEST_QUICK = 8192
 #: Pivots that are this many times the roundoff of those before them are not yet noise.
 _CLEAN = 4
 #: Refinement is not expected to converge if a step leaves this much of the error.
@@ -79,9 +81,10 @@ class Watch(NamedTuple):
     n: int
     precision: Precision
 
-    def looks_after(self, block: range) -> bool:
+    def looks_after(self, block: range, pivots: bool) -> bool:
         """Tells whether to look after this block: the first, and the first to show a trend."""
-        return block.start == 0 or block.start < _TREND_SHARE * self.n <= block.stop
+        shows_trend = block.start < _TREND_SHARE * self.n <= block.stop
+        return block.start == 0 or (shows_trend and (pivots or self.n > _LARGEST_QUICK))
 
     def is_doomed(self, pivots: np.ndarray, is_cholesky: bool, broke_down: bool = False) -> bool:
         # Cholesky fails once rounding reaches the smallest eigenvalue, and a breakdown soon after

@@ -24,7 +24,7 @@ _FEWEST_FOR_DIGITS = 4
 #: Better factors are chosen as if for this many more solves.
 _LATER_SOLVES = 32
 #: The next precision is chosen for a matrix this much harder than the evidence says.
-_MARGIN = 2
+_MARGIN = 8
 #: No matrix that is harder has a solution in float64.
 _HARDEST = 1e15
 
@@ -93,7 +93,7 @@ class Situation(NamedTuple):
 
 class Plan(NamedTuple):
     #: The first attempt. ``plan_after`` gives what follows a low precision.
-    rungs: list[Rung]
+    rungs: tuple[Rung, ...]
     reason: str
     #: The precisions whose kernels to get ready too, as a similar matrix of another size may
     #: take one of them. Empty where that would delay a quick solve for little.
@@ -178,6 +178,11 @@ def gpu_is_faster(
 
 def cholesky_pays(situation: Situation) -> bool:
     """Tells whether Cholesky would save more than checking that A is Hermitian costs."""
+    return _cholesky_pays(_rounded(situation))
+
+
+@functools.lru_cache(maxsize=256)
+def _cholesky_pays(situation: Situation) -> bool:
     device, problem, *_ = situation
     positive = situation.guessing(True)
     general, halved = (_seconds(each, _fastest(_paying(each))) for each in (situation, positive))
@@ -195,7 +200,7 @@ def _methods(situation: Situation, approach: Approach) -> tuple[Method, ...]:
     return (Method.PIVOTED,) if approach.pivots else (Method.UNPIVOTED, Method.PIVOTED)
 
 
-def float64_rungs(situation: Situation) -> list[Rung]:
+def float64_rungs(situation: Situation) -> tuple[Rung, ...]:
     """Returns the rungs that end every plan. The library has the last word on a breakdown."""
     rungs = [Rung(FP64, (Method.PIVOTED,)), Rung(FP64, (Method.QR,))]
     patience = Patience(steps=30, grace=4) if situation.profile.is_asymmetric else None
@@ -206,17 +211,17 @@ def float64_rungs(situation: Situation) -> list[Rung]:
         rungs.insert(0, Rung(FP64, _methods(situation, approach), True, patience))
     elif situation.is_guessed:
         rungs.insert(0, Rung(FP64, (Method.CHOLESKY,)))
-    return rungs
+    return tuple(rungs)
 
 
-def _rungs(situation: Situation, precision: Precision, is_asked: bool = False) -> list[Rung]:
+def _rungs(situation: Situation, precision: Precision, is_asked: bool = False) -> tuple[Rung, ...]:
     if precision is FP64:
         return float64_rungs(situation)
     device, problem, profile, *_ = situation
     approach = _approach(situation, precision)
     rung = Rung(precision, _methods(situation, approach), approach.is_blocked, Patience())
     if is_asked:
-        return [rung]
+        return (rung,)
     # Go on for as long as starting again in float64 would take.
     affordable = (
         _seconds(situation, FP64) / problem.solves / costs.step_seconds(device, problem, approach)
@@ -224,11 +229,28 @@ def _rungs(situation: Situation, precision: Precision, is_asked: bool = False) -
     steps = round(min(max(affordable, 20), 200))
     is_watched = approach.is_blocked and precision.is_general and profile.coupling > 2
     watch = Watch(problem.n, precision) if is_watched and problem.n >= _SMALLEST_WATCHED else None
-    return [rung._replace(patience=Patience(steps, grace=4), watch=watch)]
+    return (rung._replace(patience=Patience(steps, grace=4), watch=watch),)
 
 
 def make_plan(situation: Situation, asked: Precision | None) -> Plan:
     """Plans the first attempt."""
+    return _plan(_rounded(situation), asked)
+
+
+def _rounded(situation: Situation) -> Situation:
+    """Keeps only what decides a plan, so coarsely that similar matrices share theirs."""
+    device, problem, profile, is_guessed, microscales = situation
+    coupling, hardness = (
+        float(f"{each:.1g}") for each in (min(profile.coupling, 1e3), profile.hardness)
+    )
+    coarse = Profile(
+        coupling, profile.diagonal_leads, is_asymmetric=profile.is_asymmetric, hardness=hardness
+    )
+    return Situation(device, problem, coarse, is_guessed, microscales)
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(situation: Situation, asked: Precision | None) -> Plan:
     paying = {} if asked else _paying(situation)
     first = asked or _fastest(paying)
     standby: tuple[Precision, ...] = ()
@@ -239,21 +261,21 @@ def make_plan(situation: Situation, asked: Precision | None) -> Plan:
     return Plan(rungs, _reason(situation, asked, rungs[0]), standby)
 
 
-def plan_after(situation: Situation, failed: Precision, evidence: Evidence) -> list[Rung]:
+def plan_after(situation: Situation, failed: Precision, is_measured: bool) -> tuple[Rung, ...]:
     """Plans the attempt after one in a low precision, by the least expected time."""
+    return _plan_after(_rounded(situation), failed, is_measured)
+
+
+@functools.lru_cache(maxsize=256)
+def _plan_after(situation: Situation, failed: Precision, is_measured: bool) -> tuple[Rung, ...]:
     last_resort = _seconds(situation, FP64)
 
     def expected_seconds(precision: Precision) -> float:
         seconds = _seconds(situation, precision)
-        if (
-            precision is FP64
-            or evidence.is_measured
-            or not failed.is_general
-            or math.isinf(seconds)
-        ):
+        if precision is FP64 or is_measured or not failed.is_general or math.isinf(seconds):
             return seconds
         # The hardness is taken to be anywhere above the evidence, evenly in its logarithm.
-        reach, least = 0.2 / precision.roundoff, max(evidence.hardness, 1)
+        reach, least = 0.2 / precision.roundoff, max(situation.profile.hardness / _MARGIN, 1)
         return seconds + last_resort * max(math.log(_HARDEST / reach, _HARDEST / least), 0)
 
     choices = [FP32] if not runs_kernels(situation.device) else PRECISIONS.values()
@@ -278,7 +300,7 @@ def better_factors(situation: Situation, present: Rung) -> tuple[tuple[Rung, ...
         costs.refinement_seconds(device, problem, rung.approach, profile)
         for rung in (present, rungs[0])
     )
-    return tuple(rungs), costs.factor_seconds(device, problem, rungs[0].approach), now - then
+    return rungs, costs.factor_seconds(device, problem, rungs[0].approach), now - then
 
 
 def _reason(situation: Situation, asked: Precision | None, rung: Rung) -> str:
@@ -300,9 +322,10 @@ def _reason(situation: Situation, asked: Precision | None, rung: Rung) -> str:
     elif first.is_wide:
         reason = f"{first.name} needs the fewest steps for its cost on {device.name}"
     else:
+        size = f"{'over' if profile.coupling >= 1e3 else 'up to about'} {profile.coupling:g}"
         verdict = "does not carry" if first.is_general else "carries"
         reason = (
-            f"the diagonal {verdict} the matrix (off-diagonal norm up to {profile.coupling:.2g} "
+            f"the diagonal {verdict} the matrix (off-diagonal norm {size} "
             f"times its entry), so {first.name} is expected to be fastest on {device.name}"
         )
     if device.kernel_problem:

@@ -40,7 +40,7 @@ class Request(NamedTuple):
     has_probe: bool = False
     #: Whether the probe must also find A positive definite.
     checks_definiteness: bool = False
-    #: The GMRES steps to queue before the first look at their progress, and the most between looks.
+    #: The steps to queue before the first look at their progress, and the most between looks.
     run: int = 1
     #: Whether a doubt about x should lead to better factors, and not to a warning.
     may_give_up: bool = False
@@ -133,43 +133,45 @@ class _Refinement:
         self._last_correction = np.zeros(count)
         self._history: list[float] = []
         self._verdict: str | None = None
+        self._has_begun = False
 
     def run(self) -> Refined:
         b = residual = self._b
-        y = torch.zeros_like(b)
-        active, progress = np.arange(len(b)), None
-        skips_probe = self._request.has_probe and not self._request.patience
-        if skips_probe:
+        y, active, progress = torch.zeros_like(b), np.arange(len(b)), None
+        first = probe_size = None
+        if self._request.has_probe and not self._request.patience:
             # Float64 factors are judged by their condition estimate, not by the probe's residual.
-            first = self._factors.solve(b, self._system.transposed)
-            self._factors.check()
-            y[-1], correction, active = first[-1], first[:-1], active[:-1]
+            y = self._apply(b)
+            probe_size = torch.linalg.vector_norm(y[-1], torch.inf)
+            residual, first, active = b[:-1], y[:-1], active[:-1]
             if not len(active):
+                self._factors.check()
                 self._history.append(0.0)
         while len(active):
             rows = _selection(active, b.device)
             iterate = y[rows]
             if self._request.uses_gmres:
                 candidate, correction, progress = self._cycle(iterate, residual, active)
-            else:
-                if self._history or not skips_probe:
-                    correction = self._factors.solve(residual, self._system.transposed)
-                    self._factors.check()
+            elif self._has_begun:
+                correction = self._apply(residual)
                 candidate = iterate + correction
+            else:
+                candidate, correction = self._begin(residual, first, active)
             residual, errors = self._system.measure(candidate, b[rows], correction)
+            self._factors.check()
             self._record(errors, progress, active)
             accepted, goes_on = self._judge(errors, active)
             if not accepted.all():
                 keep = torch.from_numpy(accepted).to(b.device)[:, None]
                 candidate = torch.where(keep, candidate, iterate)
-            y[rows] = candidate
-            active = active[goes_on]
+            if len(active) == len(b):
+                y = candidate
+            else:
+                y[rows] = candidate
+            active, self._has_begun = active[goes_on], True
             if len(active):
                 residual = residual[_selection(goes_on.nonzero()[0], b.device)]
         wanted = ~self._is_probe
-        probe_size = self._kept.solution_largest[-1] if len(b) else math.nan
-        if skips_probe:
-            probe_size = float(y[-1].abs().amax())
         return Refined(
             y,
             float(self._error[wanted].max(initial=0)),
@@ -178,9 +180,30 @@ class _Refinement:
             self._failure(),
             self._kept.sensitivity[wanted],
             self._kept.smallest_terms[wanted],
-            probe_size,
+            float(self._kept.solution_largest[-1:].sum() if probe_size is None else probe_size),
             self._probe_chance(),
         )
+
+    def _apply(self, vectors: torch.Tensor) -> torch.Tensor:
+        return self._factors.solve(vectors, self._system.transposed)
+
+    def _begin(
+        self, b: torch.Tensor, first: torch.Tensor | None, active: np.ndarray
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Takes plain refinement's first step, unless it is given, and returns y and its last step.
+
+        Where a step is cheap, a second follows unseen, as judging the first would take longer.
+        """
+        y = self._apply(b) if first is None else first
+        if self._request.run == 1:
+            return y, y
+        if self._request.wants_estimates:
+            residual, errors = self._system.measure(y, b, y)
+            self._record(errors, None, active)
+        else:
+            residual = self._system.residual(y, b)[0]
+        correction = self._apply(residual)
+        return y + correction, correction
 
     def _cycle(
         self, y: torch.Tensor, residual: torch.Tensor, active: np.ndarray
@@ -190,10 +213,10 @@ class _Refinement:
         room = BASIS_BYTES // (2 * residual.numel() * residual.itemsize)
         length = min(max(room, _SHORTEST_CYCLE), _LONGEST_CYCLE, system.n)
         space = system.vectors.krylov_space(residual, length)
-        run = 1 if self._history else longest_run
+        run = 1 if self._has_begun else longest_run
         while run:
             for _ in range(min(run, length - space.steps)):
-                direction = self._factors.solve(space.basis[space.steps], system.transposed)
+                direction = self._apply(space.basis[space.steps])
                 space.extend(direction, system.multiply(direction))
             progress, run = space.fit(aims), 0
             self._factors.check()
@@ -290,6 +313,8 @@ class _Refinement:
 
         self._error[active[accepted]] = error[accepted]
         self._figures[:, active[accepted]] = np.array(errors)[:, accepted]
+        # The unseen first iterate of float64 factors is taken to have met the bound.
+        met |= self._request.run > 1 and not self._request.patience
         self._last_correction[active[met]] = np.fmax(errors.correction[met], 0)
         return accepted, goes_on
 

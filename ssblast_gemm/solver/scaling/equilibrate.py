@@ -39,13 +39,18 @@ class Equilibrated(NamedTuple):
     scaled: Scaled
     exponents: torch.Tensor
     survey: Survey
+    row_sums: torch.Tensor
     profile: Profile
     #: ‖A‖∞ at the lowest row and column exponents, where a pass has seen it.
     given_norm: float | None
 
 
 def _equilibrated(
-    scaled: Scaled, exponents: torch.Tensor, survey: Survey, given_norm: float | None = None
+    scaled: Scaled,
+    exponents: torch.Tensor,
+    survey: Survey,
+    row_sums: torch.Tensor,
+    given_norm: float | None = None,
 ) -> Equilibrated:
     n = exponents.shape[1]
     profile = Profile(
@@ -57,7 +62,7 @@ def _equilibrated(
     )
     if survey.lowest_column == survey.highest_column:
         given_norm = survey.even_norm
-    return Equilibrated(scaled, exponents, survey, profile, given_norm)
+    return Equilibrated(scaled, exponents, survey, row_sums, profile, given_norm)
 
 
 def _copy_at_scale(matrix: torch.Tensor, exponents: torch.Tensor) -> Scaled:
@@ -84,7 +89,8 @@ def _column_exponents(matrix: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 def equilibrate(matrix: torch.Tensor, passes: Passes, work: torch.Tensor | None) -> Equilibrated:
     """Scales rows by their maxima; then, if the columns are uneven, both by their 1-norms."""
     scaled, exponents = passes.scale_rows(matrix)
-    survey = first = passes.survey(scaled, exponents, work)
+    survey, row_sums = passes.survey(scaled, exponents, work)
+    first = survey
     if not math.isfinite(first.norm):
         check_finite("A", passes.row_maxima(matrix).max())
     is_extreme = (
@@ -94,16 +100,16 @@ def equilibrate(matrix: torch.Tensor, passes: Passes, work: torch.Tensor | None)
     if is_extreme:
         exponents[1] = _column_exponents(matrix, exponents[0])
         scaled = _copy_at_scale(matrix, exponents)
-        survey = passes.survey(scaled, exponents, work)
+        survey, row_sums = passes.survey(scaled, exponents, work)
     smallest, given_norm = survey.smallest_column_maximum, None
     is_uneven = smallest < 2.0**-_EVEN_COLUMNS or survey.highest_column > _EVEN_COLUMNS
     if is_uneven and smallest > 0 and survey.smallest_row_sum > 0:
         scaled = passes.balance(scaled, exponents)
-        survey = passes.survey(scaled, exponents, work)
+        survey, row_sums = passes.survey(scaled, exponents, work)
         if not is_extreme:
             shift = survey.lowest_row + survey.lowest_column - first.lowest_row
             given_norm = math.ldexp(first.even_norm, int(shift))
-    return _equilibrated(scaled, exponents, survey, given_norm)
+    return _equilibrated(scaled, exponents, survey, row_sums, given_norm)
 
 
 def equilibrate_positive(
@@ -125,10 +131,10 @@ def equilibrate_positive(
     halves = -np.frexp(diagonal)[1] // 2
     exponents = torch.from_numpy(np.array([halves, halves], np.int64)).to(matrix.device)
     scaled = _at_scale(matrix, exponents, np.abs(halves).max())
-    survey = passes.survey(scaled, exponents, work)
+    survey, row_sums = passes.survey(scaled, exponents, work)
     if not survey.norm < 2 * len(matrix):  # the scaled diagonal is below 1
         refuse("positive definite: entries off its diagonal are too large")
-    found = _equilibrated(scaled, exponents, survey)
+    found = _equilibrated(scaled, exponents, survey, row_sums)
     is_asymmetric = asymmetry > _rounding_asymmetry(len(matrix))
     return found._replace(profile=found.profile._replace(is_asymmetric=is_asymmetric))
 
@@ -164,4 +170,4 @@ def by_matching(matrix: torch.Tensor, passes: Passes, before: Equilibrated) -> E
         return None
     exponents += exponents[1].amin() * exponents.new_tensor([[1], [-1]])
     scaled = _at_scale(matrix, exponents, int(exponents.abs().amax()))
-    return _equilibrated(scaled, exponents, passes.survey(scaled, exponents, None))
+    return _equilibrated(scaled, exponents, *passes.survey(scaled, exponents, None))

@@ -184,8 +184,13 @@ class Passes:
         exponents = torch.from_numpy(np.array([rows, 0 * rows], np.int64)).to(matrix.device)
         return Scaled(matrix, torch.from_numpy(scales).to(matrix.device)), exponents
 
-    def survey(self, scaled: Scaled, exponents: torch.Tensor, work: torch.Tensor | None) -> Survey:
-        """Measures the scaled matrix, and on the way copies it into ``work``'s corner."""
+    def survey(
+        self, scaled: Scaled, exponents: torch.Tensor, work: torch.Tensor | None
+    ) -> tuple[Survey, torch.Tensor]:
+        """Measures the scaled matrix, and on the way copies it into ``work``'s corner.
+
+        The rows' 1-norms are returned too.
+        """
         matrix, n = scaled.matrix, len(scaled.matrix)
         found = scaled.rows.new_zeros((5, n))
         for rows in row_chunks(matrix):
@@ -201,7 +206,7 @@ class Passes:
             torch.linalg.vector_norm(sizes, dim=1, out=found[1, rows])
             torch.amax(sizes, 1, out=found[2, rows])
         down, across = exponents.numpy(force=True)
-        return _summary(found.numpy(force=True), down, across, _looks_hermitian(matrix))
+        return _summary(found.numpy(force=True), down, across, _looks_hermitian(matrix)), found[0]
 
     def fill(self, scaled: Scaled, work: torch.Tensor) -> None:
         """Copies the scaled matrix into ``work``'s corner."""
