@@ -112,11 +112,11 @@ class Backend:
         if not approach.precision.is_wide:
             dtype = torch.complex64 if dtype.is_complex else torch.float32
         panel = lu.panel_columns(dtype) if approach.is_blocked else 1
-        return round_up(len(self._matrix), panel), dtype
+        return round_up(self._matrix.shape[0], panel), dtype
 
     def _new_work(self, approach: Approach) -> torch.Tensor:
         n, (size, dtype), precision = (
-            len(self._matrix),
+            self._matrix.shape[0],
             self._work_layout(approach),
             approach.precision,
         )
@@ -131,7 +131,7 @@ class Backend:
 
     def _filled_work(self, matrix: Equilibrated, approach: Approach) -> torch.Tensor:
         work, self._filled = self._filled, None
-        if work is None or (len(work), work.dtype) != self._work_layout(approach):
+        if work is None or (work.shape[0], work.dtype) != self._work_layout(approach):
             del work
             work = self._new_work(approach)
             self.passes.fill(matrix.scaled, work)

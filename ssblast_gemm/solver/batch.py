@@ -99,14 +99,14 @@ class Batch:
             if found and finite_b is not b and layout.copies > 1:
                 found = self._solve_directly(finite_b, demand)
             b = finite_b
-        pending = found.declined if found else np.arange(len(b))
+        pending = found.declined if found else np.arange(b.shape[0])
         if gives_nan:
             pending = self._screen_matrices(pending, troubles)
 
         x, reports = found.x if found else None, []
         for member in pending.tolist():
             if answer := self._solve_member(member, b[member], demand, troubles):
-                if len(b) == 1:
+                if layout.members == 1:
                     x = answer.x[None]
                 else:
                     x = b.new_empty(b.shape) if x is None else x

@@ -129,7 +129,7 @@ class Dispatcher:
             slab_bytes, b.nbytes
         )
         with self._lock, MemoryGuard("refinement", needed + b.nbytes, b.device):
-            self._reconsider(len(b))
+            self._reconsider(b.shape[0])
             # Otherwise A is checked on the way, and b if anything goes wrong.
             checks_first = self._refiner is None and b.shape[1] >= _SMALLEST_CHECKED_FIRST
             if checks_first:
@@ -238,7 +238,7 @@ class Dispatcher:
             self._refiner = Refiner(factors, self._system_for)
         run = 1
         if not demand.tol:
-            columns = len(b) + (self._refiner.condition is None)
+            columns = b.shape[0] + (self._refiner.condition is None)
             run = first_run(device, problem._replace(columns=columns), rung.approach, profile)
         request = Request(
             demand.tol,

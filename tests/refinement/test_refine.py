@@ -19,7 +19,7 @@ from tests.support.cued import CuedFactors, dense
 
 N = 120
 B = make("gaussian", N, seed=1)[:5]
-GMRES = Request(None, Patience())
+GMRES = Request(None, Patience(), wants_estimates=True)
 
 
 def refiner_for(a, noise):

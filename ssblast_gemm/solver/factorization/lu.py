@@ -78,7 +78,7 @@ class Inspection:
     """Sends the first ``end`` pivots to the host, to be judged when it suits."""
 
     def __init__(self, operations: Operations, job: Job, end: int) -> None:
-        self._job, self._is_early = job, end < len(operations.work)
+        self._job, self._is_early = job, end < operations.work.shape[0]
         #: The sizes of the pivots before any breakdown, once ``check`` has read them.
         self.pivots: np.ndarray = np.empty(0)
         pivots, sums = operations.work.diagonal()[:end], job.row_sums
@@ -124,7 +124,7 @@ def panel_columns(work: torch.dtype) -> int:
 
 def factor(operations: Operations, job: Job) -> Inspection:
     """Leaves a unit L and U in the work array; for Cholesky, U = D Lᴴ. May raise Breakdown."""
-    size, panel, block = len(operations.work), operations.panel, operations.block
+    size, panel, block = operations.work.shape[0], operations.panel, operations.block
     method, is_cholesky = job.method, job.method.is_cholesky
 
     def update(rows: range, columns: range, inner: range, beside_panel: bool = False) -> None:

@@ -26,7 +26,7 @@ class GpuFactors:
         self.work, self.order, self._device, self._inspection = work, order, device, inspection
         panel = panel_columns(work.dtype)
         self.real_bytes = work.dtype.to_real().itemsize
-        self._panels, self._pitch = len(work) // panel, work.stride(0) * work.itemsize // 4
+        self._panels, self._pitch = work.shape[0] // panel, work.stride(0) * work.itemsize // 4
         self._inverses = work.new_empty((self._panels, 2, panel, panel))
         arguments = params.InvertParams(work.data_ptr(), self._inverses.data_ptr(), self._pitch)
         sources.invert(work.dtype).launch(device, arguments, (self._panels, panel // 32, 2))

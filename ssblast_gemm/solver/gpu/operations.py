@@ -72,15 +72,11 @@ class GpuOperations:
         self.work, self._device, self._kernels = work, device, kernels
         self._info, self._stream = describe_gpu(device), current_stream(device)
         self._precision, self._method, self._dtype = job.precision, job.method, work.dtype
-        self._size, self._words = len(work), work.itemsize // 4
+        self._size, self._words = work.shape[0], work.itemsize // 4
         self._address, self._pitch = work.data_ptr(), work.stride(0) * self._words
         kind = PackedUpdates if job.precision.storage else LibraryUpdates
         self._updates = updates = kind(device, work, job)
         self.panel, self.block = panel_columns(work.dtype), updates.block
-        self._lines = max(sources.tile_lines(work.dtype, updates.storage))
-        if sources.line_tile_bytes(work.dtype, self._lines) > updates.shared_memory:
-            self._lines = 32
-        self._in_cluster = updates.has_clusters
         self._allocate()
 
         addresses = self._address, self._pitch, self._memory.data_ptr()
@@ -89,8 +85,6 @@ class GpuOperations:
         self._launches = _kept_launches.get(key) or _kept_launches.keep(key, {})
         if not self._launches:
             self._load_kernels(standby)
-        if job.method is Method.PIVOTED and self._in_cluster:
-            self._in_cluster = _fits_cluster(device, self._panel_kernel(self._team(self._size)[1]))
 
     def _allocate(self) -> None:
         """Allocates all scratch as one block, as torch reuses large blocks more steadily."""
@@ -106,7 +100,7 @@ class GpuOperations:
         self.order = torch.arange(self._size, out=self._memory[order:panel])
         at = [self._memory.data_ptr() + 4 * start for start in starts]
         self._columns_address, self._moves, self._too_large = at[2:]
-        self._updates.use_scratch(at[0])
+        self._updates.scratch = at[0]
 
     def _load_kernels(self, standby: tuple[Precision, ...]) -> None:
         """Loads all kernels at once, so that those not yet compiled are built side by side."""
@@ -119,6 +113,12 @@ class GpuOperations:
                 kernels.append(self._border(storage))
         load_kernels([*(kernel.source for kernel in kernels), *wanted], self._device)
 
+    @functools.cached_property
+    def _lines(self) -> int:
+        most = max(sources.tile_lines(self._dtype, self._updates.storage))
+        fits = sources.line_tile_bytes(self._dtype, most) <= self._updates.shared_memory
+        return most if fits else 32
+
     def _border(self, storage: Storage | None) -> sources.Kernel:
         return sources.border(self._dtype, storage, self._lines)
 
@@ -130,15 +130,19 @@ class GpuOperations:
         # A large solve builds them all, so that the next size does not wait for the compiler.
         tallest = self._team(self._size)[1]
         heights = [h for h in sources.panel_heights(dtype) if h <= tallest or tallest > 2]
-        panels = map(self._panel_kernel, heights)
+        panels = (self._panel_kernel(height, self._updates.has_clusters) for height in heights)
         return [*panels, *found, sources.transpose_panel(), sources.swap(dtype)]
 
-    def _panel_kernel(self, height: int) -> sources.Kernel:
-        kernel = sources.panel(self._dtype, height, self._in_cluster)
+    @functools.cached_property
+    def _in_cluster(self) -> bool:
+        tallest = self._team(self._size)[1]
+        has_clusters = self._updates.has_clusters
+        return has_clusters and _fits_cluster(self._device, self._panel_kernel(tallest, True))
+
+    def _panel_kernel(self, height: int, in_cluster: bool) -> sources.Kernel:
+        kernel = sources.panel(self._dtype, height, in_cluster)
         # Asking for all of an SM's shared memory gives each block an SM of its own.
-        return (
-            kernel._replace(shared_bytes=self._info.shared_memory) if self._in_cluster else kernel
-        )
+        return kernel._replace(shared_bytes=self._info.shared_memory) if in_cluster else kernel
 
     def _team(self, rows: int) -> tuple[int, int]:
         """Returns the panel's blocks, and the rows of each thread."""
@@ -183,7 +187,9 @@ class GpuOperations:
         team = {"cluster": blocks} if self._in_cluster else {"cooperative": True}
         return [
             transpose,
-            self._panel_kernel(height).prepare(self._device, arguments, blocks, **team),
+            self._panel_kernel(height, self._in_cluster).prepare(
+                self._device, arguments, blocks, **team
+            ),
         ]
 
     @_replayed

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from ctypes import Structure
 
 import numpy as np
@@ -18,6 +19,11 @@ _WARPS = sources.THREADS // 32
 _MOST_VECTORS, _MOST_ACCURATE_VECTORS = 2, 9
 
 
+@functools.cache
+def _load_passes(device: int, is_complex: bool) -> None:
+    load_kernels(sources.pass_sources(is_complex), device)
+
+
 class GpuPasses(Passes):
     def __init__(self, device: int, is_complex: bool) -> None:
         self._device, self._is_complex = device, is_complex
@@ -25,7 +31,7 @@ class GpuPasses(Passes):
         #: The matrix whose checksum the next residual is to take, and then that checksum.
         self._watched: torch.Tensor | None = None
         self._checksums: torch.Tensor | None = None
-        load_kernels(sources.pass_sources(is_complex), device)
+        _load_passes(device, is_complex)
 
     def _scan(
         self, matrix: torch.Tensor, scales: torch.Tensor | None = None, checksum: bool = False
@@ -58,7 +64,7 @@ class GpuPasses(Passes):
         self, scaled: Scaled, work: torch.Tensor | None, *for_summary: torch.Tensor | None
     ) -> tuple[Structure, torch.Tensor]:
         """Queues the pass. Returns its arguments, and the array of figures that they point to."""
-        n, pitch = len(scaled.matrix), scaled.matrix.stride(0)
+        n, pitch = scaled.matrix.shape[0], scaled.matrix.stride(0)
         found = scaled.rows.new_zeros((5, n))
         arrays = params.addresses(*scaled, work, found, *for_summary)
         arguments = params.SurveyParams(*arrays, pitch, 0 if work is None else work.stride(0), n)
@@ -72,8 +78,7 @@ class GpuPasses(Passes):
         summary = scaled.rows.new_empty(len(Survey._fields))
         arguments, found = self._survey(scaled, work, exponents, summary)
         sources.summarize_survey(self._is_complex).launch(self._device, arguments, 1)
-        row_sums = found[0]
-        return Survey(*summary.tolist()), row_sums
+        return Survey(*summary.tolist()), found[0]
 
     def fill(self, scaled: Scaled, work: torch.Tensor) -> None:
         self._survey(scaled, work, None, None)
@@ -105,14 +110,14 @@ class GpuPasses(Passes):
         return float(largest)
 
     def multiply(self, scaled: Scaled, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
-        if len(vectors) > _MOST_VECTORS:
+        if vectors.shape[0] > _MOST_VECTORS:
             return super().multiply(scaled, vectors, transposed)
         return self._products(scaled, vectors, transposed, with_magnitudes=False)[0]
 
     def multiply_accurately(
         self, scaled: Scaled, vectors: torch.Tensor, transposed: bool, is_rough: bool = False
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        if len(vectors) > _MOST_ACCURATE_VECTORS:
+        if vectors.shape[0] > _MOST_ACCURATE_VECTORS:
             return super().multiply_accurately(scaled, vectors, transposed, is_rough)
         products, magnitudes = self._products(scaled, vectors, transposed, with_magnitudes=True)
         return products, magnitudes

@@ -7,12 +7,20 @@ that Python assumes differs from its own.
 from __future__ import annotations
 
 import functools
+from collections.abc import Hashable
 from ctypes import Structure
 from typing import Any, NamedTuple
 
 import torch
 
-from ssblast_gemm.runtime import KernelSource, Launch, current_stream, entry_point, load_kernel
+from ssblast_gemm.runtime import (
+    KernelSource,
+    Launch,
+    LaunchCache,
+    current_stream,
+    entry_point,
+    load_kernel,
+)
 from ssblast_gemm.solver.factorization.lu import PANEL_WORDS, panel_columns
 from ssblast_gemm.solver.gpu import params
 from ssblast_gemm.solver.planning.precisions import FP32, PRECISIONS, Storage
@@ -44,6 +52,8 @@ _FIELDS = {
     torch.float64: ("WideRealField", "_wide"),
     torch.complex128: ("WideComplexField", "_wide_complex"),
 }
+#: torch's allocator repeats its addresses, and so most launches repeat.
+_recent: LaunchCache[Hashable, Launch] = LaunchCache(1024)
 
 
 class Kernel(NamedTuple):
@@ -64,8 +74,8 @@ class Kernel(NamedTuple):
 
     def launch(self, device: int, arguments: Structure, grid: int | tuple[int, ...]) -> None:
         """Queues the kernel once, on torch's current stream."""
-        loaded = load_kernel(self.source, device)
-        launch = loaded.prepare(arguments, grid, self.threads, shared_bytes=self.shared_bytes)
+        key = self.source.name, device, grid, bytes(arguments)
+        launch = _recent.get(key) or _recent.keep(key, self.prepare(device, arguments, grid))
         launch(current_stream(device))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable
 from ctypes import Structure
 from typing import NamedTuple
@@ -53,20 +54,18 @@ class LibraryUpdates:
     """Updates in float64, which cuBLAS makes from the work array itself."""
 
     storage: Storage | None = None
-    scratch_words = 0
+    #: The memory for the packed operands: the words wanted, and the address that is given.
+    scratch_words = scratch = 0
     can_overlap = False
 
     def __init__(self, device: int, work: torch.Tensor, job: Job) -> None:
         info = describe_gpu(device)
         self._work, self._reals = work, 1 + work.is_complex()
         self._pitch, self._offset = work.stride(0), work.storage_offset()
-        self.block = costs.block_reals(len(work) * self._reals, job.precision) // self._reals
+        self.block = costs.block_reals(work.shape[0] * self._reals, job.precision) // self._reals
         self.shared_memory, self.has_clusters = info.shared_memory, costs.has_clusters(info)
         #: Equal for two objects whose launches are the same, at the same addresses.
         self.identity: Hashable = device
-
-    def use_scratch(self, address: int) -> None:
-        """Takes the memory for the packed operands."""
 
     def row_arrays(self, row: int) -> list[Words]:
         """Lists the packed arrays that a swap must move too, from ``row`` down."""
@@ -98,28 +97,30 @@ class PackedUpdates(LibraryUpdates):
         self.can_overlap = self.has_clusters = self.gemm.can_overlap
         self._scales, self._depth = outer_scales(job), 2 * self.block * self._reals
         self.identity = self.gemm.identity, self._scales
-        self._heights = len(work), len(work) * self._reals
+        self._heights = work.shape[0], work.shape[0] * self._reals
         self._bytes = [ring_bytes(self.storage, rows, self._depth) for rows in self._heights]
         #: Real Cholesky multiplies L √D by its own transpose.
         self._is_one_array = job.method.is_cholesky and not work.is_complex()
         self.scratch_words = sum(self._bytes[: 1 if self._is_one_array else 2]) // 4
         self._windowed: dict[int, WindowedGemm] = {}
 
-    def use_scratch(self, address: int) -> None:
-        upper = address if self._is_one_array else address + self._bytes[0]
-        places = zip((address, upper), self._heights, self._scales, strict=True)
-        self._lower, self._upper = (
+    @functools.cached_property
+    def _rings(self) -> list[PackedRing]:
+        """L's and U's, which are needed only while launches are built."""
+        starts = self.scratch, self.scratch + (0 if self._is_one_array else self._bytes[0])
+        places = zip(starts, self._heights, self._scales, strict=True)
+        return [
             PackedRing(start, self.storage, rows, self._depth, scale)
             for start, rows, scale in places
-        )
+        ]
 
     def row_arrays(self, row: int) -> list[Words]:
-        return self._lower.words(row)
+        return self._rings[0].words(row)
 
     def targets(self, j: int) -> tuple[Structure, Structure]:
         panel = panel_columns(self._work.dtype)
         place = j + panel, j * self._reals, panel * self._reals
-        return self._lower.target(*place), self._upper.target(*place)
+        return self._rings[0].target(*place), self._rings[1].target(*place)
 
     def prepare(
         self, window: Window, sm_limit: int, overlap: bool
@@ -136,7 +137,7 @@ class PackedUpdates(LibraryUpdates):
         if k not in self._windowed:
             out = "f64" if self.storage.is_digits else "f32"
             c = Output(self._work.data_ptr(), self._work.stride(0) * self._reals, 1, out)
-            operands = self._lower.operand(k), self._upper.operand(k)
+            operands = self._rings[0].operand(k), self._rings[1].operand(k)
             alpha = -1 / (self._scales[0] * self._scales[1])
             shape = (*self._heights, self._depth)
             self._windowed[k] = self.gemm.on_windows(shape, *operands, c, alpha)

@@ -63,7 +63,7 @@ _UNIT_RATES = {
     (8, 0): Rates(130e9, 130e9, 1900e9, 3400e9, 15e9),
     (8, 6): Rates(6e9, 250e9, 700e9, 2100e9, 10e9),
     (8, 9): Rates(9e9, 350e9, 1100e9, 3300e9, 7e9),
-    (9, 0): Rates(320e9, 310e9, 4900e9, 9300e9, 23e9),
+    (9, 0): Rates(320e9, 310e9, 4900e9, 8700e9, 23e9),
     (10, 0): Rates(200e9, 380e9, 9000e9, 16000e9, 45e9),
     (10, 3): Rates(7e9, 380e9, 9000e9, 600e9, 45e9),
     (11, 0): Rates(9e9, 350e9, 1100e9, 3300e9, 9e9),
@@ -106,7 +106,7 @@ def update_rate(device: DeviceInfo, precision: Precision) -> float:
     """Returns the operations a second of a precision's updates. Widened ones run as fp16 does."""
     rate, storage = rates(device), precision.storage
     if storage is None:
-        return 1.15 * rate.fp64
+        return 1.12 * rate.fp64
     if storage.is_digits:
         return rate.int8 / storage.products
     speedups = {"e4m3": 1.6} if "e4m3" in device.native_formats else {}
@@ -152,6 +152,8 @@ def factor_seconds(device: DeviceInfo, problem: Problem, approach: Approach) -> 
     columns, storage = 64 if precision.is_wide else 128, precision.storage
     # Borders, swaps and the updates within a block.
     column = (0.45e-6 if not precision.is_wide else 1.1e-6 if storage else 0.7e-6) * reals
+    # Cholesky has one side to solve for and to pack.
+    column *= 0.55 if problem.is_positive and storage and precision.is_wide else 1
     if pivots:
         column += panel_seconds(device, n / 2, precision.is_wide) / columns
     seconds = operations / update_rate(device, precision) + n * column + _BLOCKED_SECONDS
@@ -206,6 +208,13 @@ def refinement_seconds(
 ) -> float:
     """Returns the time of one solve with factors at hand."""
     n, precision, steps = problem.n, approach.precision, 2.0
+    if (
+        problem.is_positive
+        and precision.storage
+        and precision.is_wide
+        and _gain(n, precision, profile) > 0.03
+    ):
+        return math.inf  # rounding would break definiteness
     if is_stationary(n, precision, profile):
         decades_left = 16 + math.log10(precision.roundoff)
         steps = 1 + math.ceil(decades_left / -math.log10(_gain(n, precision, profile)))

@@ -59,6 +59,7 @@ class Refined(NamedTuple):
 
     y: torch.Tensor
     backward_error: float
+    #: Kept only if estimates are wanted.
     history: list[float]
     #: The largest step, as a fraction of x, that was taken from an x that met the bound.
     last_correction: float
@@ -75,7 +76,7 @@ class Refined(NamedTuple):
 def refine(system: System, factors: Factors, b: torch.Tensor, request: Request) -> Refined:
     """Solves the scaled system. GMRES takes slabs that bound its bases, the probe's first."""
     slab = min(BASIS_BYTES // (system.n * b.itemsize * 2 * _SHORTEST_CYCLE), 1024)
-    if len(b) <= slab or not request.uses_gmres:
+    if b.shape[0] <= slab or not request.uses_gmres:
         return _Refinement(system, factors, b, request).run()
     done: list[Refined] = []
     for some in reversed(b.tensor_split(math.ceil(len(b) / max(slab, 1)))):
@@ -121,7 +122,7 @@ class _Refinement:
 
     def __init__(self, system: System, factors: Factors, b: torch.Tensor, request: Request):
         self._system, self._factors, self._b, self._request = system, factors, b, request
-        count = len(b)
+        count = b.shape[0]
         self._is_probe = np.arange(count) >= count - request.has_probe
         self._bound = request.tol or default_bound(system.n)
         #: What each error is held to: a backward error, or the probe's residual norm.
@@ -133,11 +134,12 @@ class _Refinement:
         self._last_correction = np.zeros(count)
         self._history: list[float] = []
         self._verdict: str | None = None
-        self._has_begun = False
+        self._steps = 0
 
     def run(self) -> Refined:
         b = residual = self._b
-        y, active, progress = torch.zeros_like(b), np.arange(len(b)), None
+        count = b.shape[0]
+        y, active, progress = torch.zeros_like(b), np.arange(count), None
         first = probe_size = None
         if self._request.has_probe and not self._request.patience:
             # Float64 factors are judged by their condition estimate, not by the probe's residual.
@@ -148,30 +150,34 @@ class _Refinement:
                 self._factors.check()
                 self._history.append(0.0)
         while len(active):
-            rows = _selection(active, b.device)
-            iterate = y[rows]
+            rows, is_all = _selection(active, b.device), len(active) == count
+            iterate = y if is_all else y[rows]
             if self._request.uses_gmres:
                 candidate, correction, progress = self._cycle(iterate, residual, active)
-            elif self._has_begun:
+            elif self._steps:
                 correction = self._apply(residual)
                 candidate = iterate + correction
             else:
                 candidate, correction = self._begin(residual, first, active)
-            residual, errors = self._system.measure(candidate, b[rows], correction)
             self._factors.check()
-            self._record(errors, progress, active)
+            residual, errors = self._system.measure(candidate, b if is_all else b[rows], correction)
+            self._steps += len(progress.reductions) - 1 if progress else 1
+            if self._request.wants_estimates:
+                self._record(errors, progress, active)
             accepted, goes_on = self._judge(errors, active)
             if not accepted.all():
                 keep = torch.from_numpy(accepted).to(b.device)[:, None]
                 candidate = torch.where(keep, candidate, iterate)
-            if len(active) == len(b):
+            if is_all:
                 y = candidate
             else:
                 y[rows] = candidate
-            active, self._has_begun = active[goes_on], True
+            active = active[goes_on]
             if len(active):
                 residual = residual[_selection(goes_on.nonzero()[0], b.device)]
-        wanted = ~self._is_probe
+        wanted = slice(count - self._request.has_probe)
+        if probe_size is None and self._request.has_probe:
+            probe_size = self._kept.solution_largest[-1]
         return Refined(
             y,
             float(self._error[wanted].max(initial=0)),
@@ -180,7 +186,7 @@ class _Refinement:
             self._failure(),
             self._kept.sensitivity[wanted],
             self._kept.smallest_terms[wanted],
-            float(self._kept.solution_largest[-1:].sum() if probe_size is None else probe_size),
+            math.nan if probe_size is None else float(probe_size),
             self._probe_chance(),
         )
 
@@ -213,13 +219,13 @@ class _Refinement:
         room = BASIS_BYTES // (2 * residual.numel() * residual.itemsize)
         length = min(max(room, _SHORTEST_CYCLE), _LONGEST_CYCLE, system.n)
         space = system.vectors.krylov_space(residual, length)
-        run = 1 if self._has_begun else longest_run
+        run = 1 if self._steps else longest_run
         while run:
             for _ in range(min(run, length - space.steps)):
                 direction = self._apply(space.basis[space.steps])
                 space.extend(direction, system.multiply(direction))
-            progress, run = space.fit(aims), 0
             self._factors.check()
+            progress, run = space.fit(aims), 0
             if progress.is_open.any():
                 self._verdict = self._hopeless(progress)
                 if not self._verdict and space.steps < length:
@@ -240,7 +246,7 @@ class _Refinement:
     def _aims(self, active: np.ndarray) -> np.ndarray:
         """Returns the reductions, for ``KrylovSpace.fit``, that should make this the last cycle."""
         system, tol, is_probe = self._system, self._request.tol, self._is_probe[active]
-        if not self._history:
+        if not self._steps:
             probe_aim = _PROBE_GOAL / 4 / math.sqrt(system.n)
             aim = max(tol or 0, UNIT_ROUNDOFF) / 4 * system.norm
             return np.array([is_probe * probe_aim, ~is_probe * aim])
@@ -258,7 +264,7 @@ class _Refinement:
         patience, is_open = self._request.patience, progress.is_open
         assert patience is not None
         in_cycle = len(progress.reductions) - 1
-        steps = len(self._history) + in_cycle
+        steps = self._steps + in_cycle
         if steps >= patience.steps:
             return f"still short after {steps} steps"
         if steps < patience.grace or in_cycle < 3:
@@ -287,35 +293,38 @@ class _Refinement:
 
     def _judge(self, errors: Errors, active: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Decides which candidates replace the iterate, and which go on. NaN fails each test."""
-        is_probe = self._is_probe[active]
+        is_probe, error = self._is_probe[active], errors.normwise.copy()
         if is_probe[-1]:
             rounding = UNIT_ROUNDOFF * self._system.norm * errors.solution_norm[-1]
             self._goal[-1] = min(max(_PROBE_GOAL, rounding), _PROBE_LIMIT)
-        goal = self._goal[active]
-        error, old_error = (
-            np.where(is_probe, errors.residual_norm, errors.normwise),
-            self._error[active],
-        )
+            error[-1] = errors.residual_norm[-1]
+        goal, old_error = self._goal[active], self._error[active]
         componentwise, old_componentwise = errors.componentwise, self._kept.componentwise[active]
         meets, met = error <= goal, old_error <= goal
 
-        is_no_worse = componentwise <= np.maximum(old_componentwise, _COMPONENTWISE_GOAL)
-        accepted = np.where(met, meets & is_no_worse, error < old_error)
-        polishes = (componentwise > _COMPONENTWISE_GOAL) & (componentwise <= old_componentwise / 2)
         # An extended residual has more to give than the backward error shows, so it is used once.
-        floor = 0 if self._system.has_extended_residual else _COMPONENTWISE_GOAL
-        polishes |= ~met & (componentwise > floor)
+        polishes = componentwise > (
+            0 if self._system.has_extended_residual else _COMPONENTWISE_GOAL
+        )
+        accepted = error < old_error
+        if met.any():
+            is_no_worse = componentwise <= np.maximum(old_componentwise, _COMPONENTWISE_GOAL)
+            halves = (componentwise > _COMPONENTWISE_GOAL) & (
+                componentwise <= old_componentwise / 2
+            )
+            accepted, polishes = np.where(met, [meets & is_no_worse, halves], [accepted, polishes])
+            self._last_correction[active[met]] = np.fmax(errors.correction[met], 0)
+        elif self._request.run > 1 and not self._request.patience:
+            # The unseen first iterate of float64 factors is taken to have met the bound.
+            self._last_correction[active] = np.fmax(errors.correction, 0)
         polishes &= ~is_probe & (self._request.tol is None)
         least_gain = 16 if self._request.is_stationary else 2
         goes_on = accepted & np.where(meets, polishes, error <= old_error / least_gain)
         if self._verdict:
             goes_on[:] = False
 
-        self._error[active[accepted]] = error[accepted]
-        self._figures[:, active[accepted]] = np.array(errors)[:, accepted]
-        # The unseen first iterate of float64 factors is taken to have met the bound.
-        met |= self._request.run > 1 and not self._request.patience
-        self._last_correction[active[met]] = np.fmax(errors.correction[met], 0)
+        kept = active[accepted]
+        self._error[kept], self._figures[:, kept] = error[accepted], np.array(errors)[:, accepted]
         return accepted, goes_on
 
     def _unresolved(self) -> str | None:
@@ -339,9 +348,9 @@ class _Refinement:
 
     def _failure(self) -> str | None:
         missed = ~(self._error <= self._goal)
-        missed |= self._is_probe & (not self._probe_chance() <= _PROBE_LIMIT)
-        if self._request.patience is None:
-            missed &= ~self._is_probe
+        if self._request.has_probe:
+            has_passed = not missed[-1] and self._probe_chance() <= _PROBE_LIMIT
+            missed[-1] = self._request.patience is not None and not has_passed
         if not missed.any():
             return self._unresolved()
         if self._verdict:

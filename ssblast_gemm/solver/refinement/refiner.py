@@ -64,7 +64,7 @@ class Refiner:
         system = self._system_for(request.transposed)
         scaled = self._refine(system, b, request)
         bits = BAND_BITS[self.factors.real_bytes]
-        may_have_lost = (scaled.refined.smallest_terms < 2.0 ** (SWAMPING_BITS - bits)).any()
+        may_have_lost = scaled.refined.smallest_terms.min(initial=1) < 2.0 ** (SWAMPING_BITS - bits)
         if (
             may_have_lost
             and self.condition
@@ -76,13 +76,13 @@ class Refiner:
             return Solution(b, refined, refined.failure, blames_factors=True)
 
         x, (of_x, of_y) = system.unscale(refined.y, scaled.shifts)
-        if not (np.isfinite(of_x).all() and math.isfinite(refined.backward_error)):
+        if not math.isfinite(of_x.max(initial=refined.backward_error)):
             return Solution(x, refined, "x is not finite", bool(refined.failure), is_finite=False)
         if scaled.bands:
             x, of_y = scaled.bands.summed(x), of_y[: len(b)]
             of_x = x.abs().amax(1).numpy(force=True)
         error = self._forward_error(system, scaled, of_x, request)
-        underflows = bool(((of_x < 2.0**-1022) & (of_y > 0)).any())
+        underflows = bool(of_x.min(initial=1) < 2.0**-1022 and of_y[of_x < 2.0**-1022].any())
         doubt, blames_factors = self._doubt(refined, error, underflows, request)
         return Solution(x, refined, doubt, blames_factors, forward_error=error)
 
@@ -97,7 +97,9 @@ class Refiner:
         if request.patience and not refined.failure:
             refined = refined._replace(failure=self._probe_further(system, refined, request))
         if not (refined.failure and request.patience):
-            start, is_regular = refined.y[-1:].clone(), request.patience is not None
+            # A view would keep all of a large y alive.
+            start = refined.y[-1:] if b.shape[0] < _REPORTED_COLUMNS else refined.y[-1:].clone()
+            is_regular = request.patience is not None
             self.condition = ConditionEstimate(
                 system, self.factors, start, refined.probe_size, is_regular
             )
@@ -109,7 +111,8 @@ class Refiner:
         tries_plainly = request.is_stationary and not needs_gmres
         if tries_plainly and not (refined := refine(system, self.factors, b, request)).failure:
             return refined
-        refined = refine(system, self.factors, b, request._replace(is_stationary=False))
+        by_gmres = request._replace(is_stationary=False) if request.is_stationary else request
+        refined = refine(system, self.factors, b, by_gmres)
         self._needs_gmres |= tries_plainly and not refined.failure
         return refined
 
@@ -129,10 +132,14 @@ class Refiner:
         self, system: System, scaled: _Scaled, of_x: np.ndarray, request: Request
     ) -> float:
         assert self.condition is not None
+        inverse_norm = _PROBE_SAFETY * self.condition.rough_inverse_norm
+        is_settled = (
+            float(scaled.refined.sensitivity.max(initial=0)) * inverse_norm <= LARGEST_TRUSTED
+        )
+        if is_settled and not (scaled.bands or request.wants_estimates):
+            return 0.0
         with np.errstate(all="ignore"):
-            bounds = scaled.refined.sensitivity * (
-                _PROBE_SAFETY * self.condition.rough_inverse_norm
-            )
+            bounds = scaled.refined.sensitivity * inverse_norm
         is_wanted = ~(bounds <= LARGEST_TRUSTED) | (scaled.bands is not None)
         is_out_of_range = self.factors.real_bytes == 4 and system.column_span > _FLOAT32_SPAN
         if is_out_of_range and request.may_give_up and is_wanted.any():
