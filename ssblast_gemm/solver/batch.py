@@ -130,7 +130,7 @@ class Batch:
         if found.has_changed:
             raise ValueError(CHANGED)
         if self._unfit is None:
-            self._unfit = found.declined
+            self._unfit = found.declined if self._keeps else NO_MEMBERS
         elif len(self._unfit):
             return found._replace(declined=np.union1d(found.declined, self._unfit))
         return found

@@ -253,6 +253,17 @@ def test_ill_scaled_and_ill_conditioned_members_take_no_loop(device, general, co
     assert not general
 
 
+def test_sparse_members_in_wild_units_take_no_loop(device, general):
+    rows, columns = 10.0 ** (10 * stack(2, 300, 40, 1))
+    a, y = torch.from_numpy(BAND) * rows * columns.mT, stack(300, 40, 1, seed=1)
+    a[::2], columns[::2] = torch.from_numpy(BAND), 1
+    b = a @ (y / columns)
+    x, report = sg.solve(a, b, device=device, return_report=True)
+    for found in (x, sg.factorize(a, device=device).solve(b)):
+        assert_allclose(found * columns, y, atol=1e-13, rtol=0)
+    assert report.backward_error < 2.0**-52 and not general
+
+
 @pytest.mark.parametrize("precision", ["auto", "fp32"])
 def test_one_bad_entry_of_a_stack_of_b_spoils_only_itself(device, precision):
     b = np.tile(V[:, None], (4, 1, 2))

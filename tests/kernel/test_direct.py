@@ -16,6 +16,7 @@ from ssblast_gemm.solver.direct import gpu
 from ssblast_gemm.solver.direct.findings import CONDITION, FORWARD_ERROR, STEPS
 from ssblast_gemm.solver.direct.gpu import GpuSolver
 from ssblast_gemm.solver.direct.host import HostSolver
+from ssblast_gemm.solver.direct.rescaling import column_scales
 from ssblast_gemm.solver.direct.teams import Scope, Team, all_teams
 from tests.support.batches import assert_each_meets_contract, matrices, stack, with_condition
 from tests.support.emulator import emulated_gpu
@@ -165,6 +166,14 @@ def test_awkward_members_are_not_declined(where, kind, n):
     found = solve(a.to(where), b.to(where), kind=kind)
     assert not len(found.declined)
     assert_each_meets_contract(a, found.x.cpu(), b)
+
+
+def test_a_start_for_the_scaling_undoes_wild_units(where):
+    band = torch.from_numpy(scipy.linalg.toeplitz([4.0, -1] + [0] * 38))
+    a, b = (band * 10.0 ** (20 * stack(3, 1, 40))).to(where), stack(3, 40, 1, device=where)
+    assert len(solve(a, b).declined) == 3
+    found = GpuSolver(a, False, False, column_scales(a)).solve(b, False, None, True)
+    assert not len(found.declined) and found.figures[:, CONDITION].max() < 100
 
 
 @pytest.mark.parametrize("kind", [GpuSolver, HostSolver])

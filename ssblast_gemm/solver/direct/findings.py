@@ -75,7 +75,12 @@ class Findings(NamedTuple):
 
 
 class DirectSolver(Protocol):
-    """A batch of float64 matrices, which the first solve factors."""
+    """A batch of float64 matrices, which the first solve factors.
+
+    It is made from ``matrices``, ``is_positive``, ``keeps``, which says whether later solves will
+    want the factors, and for LU perhaps ``start``: column scales, (members, n) and at least 1,
+    under which the rows' maxima are taken.
+    """
 
     def solve(
         self, b: torch.Tensor, transposed: bool, tol: float | None, wants_figures: bool

@@ -32,7 +32,7 @@ DirectLimits = struct_of(
 )
 DirectParams = struct_of(
     "DirectParams",
-    (c_void_p, "a b x probe work scratch kept_rows kept_members verdicts figures alarm"),
+    (c_void_p, "a b x probe start work scratch kept_rows kept_members verdicts figures alarm"),
     (c_longlong * 3, "a_strides b_strides"),
     (DirectLimits, "limits"),
     (c_int, "n columns jobs groups pitch block team_blocks shared_bytes scratch_bytes"),
@@ -107,9 +107,16 @@ def _launch_for(
 class GpuSolver:
     """A batch of float64 matrices on a GPU, with any strides."""
 
-    def __init__(self, matrices: torch.Tensor, is_positive: bool, keeps: bool) -> None:
-        """``keeps`` says whether later solves will want the factors."""
+    def __init__(
+        self,
+        matrices: torch.Tensor,
+        is_positive: bool,
+        keeps: bool,
+        start: torch.Tensor | None = None,
+    ) -> None:
+        """The arguments are those of ``DirectSolver``."""
         self._matrices, self._is_positive, self._keeps = matrices, is_positive, keeps
+        self._start = start
         #: The work arrays, and what goes with their rows and their members.
         self._kept: tuple[torch.Tensor, ...] = ()
 
@@ -129,7 +136,7 @@ class GpuSolver:
 
         p, alarm = DirectParams.from_buffer_copy(launch.arguments), _alarm()
         x, verdicts = a.new_empty(shape), a.new_empty(p.jobs, dtype=torch.uint8)
-        p.a, p.b, p.x, p.verdicts = addresses(a, b, x, verdicts)
+        p.a, p.b, p.x, p.start, p.verdicts = addresses(a, b, x, self._start, verdicts)
         p.a_strides = (0, *a.stride())[-3:]
         p.b_strides = b.stride() if len(shape) == 3 else (0, *b.stride())
         p.alarm, p.is_factored, p.transposed = alarm.address, is_factored, transposed

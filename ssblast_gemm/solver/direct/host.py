@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -41,14 +42,26 @@ def _all(marks: Figure) -> bool:
 class HostSolver:
     """A batch of float64 matrices on the CPU, with any strides."""
 
-    def __init__(self, matrices: torch.Tensor, is_positive: bool, keeps: bool) -> None:
-        """``keeps`` says whether later solves will want the factors."""
+    def __init__(
+        self,
+        matrices: torch.Tensor,
+        is_positive: bool,
+        keeps: bool,
+        start: torch.Tensor | None = None,
+    ) -> None:
+        """The arguments are those of ``DirectSolver``."""
         self._matrices, self._is_positive, self._keeps = matrices, is_positive, keeps
+        self._start = None if start is None else start.numpy()[:, None]
         self._kept: list[tuple[slice, ScaledFactors]] = []
         self._checksum = self._take_checksum() if keeps else b""
 
     def _take_checksum(self) -> bytes:
         return Passes().checksum(self._matrices.flatten(0, -2).contiguous()).tobytes()
+
+    def _factor(self, a: np.ndarray, columns: int) -> Iterator[tuple[slice, ScaledFactors]]:
+        for chunk in chunks(len(a), a.shape[1], columns):
+            start = None if self._start is None else self._start[chunk]
+            yield chunk, ScaledFactors(a[chunk], self._is_positive, start)
 
     def solve(
         self, b: torch.Tensor, transposed: bool, tol: float | None, wants_figures: bool
@@ -63,10 +76,7 @@ class HostSolver:
         figures = np.zeros((members, HISTORY + limits.most_steps)) if wants_figures else None
         is_declined = np.zeros(members, bool)
         with np.errstate(all="ignore"):
-            parts = self._kept or (
-                (chunk, ScaledFactors(a[chunk], self._is_positive))
-                for chunk in chunks(members, n, columns)
-            )
+            parts = self._kept or self._factor(a, columns)
             if self._keeps:
                 parts = self._kept = list(parts)
             for chunk, factors in parts:

@@ -93,12 +93,12 @@ class ScaledFactors:
     A member that is not finite, or cannot be scaled, gives solutions that are not finite.
     """
 
-    def __init__(self, a: np.ndarray, is_positive: bool) -> None:
+    def __init__(self, a: np.ndarray, is_positive: bool, start: np.ndarray | None = None) -> None:
         if is_positive:
             self.rows = self.columns = _ROOT_SCALES[np.frexp(a.diagonal(0, 1, 2).real)[1][:, None]]
             self.scaled = np.multiply(a, self.rows.swapaxes(1, 2), order="C")
         else:
-            rows = _ROW_SCALES[np.frexp(_maxima(abs(a), 2))[1]]
+            rows = _ROW_SCALES[np.frexp(_maxima(abs(a if start is None else a * start), 2))[1]]
             self.rows, self.scaled = rows.swapaxes(1, 2), np.multiply(a, rows, order="C")
             self.columns = _COLUMN_SCALES[np.frexp(_maxima(abs(self.scaled), 1))[1]]
         self.scaled *= self.columns

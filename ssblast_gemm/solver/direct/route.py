@@ -10,8 +10,7 @@ import torch
 from ssblast_gemm.detect import DeviceInfo, describe_cpu, describe_gpu, gpu_count
 from ssblast_gemm.solver.direct import teams
 from ssblast_gemm.solver.direct.findings import DirectSolver
-from ssblast_gemm.solver.direct.gpu import GpuSolver
-from ssblast_gemm.solver.direct.host import HostSolver
+from ssblast_gemm.solver.direct.rescaling import RescalingSolver, solver_type
 from ssblast_gemm.solver.planning import costs
 from ssblast_gemm.solver.planning.costs import Problem, Profile
 from ssblast_gemm.solver.planning.placement import choose_device
@@ -98,5 +97,7 @@ def choose_route(
 
 
 def direct_solver(matrices: torch.Tensor, is_positive: bool, keeps: bool) -> DirectSolver:
-    """Returns the solver for the device that the matrices are on."""
-    return (GpuSolver if matrices.is_cuda else HostSolver)(matrices, is_positive, keeps)
+    """Returns the solver for a batch. Cholesky's scaling needs no second try."""
+    if is_positive or matrices.shape[-1] > _LARGEST_SMALL:
+        return solver_type(matrices)(matrices, is_positive, keeps)
+    return RescalingSolver(matrices, keeps)

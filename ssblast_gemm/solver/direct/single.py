@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from ssblast_gemm.solver.direct.route import choose_route, direct_solver
+from ssblast_gemm.solver.direct.rescaling import solver_type
+from ssblast_gemm.solver.direct.route import choose_route
 from ssblast_gemm.solver.options import Options
 from ssblast_gemm.solver.planning.costs import Problem
 
@@ -27,5 +28,5 @@ def solve_single(
     problem = Problem(shape[0], (*shape, 1)[1], dtype.is_complex, options.is_positive)
     if choose_route(options.device, device, problem, 1, options.precision) != (device, True):
         return None
-    found = direct_solver(a, options.is_positive, keeps=False).solve(b, False, tol, False)
+    found = solver_type(a)(a, options.is_positive, keeps=False).solve(b, False, tol, False)
     return None if len(found.declined) else found.x

@@ -28,6 +28,8 @@ struct DirectParams {
   // (members, n, columns), contiguous.
   void* x;
   const void* probe;
+  // Null, or (members, n) column scales for the scaling to start from.
+  const double* start;
   // An array for each member if factors are kept, and else for each team; null for shared memory.
   void* work;
   unsigned char* scratch;
@@ -97,7 +99,8 @@ __device__ __forceinline__ Prepared prepare(const DirectParams& p, const System<
     if (i < m.size) m.a.column_scales[i] = kept[i].column_scale;
     m.team.sync();
   } else {
-    is_unfit = kPositive ? scale_by_diagonal(m) : scale_by_maxima(m);
+    const double* start = p.start ? p.start + index * p.n : nullptr;
+    is_unfit = kPositive ? scale_by_diagonal(m) : scale_by_maxima(m, start);
   }
 
   Norms norms;

@@ -14,10 +14,14 @@ struct LargestWord {
   __device__ void merge_lane(int bits) { word = max(word, __shfl_xor_sync(kAllLanes, word, bits)); }
 };
 
-// Scales the rows by their maxima, and then the columns by theirs. Returns whether this thread has
-// seen NaN, Inf, a line of zeros or a scale out of range.
+// Scales the rows by their maxima, taken under the column scales `start` if there are any, and then
+// the columns by theirs. Returns whether this thread has seen NaN, Inf, a line of zeros or a scale
+// out of range.
 template <class Team>
-__device__ __forceinline__ bool scale_by_maxima(const Member<Team>& m) {
+__device__ __forceinline__ bool scale_by_maxima(const Member<Team>& m, const double* start) {
+  const int own = m.team.rank;
+  if (own < m.size) m.a.column_scales[own] = start && own < m.n ? start[own] : 1;
+  m.team.sync();
   bool is_unfit = false;
   auto a = m.a;
 #pragma unroll 1
@@ -25,8 +29,7 @@ __device__ __forceinline__ bool scale_by_maxima(const Member<Team>& m) {
     reduce_rows<LargestWord>(
         m, a,
         [&](LargestWord& top, auto entry, int, int j) {
-          const double size = rough_magnitude(entry);
-          top.word = max(top.word, word_of(pass ? size * a.column_scales[j] : size));
+          top.word = max(top.word, word_of(rough_magnitude(entry) * a.column_scales[j]));
         },
         [&](LargestWord top, int i) {
           const int exponent = i < m.n ? exponent_of(top.word) : 0;
