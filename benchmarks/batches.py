@@ -49,6 +49,7 @@ def make_systems(case, device, is_complex=False, is_positive=False):
 
 def contenders(a, b, assume_a):
     """Returns a call for each solver, with ours first. Each has its own kind of array."""
+    device = None if a.is_cuda else "cpu"
     if not a.is_cuda:
         a, b = a.numpy(), b.numpy()
         peer = {"scipy": lambda: scipy.linalg.solve(a, b, assume_a=assume_a)}
@@ -63,7 +64,7 @@ def contenders(a, b, assume_a):
 
             arrays = cupy.from_dlpack(a), cupy.from_dlpack(b)
             peer["cupy"] = lambda: cupy.linalg.solve(*arrays)
-    return {"ours": lambda: sg.solve(a, b, assume_a=assume_a), **peer}
+    return {"ours": lambda: sg.solve(a, b, assume_a=assume_a, device=device), **peer}
 
 
 def median_seconds(call):

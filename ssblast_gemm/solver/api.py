@@ -13,8 +13,9 @@ from ssblast_gemm.runtime.arrays import array_kind, as_kind
 from ssblast_gemm.solver import validate
 from ssblast_gemm.solver.autograd import DifferentiableSolve, is_differentiated
 from ssblast_gemm.solver.batch import Batch
+from ssblast_gemm.solver.direct.findings import Findings
 from ssblast_gemm.solver.direct.route import Route, choose_route
-from ssblast_gemm.solver.direct.single import solve_single
+from ssblast_gemm.solver.direct.shortcut import solve_as_given
 from ssblast_gemm.solver.dispatch import Demand
 from ssblast_gemm.solver.layout import Layout, layout_of
 from ssblast_gemm.solver.options import Options
@@ -77,9 +78,11 @@ def solve(
         matrix = validate.check_matrix(A)
         right_side = _RightSide.of(b, matrix)
         options = Options.of(precision, assume_a, device, singular)
-        is_plain = not (return_report or right_side.is_tracked)
-        if is_plain and (x := solve_single(matrix, right_side.tensor, options, tol)) is not None:
-            return as_kind(x, array_kind(A))
+        if not (return_report or right_side.is_tracked):
+            found = solve_as_given(matrix, right_side.tensor, options, tol)
+            if found and not len(found.declined):
+                return as_kind(found.x, array_kind(A))
+            right_side = right_side._replace(found=found)
         demand = Demand(Stopwatch(return_report), tol, fallback)
         return Factorization(_Given(A, matrix), options, right_side)._solve(right_side, "N", demand)
 
@@ -118,6 +121,8 @@ class _RightSide(NamedTuple):
     layout: Layout
     #: Whether A or b wants a derivative.
     is_tracked: bool
+    #: What the direct path has already made of it.
+    found: Findings | None = None
 
     @classmethod
     def of(cls, b: Any, matrix: torch.Tensor) -> _RightSide:
@@ -210,7 +215,7 @@ class Factorization:
         )
 
     def _solve(self, right_side: _RightSide, trans: str, demand: Demand) -> Any:
-        (b, layout, is_tracked), matrix = right_side, self._matrix
+        (b, layout, is_tracked, found), matrix = right_side, self._matrix
         notes: list[tuple[SolveReport | None, np.ndarray | None]] = []
 
         def solver(columns: torch.Tensor, op: str) -> torch.Tensor:
@@ -219,7 +224,7 @@ class Factorization:
             # Later calls are for derivatives, which get no report.
             watch = Stopwatch(False) if notes else demand.watch
             asked = demand._replace(watch=watch, transposed=op in "TH")
-            x, report, lost = self._batch.solve(columns, asked, layout)
+            x, report, lost = self._batch.solve(columns, asked, layout, found)
             notes[:] = [(report, lost)]
             return x.conj().resolve_conj() if op in "HC" else x
 

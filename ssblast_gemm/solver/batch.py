@@ -87,9 +87,17 @@ class Batch:
             for solver in self._general.values():
                 solver.remember_matrix()
 
-    def solve(self, b: torch.Tensor, demand: Demand, layout: Layout) -> Outcome:
-        """Solves for b of shape (members, n, columns), of A's wide type and on ``device``."""
-        found = self._solve_directly(b, demand)
+    def solve(
+        self, b: torch.Tensor, demand: Demand, layout: Layout, found: Findings | None
+    ) -> Outcome:
+        """Solves for b of shape (members, n, columns), of A's wide type and on ``device``.
+
+        ``found`` is the direct path's result, if the caller has it already.
+        """
+        if found:
+            found = found._replace(x=found.x.view(b.shape))
+        else:
+            found = self._solve_directly(b, demand)
         if found and not len(found.declined):
             return Outcome(found.x, self._report(found, [], demand))
 

@@ -1,7 +1,6 @@
 """The direct kernel with each kind of team, beside its twin on the CPU."""
 
 import contextlib
-import ctypes
 from unittest import mock
 
 import numpy as np
@@ -12,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks import signals
 from ssblast_gemm.runtime import compile_all
-from ssblast_gemm.solver.direct import gpu
+from ssblast_gemm.solver.direct import gpu, verdicts
 from ssblast_gemm.solver.direct.findings import CONDITION, FORWARD_ERROR, STEPS
 from ssblast_gemm.solver.direct.gpu import GpuSolver
 from ssblast_gemm.solver.direct.host import HostSolver
@@ -24,19 +23,10 @@ from tests.support.emulator import emulated_gpu
 pytestmark = pytest.mark.timeout(120)
 
 
-class EmulatedAlarm:
-    def __init__(self):
-        self._word = ctypes.c_uint()
-        self.address = ctypes.addressof(self._word)
-
-    def has_rung(self, *_):
-        was_set, self._word.value = self._word.value, 0
-        return bool(was_set)
-
-
 @contextlib.contextmanager
 def emulated(arch="sm_90a", **options):
-    with mock.patch.object(gpu, "Alarm", EmulatedAlarm), emulated_gpu(arch, **options) as device:
+    on_host = {"_pinned_zeros": lambda count: np.zeros(count, np.uint8), "_wait_for": mock.Mock()}
+    with mock.patch.multiple(verdicts, **on_host), emulated_gpu(arch, **options) as device:
         yield device
 
 
@@ -93,11 +83,12 @@ def test_the_contract_in_either_order_of_threads(arch, n, reverse_threads):
     assert assert_each_meets_contract(a, found.x, b)["componentwise_error"] < 2.0**-52
 
 
-def test_a_team_of_several_blocks():
-    a, b = matrices(1, 530), stack(1, 530, 1)
+@pytest.mark.parametrize(("n", "team"), [(290, "helped"), (530, "blocks")])
+def test_a_team_of_several_blocks(n, team):
+    a, b = matrices(1, n), stack(1, n, 1)
     with emulated(sm_count=2, reverse_threads=True) as device:
         found = GpuSolver(a, False, False).solve(b, False, 2.0**-46, False)
-    assert device.launched == ["solve_directly_lu_blocks_32"] and not len(found.declined)
+    assert device.launched == [f"solve_directly_lu_{team}_32"] and not len(found.declined)
     assert (found.x - torch.linalg.solve(a, b)).abs().max() < 1e-10 * found.x.abs().max()
 
 

@@ -12,7 +12,6 @@ import torch
 
 from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.runtime import KernelSource, Launch, current_stream, load_kernel, struct_of
-from ssblast_gemm.solver.direct.alarm import Alarm
 from ssblast_gemm.solver.direct.findings import (
     HISTORY,
     NO_MEMBERS,
@@ -21,7 +20,8 @@ from ssblast_gemm.solver.direct.findings import (
     limits_for,
     unit_probe,
 )
-from ssblast_gemm.solver.direct.teams import MOST_THREADS, Arrangement, Scope, Team, arrange
+from ssblast_gemm.solver.direct.teams import Arrangement, Team, arrange
+from ssblast_gemm.solver.direct.verdicts import Verdicts
 from ssblast_gemm.solver.gpu.params import addresses
 from ssblast_gemm.solver.gpu.sources import Function
 from ssblast_gemm.solver.planning.costs import Problem
@@ -32,7 +32,7 @@ DirectLimits = struct_of(
 )
 DirectParams = struct_of(
     "DirectParams",
-    (c_void_p, "a b x probe start work scratch kept_rows kept_members verdicts figures alarm"),
+    (c_void_p, "a b x probe start work scratch kept_rows kept_members figures verdicts"),
     (c_longlong * 3, "a_strides b_strides"),
     (DirectLimits, "limits"),
     (c_int, "n columns jobs groups pitch block team_blocks shared_bytes scratch_bytes"),
@@ -46,9 +46,12 @@ _CHANGED, _KEPT_ROW_BYTES, _KEPT_MEMBER_BYTES = 2, 32, 48
 def kernel_source(team: Team, is_positive: bool) -> KernelSource:
     """Returns the kernel for a team. It serves any n that the team can take."""
     method = "cholesky" if is_positive else "lu"
-    arguments = f"{str(is_positive).lower()}, {team.strip}, {team.scope.value}"
+    scope = f"solver::direct::Scope::k{team.scope.name.title()}"
+    arguments = f"{str(is_positive).lower()}, {team.strip}, {scope}"
     variant = {f"{method}_{team.scope.name.lower()}_{team.strip}": arguments}
-    function = Function("direct/solve", "solve_directly", DirectParams, MOST_THREADS, resident=1)
+    function = Function(
+        "direct/solve", "solve_directly", DirectParams, team.most_threads, resident=1
+    )
     field = torch.complex64 if team.is_complex else torch.float32
     source = function.kernel(field, team.head_bytes, **variant).source
     assumed = (
@@ -60,8 +63,8 @@ def kernel_source(team: Team, is_positive: bool) -> KernelSource:
 
 
 @functools.cache
-def _alarm() -> Alarm:
-    return Alarm()
+def _verdicts() -> Verdicts:
+    return Verdicts()
 
 
 class _Launch(NamedTuple):
@@ -99,7 +102,7 @@ def _launch_for(
         grid=plan.teams // plan.teams_in_block * plan.blocks,
         threads=plan.threads,
         shared_bytes=plan.shared_bytes * plan.teams_in_block,
-        cooperative=plan.team.scope is Scope.BLOCKS,
+        cooperative=plan.blocks > 1,
     )
     return _Launch(plan, arguments, probe, prepare)
 
@@ -134,17 +137,21 @@ class GpuSolver:
             found = self.solve(b, transposed, tol, wants_figures)
             return found._replace(declined=np.union1d(unfit, found.declined))
 
-        p, alarm = DirectParams.from_buffer_copy(launch.arguments), _alarm()
-        x, verdicts = a.new_empty(shape), a.new_empty(p.jobs, dtype=torch.uint8)
-        p.a, p.b, p.x, p.start, p.verdicts = addresses(a, b, x, self._start, verdicts)
+        p, verdicts = DirectParams.from_buffer_copy(launch.arguments), _verdicts()
+        x = torch.empty_like(b, memory_format=torch.contiguous_format)
+        p.a, p.b, p.x, p.start = addresses(a, b, x, self._start)
         p.a_strides = (0, *a.stride())[-3:]
         p.b_strides = b.stride() if len(shape) == 3 else (0, *b.stride())
-        p.alarm, p.is_factored, p.transposed = alarm.address, is_factored, transposed
+        p.verdicts, p.is_factored, p.transposed = (
+            verdicts.address_for(p.jobs),
+            is_factored,
+            transposed,
+        )
         if not plan.is_work_shared:
             work = self._kept or self._allocate(plan, members)
             p.work, p.kept_rows, p.kept_members = addresses(*work)
         if plan.blocks > 1:
-            scratch = verdicts.new_zeros(plan.teams * plan.scratch_bytes)
+            scratch = a.new_zeros(plan.teams * plan.scratch_bytes, dtype=torch.uint8)
             p.scratch = scratch.data_ptr()
         if wants_figures:
             width = HISTORY + p.limits.most_steps
@@ -154,8 +161,7 @@ class GpuSolver:
         launch.prepare(p)(stream)
 
         declined, has_changed = NO_MEMBERS, False
-        if alarm.has_rung(index, stream):
-            of_jobs = verdicts.numpy(force=True)
+        if (of_jobs := verdicts.collect(p.jobs, index, stream)) is not None:
             declined = np.unique(of_jobs.nonzero()[0] // plan.groups)
             has_changed = of_jobs.max() == _CHANGED
         worst = figures.amax(1).numpy(force=True) if wants_figures else None

@@ -15,7 +15,8 @@ from scipy.linalg import lapack
 #: A number for each member, (members, 1, 1), or for each vector; a scalar if there is only one.
 Figure = Any
 
-#: With more lines than this, torch finds their maxima sooner than NumPy does.
+#: In a stack with more lines than this, torch finds their maxima sooner than NumPy does. For one
+#: matrix, torch's threads would spin in the way of SciPy's.
 _MOST_LINES = 128
 _EXPONENTS = np.r_[0:1100, -1100:0]
 
@@ -34,7 +35,7 @@ _ROW_SCALES, _COLUMN_SCALES, _ROOT_SCALES = (
 
 
 def _maxima(values: np.ndarray, axis: int) -> np.ndarray:
-    if values.size > _MOST_LINES * values.shape[axis]:
+    if len(values) > 1 and values.size > _MOST_LINES * values.shape[axis]:
         return torch.from_numpy(values).amax(axis, keepdim=True).numpy()
     return np.maximum.reduce(values, axis, keepdims=True)
 

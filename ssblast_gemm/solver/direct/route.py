@@ -78,15 +78,32 @@ def choose_route(
     precision: Precision | None,
 ) -> Route:
     """Routes a solve that the direct path may take. ``home`` is where A is."""
-    if precision not in (None, FP64):
+    if precision is not None and precision is not FP64:
         return Route(choose_device(requested, home, problem, precision), False)
-    if requested is None and home == CPU and suits_host(problem):
+    if requested is None and home != CPU:
+        return _route_at_home(home, problem, members, precision)
+    if requested is None and suits_host(problem):
         if _entries(problem, members) < _FEWEST_ENTRIES_FOR_GPU or not gpu_count():
             return Route(CPU, True)
         requested = torch.device("cuda", torch.cuda.current_device())
         if not is_worth_copying(describe_gpu(requested.index), describe_cpu(), problem, members):
             return Route(CPU, True)
-    device = choose_device(requested, home, problem, precision)
+    return _route_on(
+        choose_device(requested, home, problem, precision), problem, members, precision
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _route_at_home(
+    home: torch.device, problem: Problem, members: int, precision: Precision | None
+) -> Route:
+    """Routes a batch that is on a GPU. Unlike any other route, it depends on no setting."""
+    return _route_on(choose_device(None, home, problem, precision), problem, members, precision)
+
+
+def _route_on(
+    device: torch.device, problem: Problem, members: int, precision: Precision | None
+) -> Route:
     if device == CPU:
         return Route(CPU, suits_host(problem))
     gpu = describe_gpu(device.index)
@@ -97,7 +114,7 @@ def choose_route(
 
 
 def direct_solver(matrices: torch.Tensor, is_positive: bool, keeps: bool) -> DirectSolver:
-    """Returns the solver for a batch. Cholesky's scaling needs no second try."""
-    if is_positive or matrices.shape[-1] > _LARGEST_SMALL:
+    """Returns the solver for a matrix or a batch. Cholesky's scaling needs no second try."""
+    if is_positive or matrices.ndim == 2 or matrices.shape[-1] > _LARGEST_SMALL:
         return solver_type(matrices)(matrices, is_positive, keeps)
     return RescalingSolver(matrices, keeps)

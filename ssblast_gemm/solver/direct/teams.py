@@ -15,14 +15,19 @@ MOST_THREADS = 512
 LARGEST_ORDER = 4096
 _MOST_BLOCKS = 16
 _LANES_BLOCK_THREADS = 128
+#: Up to this order, the barriers between blocks cost more than their help saves.
+_LARGEST_UNHELPED = 256
+#: The shared memory that the driver keeps for each block.
+_RESERVED_BYTES = 1024
 
 
-class Scope(enum.IntEnum):
-    """What a team is made of."""
+class Scope(enum.Enum):
+    """What a team is made of; see team.cuh."""
 
-    LANES = 0
-    BLOCK = 1
-    BLOCKS = 2
+    LANES = enum.auto()
+    BLOCK = enum.auto()
+    HELPED = enum.auto()
+    BLOCKS = enum.auto()
 
 
 class Team(NamedTuple):
@@ -32,6 +37,7 @@ class Team(NamedTuple):
     #: The columns that are factored in registers at a time.
     strip: int
     is_complex: bool
+    most_threads: int = MOST_THREADS
 
     @property
     def element_bytes(self) -> int:
@@ -58,9 +64,9 @@ class Arrangement(NamedTuple):
     teams: int
     blocks: int
     threads: int
-    is_work_shared: bool
     #: The columns from one update of the trailing matrix to the next.
-    block: int = 128
+    block: int = 0
+    is_work_shared: bool = False
 
     @property
     def teams_in_block(self) -> int:
@@ -73,7 +79,7 @@ class Arrangement(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         """A team's in each block. An odd number of vectors spreads teams over the banks."""
-        vectors = self.vector_bytes * (self.team.scope is not Scope.BLOCKS)
+        vectors = self.vector_bytes * (self.blocks == 1)
         work = self.size * self.pitch * self.team.element_bytes * self.is_work_shared
         return (self.team.head_bytes + vectors + work) | 16
 
@@ -82,59 +88,87 @@ class Arrangement(NamedTuple):
         """A team's in global memory."""
         return round_up(128 + self.blocks * self.team.head_bytes + self.vector_bytes, 128)
 
-    def in_global_memory(self) -> Arrangement:
-        """Moves the work array out of shared memory."""
-        padding = 128 // self.team.element_bytes if self.size % 128 == 0 else 0
-        return self._replace(is_work_shared=False, pitch=self.size + padding)
+    def with_shared_work(self) -> Arrangement:
+        """Moves the work array to shared memory, where padding spreads its rows over the banks."""
+        return self._replace(is_work_shared=True, pitch=self.size + 16 // self.team.element_bytes)
 
 
 def all_teams() -> list[Team]:
     """Lists every team that ``arrange`` may choose."""
     shapes = [(Scope.LANES, 4), (Scope.LANES, 8), (Scope.LANES, 16), (Scope.BLOCK, 16)]
-    wide = [(Scope.LANES, 32), (Scope.BLOCK, 32), (Scope.BLOCKS, 32)]
+    wide = [(Scope.LANES, 32), (Scope.BLOCK, 32), (Scope.HELPED, 32), (Scope.BLOCKS, 32)]
     return [Team(*shape, False) for shape in shapes + wide] + [
-        Team(*shape, True) for shape in [*shapes, (Scope.BLOCKS, 16)]
+        Team(*shape, True) for shape in [*shapes, (Scope.HELPED, 16), (Scope.BLOCKS, 16)]
     ]
 
 
 @functools.lru_cache(maxsize=256)
 def arrange(device: DeviceInfo, problem: Problem, members: int, keeps: bool) -> Arrangement:
     """Arranges a solve. ``keeps`` says whether the factors outlive the launch."""
-    n, columns, is_complex = problem.n, max(problem.columns, 1), problem.is_complex
-    widest, sms = 16 if is_complex else 32, device.sm_count
-    if n <= widest:
-        size = max(4, 1 << (n - 1).bit_length())
-        team, blocks, threads = Team(Scope.LANES, size, is_complex), 1, _LANES_BLOCK_THREADS
-        resident = MOST_THREADS // threads
-        groups = max(1, min(columns, sms * MOST_THREADS // size // members))
-        teams = round_up(members * groups, threads // size)
-    else:
-        strip = 16 if n <= 112 else widest
-        size = round_up(n, strip)
-        blocks, resident = ceil_div(size, MOST_THREADS), max(1, MOST_THREADS // round_up(size, 32))
-        groups = max(1, min(columns, sms * resident // blocks // members))
-        jobs = members * groups
-        # Threads and SMs that no job needs go to help with the passes and the updates.
-        resident = min(resident, ceil_div(jobs, sms))
-        threads = min(MOST_THREADS // resident // 32 * 32, 4 * size)
-        if size > 256:
-            blocks = max(blocks, min(sms // jobs, size // 64, _MOST_BLOCKS))
-        team = Team(Scope.BLOCKS if blocks > 1 else Scope.BLOCK, strip, is_complex)
-        teams = min(jobs, sms * resident // blocks)
-    # One vector of padding puts neighbouring rows in different banks.
-    pitch = size + 16 // team.element_bytes
-    shared = Arrangement(team, size, pitch, groups, teams, blocks, threads, is_work_shared=True)
-    needed = resident * (shared.shared_bytes * shared.teams_in_block + 1024)
-    fits = blocks == 1 and needed <= device.shared_memory + 1024
-    return shared if fits and not keeps else shared.in_global_memory()
+    if problem.n <= (16 if problem.is_complex else 32):
+        plan = _in_lanes(device, problem, members)
+        return plan if keeps else plan.with_shared_work()
+    plan = _in_blocks(device, problem, members)
+    if keeps or plan.blocks > 1:
+        return plan
+    # Shared memory is worth fewer blocks to an SM, as long as one can hide another's waiting.
+    shared, wanted = plan.with_shared_work(), ceil_div(plan.teams, device.sm_count)
+    fitting = (device.shared_memory + _RESERVED_BYTES) // (shared.shared_bytes + _RESERVED_BYTES)
+    if fitting < min(wanted, 2):
+        return plan
+    resident = min(wanted, fitting)
+    teams = min(plan.teams, resident * device.sm_count)
+    return shared._replace(teams=teams, threads=_block_threads(plan.size, resident))
+
+
+def _groups(problem: Problem, members: int, room: int) -> int:
+    """Splits each member's columns among as many jobs as the GPU has room for at once."""
+    return max(1, min(problem.columns, room // members))
+
+
+def _in_lanes(device: DeviceInfo, problem: Problem, members: int) -> Arrangement:
+    size = max(4, 1 << (problem.n - 1).bit_length())
+    team = Team(Scope.LANES, size, problem.is_complex)
+    groups = _groups(problem, members, device.sm_count * team.most_threads // size)
+    teams = round_up(members * groups, _LANES_BLOCK_THREADS // size)
+    return Arrangement(team, size, size, groups, teams, 1, _LANES_BLOCK_THREADS)
+
+
+def _block_threads(size: int, resident: int) -> int:
+    """Threads that no row needs help with the passes and the updates."""
+    return min(MOST_THREADS // resident, 8 * size) // 32 * 32
+
+
+def _in_blocks(device: DeviceInfo, problem: Problem, members: int) -> Arrangement:
+    strip = 16 if problem.is_complex or problem.n <= _LARGEST_UNHELPED else 32
+    size, sms = round_up(problem.n, strip), device.sm_count
+    blocks, resident = ceil_div(size, MOST_THREADS), max(1, MOST_THREADS // round_up(size, 32))
+    groups = _groups(problem, members, sms * resident // blocks)
+    jobs = members * groups
+    resident = min(resident, ceil_div(jobs, sms))
+    if size > _LARGEST_UNHELPED:
+        blocks = max(blocks, min(sms // jobs, size // 64, _MOST_BLOCKS))
+    scope = Scope.BLOCKS if size > MOST_THREADS else Scope.HELPED if blocks > 1 else Scope.BLOCK
+    # Deep updates save bandwidth, and shallow ones latency.
+    block = strip if scope is Scope.HELPED else 64 if size <= _LARGEST_UNHELPED else 128
+    team, teams = Team(scope, strip, problem.is_complex), min(jobs, sms * resident // blocks)
+    return Arrangement(
+        team, size, size, groups, teams, blocks, _block_threads(size, resident), block
+    )
 
 
 def gpu_seconds(device: DeviceInfo, problem: Problem, members: int) -> float:
-    """Predicts the time of a launch, as the larger of its latency and its arithmetic."""
-    found, n = arrange(device, problem, members, False), problem.n
-    jobs, columns = members * found.groups, ceil_div(problem.columns, found.groups)
-    turns = ceil_div(jobs, found.teams)
-    latency = turns * n * (0.8e-6 if found.blocks == 1 else 2e-6) * (1 + columns / 2)
+    """Predicts the time of a call, as the latency of its steps plus its arithmetic.
+
+    The constants are fitted on an H200.
+    """
+    plan, n = arrange(device, problem, members, False), problem.n
+    jobs, columns = members * plan.groups, ceil_div(problem.columns, plan.groups)
+    at_once = plan.teams
+    if plan.team.scope is Scope.LANES:
+        at_once = min(at_once, device.sm_count * plan.team.most_threads // plan.size)
+    for_a_row = (2e-6 if plan.team.scope is Scope.BLOCKS else 0.9e-6) + columns * 0.45e-6
     operations = (2 / 3 * n + 50 * columns + 10) * n**2 * (4 if problem.is_complex else 1)
-    busy = min(found.teams * found.blocks / found.teams_in_block / device.sm_count, 1)
-    return 60e-6 + latency + jobs * operations / (0.6 * busy * rates(device).fp64)
+    busy = min(plan.teams * plan.blocks / plan.teams_in_block / device.sm_count, 1)
+    arithmetic = jobs * operations / (0.5 * busy * rates(device).fp64)
+    return 100e-6 + ceil_div(jobs, at_once) * n * for_a_row + arithmetic

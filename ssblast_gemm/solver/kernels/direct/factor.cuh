@@ -16,11 +16,12 @@ __device__ __forceinline__ void copy_strip(T* to, const T* from) {
   }
 }
 
-// Factors the strip whose corner is (k, k), a row to a thread. Returns the word of its largest
-// pivot. One that is zero, or for Cholesky not positive, fills the factors with NaN.
+// Factors the strip whose corner is (k, k), a row to a thread. Past `columns` it must be a part of
+// the identity. Returns the word of its largest pivot. One that is zero, or for Cholesky not
+// positive, fills the factors with NaN.
 template <bool kPositive, class Team, class T>
 __device__ __forceinline__ unsigned factor_strip(const Team& team, const Factors<T>& factors, int k,
-                                                 int rows) {
+                                                 int rows, int columns) {
   constexpr int kStrip = Team::kStrip, kVector = Vector<T>::kSize;
   const int rank = team.rank;
   const bool has_row = rank < rows;
@@ -33,6 +34,7 @@ __device__ __forceinline__ unsigned factor_strip(const Team& team, const Factors
 
 #pragma unroll
   for (int j = 0; j < kStrip; ++j) {
+    if (j == columns) break;
     const int turn = j % 2, first = j / kVector * kVector;
     unsigned best[] = {key_of(0, j)};
     if constexpr (kPositive) {
@@ -189,13 +191,19 @@ template <bool kPositive, class Team>
 __device__ __forceinline__ unsigned factor(const Member<Team>& m, int block) {
   constexpr int kStrip = Team::kStrip;
   if constexpr (Team::kHasOneStrip) {
-    return factor_strip<kPositive>(m.team, m.factors, 0, kStrip);
+    return factor_strip<kPositive>(m.team, m.factors, 0, kStrip, m.n);
   } else {
     unsigned largest_pivot = 0;
     for (int k = 0, start = 0;; k += kStrip) {
       const int next = k + kStrip;
-      if (const Team crew = m.team.crew(m.size - k); crew.is_present()) {
-        largest_pivot = max(largest_pivot, factor_strip<kPositive>(crew, m.factors, k, m.size - k));
+      const auto factor_with = [&](const auto& crew) {
+        const unsigned word = factor_strip<kPositive>(crew, m.factors, k, m.size - k, kStrip);
+        largest_pivot = max(largest_pivot, word);
+      };
+      if (Team::kScope == Scope::kBlocks && m.size - k > blockDim.x) {
+        factor_with(m.team);
+      } else if (m.team.is_in_first_block()) {
+        factor_with(m.team.first_block());
       }
       if (next == m.size) return largest_pivot;
       m.team.sync();

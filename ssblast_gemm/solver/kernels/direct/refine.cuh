@@ -1,5 +1,5 @@
 // Refines one right-hand side to the accuracy contract, and estimates what its x is worth.
-// direct/host.py does the same on the CPU, and direct/limits.py explains the limits.
+// direct/host.py does the same on the CPU, and direct/findings.py explains the limits.
 #pragma once
 
 #include "solver/kernels/direct/substitute.cuh"

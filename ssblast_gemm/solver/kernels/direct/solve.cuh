@@ -16,7 +16,6 @@ struct KeptMember {
   direct::Norms norms;
   double rough_inverse_norm;
 };
-constexpr int kKeptRowBytes = sizeof(KeptRow), kKeptMemberBytes = sizeof(KeptMember);
 
 // A job's verdict, and the places of its figures. The last is followed by one for each later step.
 enum DirectVerdict : unsigned { kFine, kDeclined, kChanged };
@@ -36,11 +35,10 @@ struct DirectParams {
   // Null unless factors are kept.
   KeptRow* kept_rows;
   KeptMember* kept_members;
-  unsigned char* verdicts;
   // Zeroed, or null if no report is wanted.
   double* figures;
-  // A word on the host, which is set if any verdict is not kFine.
-  unsigned* alarm;
+  // Zeroed bytes on the host: one that is set if any job is not fine, and then each one's verdict.
+  unsigned char* verdicts;
   long long a_strides[3], b_strides[3];
   DirectLimits limits;
   int n, columns, jobs, groups, pitch, block, team_blocks, shared_bytes, scratch_bytes;
@@ -130,7 +128,7 @@ __device__ __forceinline__ DirectVerdict run_job(const DirectParams& p, const Te
   const long long index = job / p.groups;
   const Member<Team> m = member_of(p, team, index);
   const System<Team> s = {m, p.transposed ? m.a.transposed() : m.a, p.transposed != 0,
-                          team.crew(m.size).rank, static_cast<const T*>(p.probe)};
+                          team.crew().rank, static_cast<const T*>(p.probe)};
   const auto record = [&](int figure, double value) {
     if (!p.figures || team.rank) return;
     double& worst = p.figures[1ll * job * (kHistoryFigure + limits.most_steps) + figure];
@@ -178,15 +176,15 @@ __device__ __forceinline__ DirectVerdict run_job(const DirectParams& p, const Te
 
 }  // namespace direct
 
-// kWidth is the strip's. kScope is 0 for a team of as many lanes, 1 for a block, and 2 for several.
-template <class Field, bool kPositive, int kWidth, int kScope>
+// kWidth is the strip's, and for Scope::kLanes the team's too.
+template <class Field, bool kPositive, int kWidth, direct::Scope kScope>
 __device__ __forceinline__ void solve_directly(const DirectParams& p) {
   const auto team = [&] {
     using T = typename Field::Wide;
-    if constexpr (kScope == 0) {
+    if constexpr (kScope == direct::Scope::kLanes) {
       return direct::Lanes<T, kWidth>(p.shared_bytes);
     } else {
-      return direct::Blocks<T, kWidth, kScope == 2>(p.team_blocks, p.scratch, p.scratch_bytes);
+      return direct::Blocks<T, kWidth, kScope>(p.team_blocks, p.scratch, p.scratch_bytes);
     }
   }();
   static_assert(sizeof(typename decltype(team)::Head) <= kLaunchedSharedBytes);
@@ -194,8 +192,7 @@ __device__ __forceinline__ void solve_directly(const DirectParams& p) {
   for (int next = team.index; direct::any_team(next < p.jobs); next += team.count) {
     const int job = min(next, p.jobs - 1);
     const DirectVerdict verdict = direct::run_job<kPositive>(p, team, job);
-    if (team.rank == 0) p.verdicts[job] = verdict;
-    if (team.rank == 0 && verdict != kFine) *p.alarm = 1;
+    if (team.rank == 0 && verdict != kFine) p.verdicts[0] = p.verdicts[1ll + job] = verdict;
   }
 }
 

@@ -1,6 +1,6 @@
 // The threads that solve one system together: a few lanes of a warp, a block, or several blocks.
 //
-// The thread of rank i owns row i of the matrix and entry i of each vector. The matrix is padded to
+// The thread of rank i in the crew owns row i and entry i of each vector. The matrix is padded to
 // whole strips of kStrip columns. Teams that share a warp take every branch together.
 #pragma once
 
@@ -10,6 +10,10 @@
 namespace solver::direct {
 
 constexpr int kMostWarps = 16, kMostWords = 6;
+
+// What a team is made of. With kHelped, the first block has a thread for each row, and the others
+// only help it with the passes and the updates.
+enum class Scope { kLanes, kBlock, kHelped, kBlocks };
 
 // A row that a warp offers as the next pivot.
 template <class T, int kStrip>
@@ -43,8 +47,8 @@ struct Lanes {
   __device__ int threads() const { return kLanes; }
   __device__ int first_in_warp() const { return 0; }
   __device__ void sync() const { __syncwarp(); }
-  __device__ Lanes crew(int) const { return *this; }
-  __device__ bool is_present() const { return true; }
+  __device__ bool is_in_crew() const { return true; }
+  __device__ Lanes crew() const { return *this; }
 
   __device__ auto& candidate(int, int turn) const {
     return reinterpret_cast<Head*>(shared)->candidates[turn];
@@ -55,13 +59,13 @@ struct Lanes {
   }
 };
 
-// One block; or with kSpans, up to 16 blocks of kMostWarps in a cooperative launch, which meet in
-// global memory.
-template <class Element, int kWidth, bool kSpans>
+// One block; or up to 16 of kMostWarps in a cooperative launch, which meet in global memory.
+template <class Element, int kWidth, Scope kTeamScope>
 struct Blocks {
   using T = Element;
+  static constexpr Scope kScope = kTeamScope;
   static constexpr int kStrip = kWidth, kWarpLanes = 32, kRowLanes = kWidth / 4;
-  static constexpr bool kHasOneStrip = false;
+  static constexpr bool kHasOneStrip = false, kSpans = kScope != Scope::kBlock;
 
   // What kMostWarps warps tell the team. Two sets take turns, so a pivot costs one barrier.
   struct Board {
@@ -106,7 +110,7 @@ struct Blocks {
 
   __device__ void sync() const {
     __syncthreads();
-    if (!kSpans || blocks == 1) return;
+    if (!kSpans) return;
     if (threadIdx.x == 0) {
       __threadfence();
       const unsigned ticket = atomicAdd(arrivals, 1u), all = (ticket / blocks + 1) * blocks;
@@ -116,18 +120,24 @@ struct Blocks {
     __syncthreads();
   }
 
-  // The part of the team that works on this many rows: its first block, if that has a thread for
-  // each, as one block's barriers are far quicker. The others are then not present.
-  __device__ Blocks crew(int rows) const {
-    Blocks crew = *this;
-    if (kSpans && rows <= blockDim.x) {
-      crew.rank = threadIdx.x + blockIdx.x % blocks * blockDim.x;
-      crew.boards = &head().board;
-      crew.blocks = 1;
-    }
-    return crew;
+  // The first block as a team of its own, whose barriers are far quicker. In the other blocks, the
+  // ranks are past its end.
+  __device__ bool is_in_first_block() const { return blockIdx.x % blocks == 0; }
+  __device__ auto first_block() const {
+    Blocks<T, kStrip, Scope::kBlock> block(1, nullptr, 0);
+    block.rank += blockIdx.x % blocks * blockDim.x;
+    return block;
   }
-  __device__ bool is_present() const { return !kSpans || first_in_warp() < threads(); }
+
+  // The threads that own the rows.
+  __device__ bool is_in_crew() const { return kScope != Scope::kHelped || is_in_first_block(); }
+  __device__ auto crew() const {
+    if constexpr (kScope == Scope::kHelped) {
+      return first_block();
+    } else {
+      return *this;
+    }
+  }
 
   __device__ Board& board_of(unsigned warp) const { return boards[kSpans ? warp / kMostWarps : 0]; }
   __device__ auto& candidate(unsigned of_rank, int turn) const {

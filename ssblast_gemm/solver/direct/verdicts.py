@@ -1,0 +1,47 @@
+"""The host memory in which a launch says which of its jobs are not fine."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+
+import numpy as np
+import torch
+
+from ssblast_gemm.runtime.driver import checked, device_context, raw_function
+
+
+def _pinned_zeros(count: int) -> np.ndarray:
+    return torch.zeros(count, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+
+
+def _wait_for(device: int, stream: int) -> None:
+    with device_context(device):
+        status = raw_function("cuStreamSynchronize")(ctypes.c_void_p(stream))
+    checked("the direct solve", status)
+
+
+class Verdicts(threading.local):
+    """Each thread's zeroed bytes: one for the whole launch, and then one for each job.
+
+    The kernel writes to them directly, and only for a job that is not fine. So if all is well
+    nothing is copied, and one byte is read.
+    """
+
+    _bytes, _address = np.empty(0, np.uint8), 0
+
+    def address_for(self, jobs: int) -> int:
+        """Makes room for a launch, and returns the address to give it."""
+        if len(self._bytes) <= jobs:
+            self._bytes = _pinned_zeros(1 << max(jobs.bit_length(), 12))
+            self._address = self._bytes.ctypes.data
+        return self._address
+
+    def collect(self, jobs: int, device: int, stream: int) -> np.ndarray | None:
+        """Waits for the launch, and returns its jobs' verdicts; None if all are fine."""
+        _wait_for(device, stream)
+        if not self._bytes[0]:
+            return None
+        verdicts = self._bytes[1 : jobs + 1].copy()
+        self._bytes.fill(0)
+        return verdicts
