@@ -63,19 +63,11 @@ class Batch:
         self, matrices: torch.Tensor, route: Route, problem: Problem, options: Options, keeps: bool
     ) -> None:
         """``matrices`` is (members, n, n). ``keeps`` says whether there will be later solves."""
-        self.device, self._problem, self._options, self._keeps = (
-            route.device,
-            problem,
-            options,
-            keeps,
-        )
-        self._matrices, self._general_device = matrices, route.device
+        self._matrices, self._problem, self._options = matrices, problem, options
+        (self.device, self._is_direct), self._keeps = route, keeps
+        is_small = route.is_direct and len(matrices) > 1 and problem.n <= _LARGEST_SENT_TO_HOST
+        self._general_device = CPU if is_small else route.device
         self._direct: DirectSolver | None = None
-        if route.is_direct:
-            self._matrices = _in_float64(matrices, route.device)
-            self._direct = direct_solver(self._matrices, problem.is_positive, keeps)
-            if len(matrices) > 1 and problem.n <= _LARGEST_SENT_TO_HOST:
-                self._general_device = CPU
         #: The members whose direct factors, or any factors, are of no use to later solves.
         self._unfit: np.ndarray | None = None
         self._lost = NO_MEMBERS
@@ -83,7 +75,7 @@ class Batch:
 
     def remember_matrices(self) -> None:
         """Makes later solves refuse a changed A. The direct path does so by itself."""
-        if self._direct is None:
+        if not self._is_direct:
             for solver in self._general.values():
                 solver.remember_matrix()
 
@@ -130,9 +122,13 @@ class Batch:
         return Outcome(x.masked_fill(columns.to(x.device)[:, None], 0), report, troubles.lost)
 
     def _solve_directly(self, b: torch.Tensor, demand: Demand) -> Findings | None:
-        if self._direct is None:
+        if not self._is_direct:
             return None
         b, watch = b.resolve_conj().resolve_neg(), demand.watch
+        if self._direct is None:
+            with watch.phase("copy"):
+                self._matrices = _in_float64(self._matrices, self.device)
+            self._direct = direct_solver(self._matrices, self._problem.is_positive, self._keeps)
         with watch.phase("direct"):
             found = self._direct.solve(b, demand.transposed, demand.tol, watch.is_read)
         if found.has_changed:
@@ -168,13 +164,13 @@ class Batch:
         if not len(pending):
             return pending
         matrices = self._matrices
-        if self._direct is None:
+        if not self._is_direct:
             is_finite = np.array([_is_finite(matrices[i], (0, 1)) for i in pending.tolist()])
         else:
             matrices = matrices[torch.from_numpy(pending)].to(self._general_device)
             is_finite = _is_finite(matrices, (1, 2))
         self._lose("A contains NaN or Inf", pending[~is_finite], troubles)
-        if self._direct is None or self._general_device != CPU:
+        if not self._is_direct or self._general_device != CPU:
             return pending[is_finite]
         is_positive = self._problem.is_positive
         is_lost = is_finite & is_hopeless(matrices, is_positive)

@@ -56,6 +56,7 @@ def test_the_direct_path_is_taken_only_where_it_wins(gpu, members, n, columns, i
     assert suits_gpu(gpu, Problem(n, columns), members, None) == is_direct
 
 
-def test_small_host_input_is_not_worth_a_copy():
+def test_host_input_is_copied_only_if_that_pays_and_it_fits():
     assert not is_worth_copying(H100, CPU, Problem(50), 1)
     assert is_worth_copying(H100, CPU, Problem(16), 5000)
+    assert not is_worth_copying(T4, CPU, Problem(16), 10**7)

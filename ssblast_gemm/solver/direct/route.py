@@ -23,7 +23,7 @@ CPU = torch.device("cpu")
 _LARGEST_SMALL = 512
 #: On the CPU, a member with more entries in b than this needs the general path's slabs.
 _MOST_HOST_ENTRIES = 1 << 20
-#: No GPU wins with fewer entries than this to copy, so CUDA is not started to find out.
+#: No GPU wins with fewer entries of A than this, so CUDA is not started to find out.
 _FEWEST_ENTRIES_FOR_GPU = 1 << 16
 #: What the general path spends on any matrix, beyond the model of its factors and steps.
 _GENERAL_SECONDS = 2e-3
@@ -57,13 +57,11 @@ def suits_host(problem: Problem) -> bool:
     return problem.n <= _LARGEST_SMALL and problem.n * problem.columns <= _MOST_HOST_ENTRIES
 
 
-def _entries(problem: Problem, members: int) -> int:
-    return members * problem.n * (problem.n + 2 * problem.columns) * (1 + problem.is_complex)
-
-
 def is_worth_copying(gpu: DeviceInfo, cpu: DeviceInfo, problem: Problem, members: int) -> bool:
     """Tells whether the direct path is sooner on the GPU, with its transfers, than on the CPU."""
-    entries = _entries(problem, members)
+    entries = members * problem.n * (problem.n + 2 * problem.columns) * (1 + problem.is_complex)
+    if 32 * entries > gpu.memory or not suits_gpu(gpu, problem, members, None):
+        return False
     operations = 2 / 3 * problem.n * entries * (1 + problem.is_complex)
     on_host = 200e-6 + 20e-9 * entries + operations / costs.rates(cpu).fp64
     transfers = 100e-6 + 8 * entries / _PAGEABLE_BYTES_A_SECOND
@@ -83,7 +81,7 @@ def choose_route(
     if requested is None and home != CPU:
         return _route_at_home(home, problem, members, precision)
     if requested is None and suits_host(problem):
-        if _entries(problem, members) < _FEWEST_ENTRIES_FOR_GPU or not gpu_count():
+        if members * problem.n**2 < _FEWEST_ENTRIES_FOR_GPU or not gpu_count():
             return Route(CPU, True)
         requested = torch.device("cuda", torch.cuda.current_device())
         if not is_worth_copying(describe_gpu(requested.index), describe_cpu(), problem, members):
