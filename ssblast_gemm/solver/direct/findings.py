@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from typing import NamedTuple, Protocol
@@ -75,12 +76,7 @@ class Findings(NamedTuple):
 
 
 class DirectSolver(Protocol):
-    """A batch of float64 matrices, which the first solve factors.
-
-    It is made from ``matrices``, ``is_positive``, ``keeps``, which says whether later solves will
-    want the factors, and for LU perhaps ``start``: column scales, (members, n) and at least 1,
-    under which the rows' maxima are taken.
-    """
+    """A batch of float64 matrices with any strides, which the first solve factors."""
 
     def solve(
         self, b: torch.Tensor, transposed: bool, tol: float | None, wants_figures: bool
@@ -89,6 +85,18 @@ class DirectSolver(Protocol):
 
         A single matrix may also come without the first axis, with b of shape (n,) or (n, columns).
         """
+
+
+@dataclasses.dataclass
+class Stack:
+    """What the solver of either device is made from."""
+
+    matrices: torch.Tensor
+    is_positive: bool
+    #: Whether later solves will want the factors.
+    keeps: bool
+    #: For LU: column scales, (members, n) and at least 1, under which the rows' maxima are taken.
+    start: torch.Tensor | None = None
 
 
 def report_of(figures: np.ndarray | None, device: str, is_positive: bool) -> SolveReport:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from ctypes import Structure, c_double, c_int, c_longlong, c_void_p
@@ -17,6 +18,7 @@ from ssblast_gemm.solver.direct.findings import (
     NO_MEMBERS,
     Findings,
     Limits,
+    Stack,
     limits_for,
     unit_probe,
 )
@@ -107,31 +109,23 @@ def _launch_for(
     return _Launch(plan, arguments, probe, prepare)
 
 
-class GpuSolver:
+@dataclasses.dataclass
+class GpuSolver(Stack):
     """A batch of float64 matrices on a GPU, with any strides."""
 
-    def __init__(
-        self,
-        matrices: torch.Tensor,
-        is_positive: bool,
-        keeps: bool,
-        start: torch.Tensor | None = None,
-    ) -> None:
-        """The arguments are those of ``DirectSolver``."""
-        self._matrices, self._is_positive, self._keeps = matrices, is_positive, keeps
-        self._start = start
+    def __post_init__(self) -> None:
         #: The work arrays, and what goes with their rows and their members.
         self._kept: tuple[torch.Tensor, ...] = ()
 
     def solve(
         self, b: torch.Tensor, transposed: bool, tol: float | None, wants_figures: bool
     ) -> Findings:
-        a, shape, is_factored = self._matrices, b.shape, bool(self._kept)
+        a, shape, is_factored = self.matrices, b.shape, bool(self._kept)
         members, n, columns = shape if len(shape) == 3 else (1, *shape, 1)[:3]
-        device, problem = a.device, Problem(n, columns, a.is_complex(), self._is_positive)
-        launch = _launch_for(device, problem, members, self._keeps, tol)
+        device, problem = a.device, Problem(n, columns, a.is_complex(), self.is_positive)
+        launch = _launch_for(device, problem, members, self.keeps, tol)
         plan, index = launch.plan, device.index or 0
-        if self._keeps and not is_factored and plan.groups > 1:
+        if self.keeps and not is_factored and plan.groups > 1:
             # Several teams will read each member's factors, so one makes them first.
             unfit = self.solve(b[:, :, :0], False, tol, False).declined
             found = self.solve(b, transposed, tol, wants_figures)
@@ -139,7 +133,7 @@ class GpuSolver:
 
         p, verdicts = DirectParams.from_buffer_copy(launch.arguments), _verdicts()
         x = torch.empty_like(b, memory_format=torch.contiguous_format)
-        p.a, p.b, p.x, p.start = addresses(a, b, x, self._start)
+        p.a, p.b, p.x, p.start = addresses(a, b, x, self.start)
         p.a_strides = (0, *a.stride())[-3:]
         p.b_strides = b.stride() if len(shape) == 3 else (0, *b.stride())
         p.verdicts, p.is_factored, p.transposed = (
@@ -169,11 +163,11 @@ class GpuSolver:
 
     def _allocate(self, plan: Arrangement, members: int) -> tuple[torch.Tensor | None, ...]:
         """Returns the work arrays, and what goes with them if they are kept."""
-        a = self._matrices
-        elements = (members if self._keeps else plan.teams) * plan.size * plan.pitch
+        a = self.matrices
+        elements = (members if self.keeps else plan.teams) * plan.size * plan.pitch
         with MemoryGuard("the float64 factorization", elements * a.itemsize, a.device):
             work = a.new_empty(elements)
-            if not self._keeps:
+            if not self.keeps:
                 return work, None, None
             sizes = members * plan.size * _KEPT_ROW_BYTES, members * _KEPT_MEMBER_BYTES
             self._kept = work, *(a.new_empty(size, dtype=torch.uint8) for size in sizes)

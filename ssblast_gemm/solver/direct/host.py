@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -15,6 +16,7 @@ from ssblast_gemm.solver.direct.findings import (
     STEPS,
     Findings,
     Limits,
+    Stack,
     limits_for,
     unit_probe,
 )
@@ -39,34 +41,26 @@ def _all(marks: Figure) -> bool:
     return bool(marks) if marks.size == 1 else np.count_nonzero(marks) == marks.size
 
 
-class HostSolver:
+@dataclasses.dataclass
+class HostSolver(Stack):
     """A batch of float64 matrices on the CPU, with any strides."""
 
-    def __init__(
-        self,
-        matrices: torch.Tensor,
-        is_positive: bool,
-        keeps: bool,
-        start: torch.Tensor | None = None,
-    ) -> None:
-        """The arguments are those of ``DirectSolver``."""
-        self._matrices, self._is_positive, self._keeps = matrices, is_positive, keeps
-        self._start = None if start is None else start.numpy()[:, None]
+    def __post_init__(self) -> None:
         self._kept: list[tuple[slice, ScaledFactors]] = []
-        self._checksum = self._take_checksum() if keeps else b""
+        self._checksum = self._take_checksum() if self.keeps else b""
 
     def _take_checksum(self) -> bytes:
-        return Passes().checksum(self._matrices.flatten(0, -2).contiguous()).tobytes()
+        return Passes().checksum(self.matrices.flatten(0, -2).contiguous()).tobytes()
 
     def _factor(self, a: np.ndarray, columns: int) -> Iterator[tuple[slice, ScaledFactors]]:
         for chunk in chunks(len(a), a.shape[1], columns):
-            start = None if self._start is None else self._start[chunk]
-            yield chunk, ScaledFactors(a[chunk], self._is_positive, start)
+            start = None if self.start is None else self.start[chunk, None].numpy()
+            yield chunk, ScaledFactors(a[chunk], self.is_positive, start)
 
     def solve(
         self, b: torch.Tensor, transposed: bool, tol: float | None, wants_figures: bool
     ) -> Findings:
-        a, given = self._matrices.numpy(force=True), b.numpy(force=True)
+        a, given = self.matrices.numpy(force=True), b.numpy(force=True)
         x = solutions = np.empty(given.shape, a.dtype)
         if a.ndim == 2:
             a, given, solutions = a[None], *(v.reshape(1, len(a), -1) for v in (given, x))
@@ -77,7 +71,7 @@ class HostSolver:
         is_declined = np.zeros(members, bool)
         with np.errstate(all="ignore"):
             parts = self._kept or self._factor(a, columns)
-            if self._keeps:
+            if self.keeps:
                 parts = self._kept = list(parts)
             for chunk, factors in parts:
                 own = None if figures is None else figures[chunk]
