@@ -22,8 +22,8 @@ from benchmarks.solve_contenders import timed
 _ORDERS = (2, 8, 16, 24, 32, 48, 64, 100)
 CASES = {
     "cuda": [
-        *(f"1x{n}" for n in (*_ORDERS, 128, 200, 256, 300, 400, 512)),
-        *("65536x3", "65536x8", "32768x12", "16384x20", "16384x32", "8192x40", "4096x64"),
+        *(f"1x{n}" for n in (*_ORDERS, 128, 200, 256, 300, 400, 512, 700, 1024)),
+        *("65536x3", "65536x8", "32768x12", "16384x17", "16384x32", "8192x40", "4096x64"),
         *("2048x100", "2048x128", "1024x180", "512x256", "256x350", "128x512", "64x700"),
         *("64x1024", "16x2048", "8x4096", "16x64", "16x256", "4096x32x8", "4096x32x32"),
     ],
@@ -33,7 +33,7 @@ CASES = {
     ],
 }
 #: A call is repeated for this long, and at least three times.
-_SECONDS = 0.05
+_SECONDS = 0.03
 #: A peer's answer need only be plausible, as it is not refined.
 _PEER_BACKWARD_ERROR = 1e-13
 

@@ -163,20 +163,24 @@ class Batch:
             pending = pending[~troubles.lost[pending].all(1)]
         if not len(pending):
             return pending
-        matrices = self._matrices
-        if not self._is_direct:
-            is_finite = np.array([_is_finite(matrices[i], (0, 1)) for i in pending.tolist()])
-        else:
-            matrices = matrices[torch.from_numpy(pending)].to(self._general_device)
-            is_finite = _is_finite(matrices, (1, 2))
+        # Copies of all would be large where the direct path does not serve.
+        runs = np.split(pending, 1 if self._is_direct else len(pending))
+        is_finite = np.concatenate([_is_finite(self._some(run), (1, 2)) for run in runs])
         self._lose("A contains NaN or Inf", pending[~is_finite], troubles)
-        if not self._is_direct or self._general_device != CPU:
-            return pending[is_finite]
+        pending = pending[is_finite]
+        if not (self._is_direct and self._general_device == CPU and len(pending)):
+            return pending
         is_positive = self._problem.is_positive
-        is_lost = is_finite & is_hopeless(matrices, is_positive)
+        is_lost = is_hopeless(self._some(pending).cpu(), is_positive)
         cause = "A is not positive definite" if is_positive else SINGULAR
         self._lose(cause, pending[is_lost], troubles)
-        return pending[is_finite & ~is_lost]
+        return pending[~is_lost]
+
+    def _some(self, members: np.ndarray) -> torch.Tensor:
+        """Returns those matrices, without a copy if there is only one."""
+        if len(members) == 1:
+            return self._matrices[int(members[0]), None]
+        return self._matrices[torch.from_numpy(members)]
 
     def _lose(self, cause: str, members: np.ndarray, troubles: Troubles) -> None:
         troubles.lose(cause, members)
@@ -222,10 +226,7 @@ class Batch:
         """Describes the worst of the members that have an x, given the general path's reports."""
         if not demand.watch.is_read:
             return None
-        is_positive, failed = self._problem.is_positive, troubles.failed() if troubles else ()
-        figures = None
-        if found and found.figures is not None:
-            figures = np.delete(found.figures, found.declined, axis=0)
-        if not reports or (figures is not None and len(figures)):
-            reports = [*reports, report_of(figures, str(self.device), is_positive)]
-        return worst_of(reports, demand.watch.seconds, failed)
+        direct = report_of(found, str(self.device), self._problem.is_positive)
+        if direct.attempts or not reports:
+            reports = [*reports, direct]
+        return worst_of(reports, demand.watch.seconds, troubles.failed() if troubles else ())

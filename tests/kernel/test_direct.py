@@ -50,8 +50,8 @@ def check_against_twin(a, b, is_positive=False):
     )
     assert not len(found.declined) and not len(twin.declined)
     assert (found.figures[:, STEPS] == 1).all()
-    assert_allclose(found.figures[:, CONDITION], twin.figures[:, CONDITION], rtol=0.3)
-    assert_allclose(found.figures[:, FORWARD_ERROR], twin.figures[:, FORWARD_ERROR], rtol=8)
+    assert_allclose(found.figures[:, CONDITION].cpu(), twin.figures[:, CONDITION], rtol=0.3)
+    assert_allclose(found.figures[:, FORWARD_ERROR].cpu(), twin.figures[:, FORWARD_ERROR], rtol=8)
     size = twin.x.abs().amax(1, keepdim=True)
     assert ((found.x.cpu() - twin.x).abs() <= 1e-9 * size).all()
 

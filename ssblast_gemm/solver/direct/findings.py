@@ -70,7 +70,7 @@ class Findings(NamedTuple):
     #: The members that are not surely fine, in order.
     declined: np.ndarray
     #: A row for each member, if they were asked for.
-    figures: np.ndarray | None
+    figures: torch.Tensor | None
     #: Whether A differs from the matrices whose factors were kept.
     has_changed: bool = False
 
@@ -99,12 +99,13 @@ class Stack:
     start: torch.Tensor | None = None
 
 
-def report_of(figures: np.ndarray | None, device: str, is_positive: bool) -> SolveReport:
-    """Describes members that were fine by the worst of each figure, which is NaN if none was."""
+def report_of(found: Findings | None, device: str, is_positive: bool) -> SolveReport:
+    """Describes the members that were fine by the worst of each figure; NaN if there is none."""
     steps, condition, forward_error, history = 0, math.nan, math.nan, [math.nan]
     attempts: tuple[Attempt, ...] = ()
-    if figures is not None and len(figures):
-        worst = figures.max(0).tolist()
+    if found and found.figures is not None and len(found.declined) < len(found.figures):
+        declined = torch.from_numpy(found.declined).to(found.figures.device)
+        worst = found.figures.index_fill(0, declined, 0).amax(0).tolist()
         steps, history = int(worst[STEPS]), worst[HISTORY:]
         condition, forward_error = max(worst[CONDITION], 1.0), worst[FORWARD_ERROR]
         attempts = (Attempt("fp64", "Cholesky" if is_positive else "LU", "converged"),)

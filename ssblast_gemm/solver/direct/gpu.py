@@ -22,7 +22,7 @@ from ssblast_gemm.solver.direct.findings import (
     limits_for,
     unit_probe,
 )
-from ssblast_gemm.solver.direct.teams import Arrangement, Team, arrange
+from ssblast_gemm.solver.direct.teams import MOST_THREADS, Arrangement, Team, arrange
 from ssblast_gemm.solver.direct.verdicts import Verdicts
 from ssblast_gemm.solver.gpu.params import addresses
 from ssblast_gemm.solver.gpu.sources import Function
@@ -51,9 +51,7 @@ def kernel_source(team: Team, is_positive: bool) -> KernelSource:
     scope = f"solver::direct::Scope::k{team.scope.name.title()}"
     arguments = f"{str(is_positive).lower()}, {team.strip}, {scope}"
     variant = {f"{method}_{team.scope.name.lower()}_{team.strip}": arguments}
-    function = Function(
-        "direct/solve", "solve_directly", DirectParams, team.most_threads, resident=1
-    )
+    function = Function("direct/solve", "solve_directly", DirectParams, MOST_THREADS, resident=1)
     field = torch.complex64 if team.is_complex else torch.float32
     source = function.kernel(field, team.head_bytes, **variant).source
     assumed = (
@@ -158,7 +156,7 @@ class GpuSolver(Stack):
         if (of_jobs := verdicts.collect(p.jobs, index, stream)) is not None:
             declined = np.unique(of_jobs.nonzero()[0] // plan.groups)
             has_changed = of_jobs.max() == _CHANGED
-        worst = figures.amax(1).numpy(force=True) if wants_figures else None
+        worst = figures.amax(1) if wants_figures else None
         return Findings(x, declined, worst, has_changed)
 
     def _allocate(self, plan: Arrangement, members: int) -> tuple[torch.Tensor | None, ...]:

@@ -80,7 +80,8 @@ class HostSolver(Stack):
                 solutions[chunk] = rows.swapaxes(1, 2)
                 if not _all(is_fine):
                     is_declined[chunk] = ~np.reshape(is_fine, (len(rows), -1)).all(1)
-        return Findings(torch.from_numpy(x), is_declined.nonzero()[0], figures, has_changed)
+        worst = None if figures is None else torch.from_numpy(figures)
+        return Findings(torch.from_numpy(x), is_declined.nonzero()[0], worst, has_changed)
 
 
 class _Systems:
@@ -97,18 +98,22 @@ class _Systems:
         """``figures`` is filled in, if it is given."""
         self._factors, self._transposed, self._probe = factors, transposed, probe
         self._limits, self._figures = limits, figures
-        # Vectors are rows, so they multiply the operator's transpose.
-        matrix, self._rows, self._columns = factors.scaled, factors.columns, factors.rows
-        if not transposed:
-            matrix, self._rows, self._columns = matrix.swapaxes(1, 2), self._columns, self._rows
-        self._sizes = abs(matrix)
-        self._norm = largest(np.sign(self._columns) @ self._sizes)
+        matrix, n = factors.scaled, len(probe)
+        # One allocation, which malloc keeps for the next solve. Three would be faulted in again.
+        room, head, tail = np.empty((3, *matrix.shape), matrix.dtype)
+        sizes = np.abs(matrix, out=np.ndarray(matrix.shape, np.float64, room))
         # Numbers with this few leading bits have exact dot products, as in extended.py.
-        bits = (48 - len(probe).bit_length()) // 2
+        bits = (48 - n.bit_length()) // 2
         self._rounder = 2.0 ** (53 - bits) * (1 + 1j if matrix.dtype.kind == "c" else 1)
-        self._head = matrix + self._rounder
-        self._head -= self._rounder
-        self._tail = matrix - self._head
+        np.subtract(np.add(matrix, self._rounder, out=head), self._rounder, out=head)
+        parts = [sizes, head, np.subtract(matrix, head, out=tail)]
+        # Vectors are rows, so they multiply the operator's transpose.
+        self._rows, self._columns = factors.columns, factors.rows
+        if not transposed:
+            self._rows, self._columns = factors.rows, factors.columns
+            parts = [part.swapaxes(1, 2) for part in parts]
+        self._sizes, self._head, self._tail = parts
+        self._norm = largest(np.sign(self._columns) @ self._sizes)
 
     def solve(self, b: np.ndarray) -> tuple[np.ndarray, Figure]:
         """Returns x, and whether each of its vectors is surely fine."""

@@ -76,11 +76,16 @@ class _SingleFactors:
         if is_positive:
             self._factors, info = getattr(lapack, self._letter + "potrf")(matrices[0])
         else:
-            self._factors, self._pivots, info = getattr(lapack, self._letter + "getrf")(matrices[0])
+            # OpenBLAS would give getrf its threads, which at these sizes only get in the way.
+            gesv = getattr(lapack, self._letter + "gesv")
+            self._factors, self._pivots, _, info = gesv(matrices[0], matrices[0, 0])
         self.has_broken_down: Figure = np.bool_(info)
         self.entries = self._factors[None]
 
     def solve(self, vectors: np.ndarray, adjoint: bool) -> np.ndarray:
+        # Two vectors, as b and the probe are, would wake OpenBLAS's threads too.
+        if vectors.shape[1] == 2:
+            return np.concatenate([self.solve(vectors[:, i, None], adjoint) for i in (0, 1)], 1)
         if self._pivots is None:
             return getattr(lapack, self._letter + "potrs")(self._factors, vectors[0].T)[0].T[None]
         # The wrapper renumbers the pivots in place for a moment, and other threads may share them.

@@ -62,7 +62,7 @@ class RescalingSolver:
             self._second = solver_type(b)(matrices, False, self._keeps, column_scales(matrices))
         again = self._second.solve(b[chosen], transposed, tol, wants_figures)
         found.x[chosen] = again.x
-        if found.figures is not None:
-            found.figures[members] = again.figures
+        if found.figures is not None and again.figures is not None:
+            found.figures[chosen] = again.figures
         declined = np.union1d(np.setdiff1d(found.declined, members), members[again.declined])
         return found._replace(declined=declined)

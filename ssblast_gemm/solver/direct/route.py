@@ -19,14 +19,14 @@ from ssblast_gemm.solver.planning.precisions import FP64, Precision
 from ssblast_gemm.solver.report import warn_once
 
 CPU = torch.device("cpu")
-#: The largest order on the CPU, and of a single system anywhere.
-_LARGEST_SMALL = 512
+#: The largest order on the CPU, and of a single system on a GPU.
+_LARGEST_ON_HOST, _LARGEST_SINGLE = 512, 1024
 #: On the CPU, a member with more entries in b than this needs the general path's slabs.
 _MOST_HOST_ENTRIES = 1 << 20
 #: No GPU wins with fewer entries of A than this, so CUDA is not started to find out.
 _FEWEST_ENTRIES_FOR_GPU = 1 << 16
 #: What the general path spends on any matrix, beyond the model of its factors and steps.
-_GENERAL_SECONDS = 2e-3
+_GENERAL_SECONDS = 2.5e-3
 _PAGEABLE_BYTES_A_SECOND = 7e9
 
 
@@ -47,14 +47,16 @@ def _general_seconds(device: DeviceInfo, problem: Problem, precision: Precision 
 def suits_gpu(gpu: DeviceInfo, problem: Problem, members: int, precision: Precision | None) -> bool:
     """Tells whether one launch beats taking the members down the general path one by one."""
     largest = min(teams.LARGEST_ORDER, gpu.sm_count * teams.MOST_THREADS)
-    if gpu.kernel_problem or problem.n > (largest if members > 1 else _LARGEST_SMALL):
+    if gpu.kernel_problem or problem.n > (
+        largest if members > 1 else min(largest, _LARGEST_SINGLE)
+    ):
         return False
     general = members * _general_seconds(gpu, problem, precision)
     return teams.gpu_seconds(gpu, problem, members) < general
 
 
 def suits_host(problem: Problem) -> bool:
-    return problem.n <= _LARGEST_SMALL and problem.n * problem.columns <= _MOST_HOST_ENTRIES
+    return problem.n <= _LARGEST_ON_HOST and problem.n * problem.columns <= _MOST_HOST_ENTRIES
 
 
 def is_worth_copying(gpu: DeviceInfo, cpu: DeviceInfo, problem: Problem, members: int) -> bool:
@@ -80,11 +82,12 @@ def choose_route(
         return Route(choose_device(requested, home, problem, precision), False)
     if requested is None and home != CPU:
         return _route_at_home(home, problem, members, precision)
-    if requested is None and suits_host(problem):
-        if members * problem.n**2 < _FEWEST_ENTRIES_FOR_GPU or not gpu_count():
-            return Route(CPU, True)
-        requested = torch.device("cuda", torch.cuda.current_device())
-        if not is_worth_copying(describe_gpu(requested.index), describe_cpu(), problem, members):
+    if requested is None:
+        if members * problem.n**2 >= _FEWEST_ENTRIES_FOR_GPU and gpu_count():
+            index = torch.cuda.current_device()
+            if is_worth_copying(describe_gpu(index), describe_cpu(), problem, members):
+                requested = torch.device("cuda", index)
+        if requested is None and suits_host(problem):
             return Route(CPU, True)
     return _route_on(
         choose_device(requested, home, problem, precision), problem, members, precision
@@ -113,6 +116,6 @@ def _route_on(
 
 def direct_solver(matrices: torch.Tensor, is_positive: bool, keeps: bool) -> DirectSolver:
     """Returns the solver for a matrix or a batch. Cholesky's scaling needs no second try."""
-    if is_positive or matrices.ndim == 2 or matrices.shape[-1] > _LARGEST_SMALL:
+    if is_positive or matrices.ndim == 2 or matrices.shape[-1] > _LARGEST_ON_HOST:
         return solver_type(matrices)(matrices, is_positive, keeps)
     return RescalingSolver(matrices, keeps)

@@ -37,7 +37,6 @@ class Team(NamedTuple):
     #: The columns that are factored in registers at a time.
     strip: int
     is_complex: bool
-    most_threads: int = MOST_THREADS
 
     @property
     def element_bytes(self) -> int:
@@ -129,7 +128,7 @@ def _groups(problem: Problem, members: int, room: int) -> int:
 def _in_lanes(device: DeviceInfo, problem: Problem, members: int) -> Arrangement:
     size = max(4, 1 << (problem.n - 1).bit_length())
     team = Team(Scope.LANES, size, problem.is_complex)
-    groups = _groups(problem, members, device.sm_count * team.most_threads // size)
+    groups = _groups(problem, members, device.sm_count * MOST_THREADS // size)
     teams = round_up(members * groups, _LANES_BLOCK_THREADS // size)
     return Arrangement(team, size, size, groups, teams, 1, _LANES_BLOCK_THREADS)
 
@@ -160,13 +159,13 @@ def _in_blocks(device: DeviceInfo, problem: Problem, members: int) -> Arrangemen
 def gpu_seconds(device: DeviceInfo, problem: Problem, members: int) -> float:
     """Predicts the time of a call, as the latency of its steps plus its arithmetic.
 
-    The constants are fitted on an H200.
+    The constants are fitted on an H100.
     """
     plan, n = arrange(device, problem, members, False), problem.n
     jobs, columns = members * plan.groups, ceil_div(problem.columns, plan.groups)
     at_once = plan.teams
     if plan.team.scope is Scope.LANES:
-        at_once = min(at_once, device.sm_count * plan.team.most_threads // plan.size)
+        at_once = min(at_once, device.sm_count * MOST_THREADS // plan.size)
     for_a_row = (2e-6 if plan.team.scope is Scope.BLOCKS else 0.9e-6) + columns * 0.45e-6
     operations = (2 / 3 * n + 50 * columns + 10) * n**2 * (4 if problem.is_complex else 1)
     busy = min(plan.teams * plan.blocks / plan.teams_in_block / device.sm_count, 1)

@@ -51,18 +51,18 @@ __device__ __forceinline__ Vector<T>& vector_at(T* place) {
   return *reinterpret_cast<Vector<T>*>(place);
 }
 
-// Calls add(sum, entry, i, j) for each entry of `a` and its padding of zeros, and finish(sum, i) in
-// one thread for each row. A few lanes share a row, so that a warp reads whole sectors whether rows
-// or columns are contiguous. Sum has merge_lane(bits).
+// Calls add(sum, entry, i, j) for each entry in at least that many rows of `a` and its padding of
+// zeros, and finish(sum, i) in one thread for each row. A few lanes share a row, so that a warp
+// reads whole sectors whether rows or columns are contiguous. Sum has merge_lane(bits).
 template <class Sum, class Team, class T, class Add, class Finish>
-__device__ __forceinline__ void reduce_rows(const Member<Team>& m, const Operator<T>& a, Add add,
-                                            Finish finish) {
+__device__ __forceinline__ void reduce_rows(const Member<Team>& m, const Operator<T>& a, int rows,
+                                            Add add, Finish finish) {
   constexpr int kLanes = Team::kRowLanes, kLoads = Team::kStrip / kLanes;
   // Two strips in flight hide the memory's latency, where the registers allow.
   constexpr int kStrips = Team::kHasOneStrip || kIsComplex<T> ? 1 : 2;
   const int lane = m.team.rank % kLanes;
 #pragma unroll 1
-  for (int top = m.team.first_in_warp() / kLanes; top < m.size; top += m.team.threads() / kLanes) {
+  for (int top = m.team.first_in_warp() / kLanes; top < rows; top += m.team.threads() / kLanes) {
     const int i = top + m.team.rank % Team::kWarpLanes / kLanes;
     const int end = i < m.n ? m.n : 0;
     const T* place = a.at(i, lane);

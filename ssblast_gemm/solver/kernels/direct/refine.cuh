@@ -84,7 +84,7 @@ __device__ __forceinline__ void take_residual(const System<Team>& s, const T* b,
   const Member<Team>& m = s.m;
   m.team.sync();
   reduce_rows<RowProduct<T>>(
-      m, s.a,
+      m, s.a, m.n,
       [&](RowProduct<T>& row, T entry, int i, int j) {
         row.magnitudes += rough_magnitude(row.sum.add_product(entry * s.a.row_scales[i], m.x[j]));
       },

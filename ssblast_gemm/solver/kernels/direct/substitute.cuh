@@ -80,6 +80,7 @@ __device__ __forceinline__ T sweep(const Member<Team>& m, const Crew& crew, T va
 #pragma unroll
       for (int step = 0; step < kStrip; ++step) {
         const int j = kLower ? step : kStrip - 1 - step;
+        if (Team::kHasOneStrip && j / 4 * 4 >= m.n) continue;
         const T entry = (kLower ? i > k + j : i < k + j) ? entries[j] * inverse : T{};
         value = multiply_add(entry, -of_lane(value, k + j, kLanes), value);
       }

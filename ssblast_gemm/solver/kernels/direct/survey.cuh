@@ -27,7 +27,7 @@ __device__ __forceinline__ bool scale_by_maxima(const Member<Team>& m, const dou
 #pragma unroll 1
   for (int pass = 0; pass < 2; ++pass, a = a.transposed()) {
     reduce_rows<LargestWord>(
-        m, a,
+        m, a, m.size,
         [&](LargestWord& top, auto entry, int, int j) {
           top.word = max(top.word, word_of(rough_magnitude(entry) * a.column_scales[j]));
         },
@@ -73,7 +73,7 @@ __device__ __forceinline__ Norms measure_norms(const Member<Team>& m, const Oper
                                                Visit visit) {
   unsigned top[5] = {};
   reduce_rows<RowSums>(
-      m, a,
+      m, a, m.size,
       [&](RowSums& sums, T entry, int i, int j) {
         const T scaled = entry * a.row_scales[i] * a.column_scales[j];
         sums.scaled += rough_magnitude(scaled);
@@ -128,7 +128,7 @@ struct Checksum {
 template <class Team, class Finish>
 __device__ __forceinline__ void take_checksums(const Member<Team>& m, Finish finish) {
   reduce_rows<Checksum>(
-      m, m.a, [](Checksum& checksum, auto entry, int, int j) { checksum.add(entry, j); },
+      m, m.a, m.size, [](Checksum& checksum, auto entry, int, int j) { checksum.add(entry, j); },
       [&](Checksum checksum, int i) { finish(checksum.sum, i); });
 }
 
