@@ -100,9 +100,8 @@ def factorize(
         matrix = validate.check_matrix(A)
         factors = Factorization(_Given(A, matrix), Options.of(precision, assume_a, device), None)
         # With no right-hand side, this factors A and shows that it is regular.
-        factors._solve(
-            _RightSide.of(matrix.detach()[..., :0], matrix), "N", Demand(Stopwatch(False))
-        )
+        nothing = _RightSide.of(matrix.detach()[..., :0], matrix)
+        factors._solve(nothing, "N", Demand(Stopwatch(False)))
         factors._batch.remember_matrices()
         return factors
 

@@ -13,7 +13,7 @@ from numpy.linalg import LinAlgError
 
 from ssblast_gemm.runtime.arrays import upload
 from ssblast_gemm.solver.direct.findings import NO_MEMBERS, DirectSolver, Findings, report_of
-from ssblast_gemm.solver.direct.route import CPU, Route, direct_solver
+from ssblast_gemm.solver.direct.route import CPU, Route, direct_solver, route_on
 from ssblast_gemm.solver.direct.triage import is_hopeless
 from ssblast_gemm.solver.dispatch import Answer, Demand
 from ssblast_gemm.solver.general import GeneralSolver
@@ -129,15 +129,26 @@ class Batch:
             with watch.phase("copy"):
                 self._matrices = _in_float64(self._matrices, self.device)
             self._direct = direct_solver(self._matrices, self._problem.is_positive, self._keeps)
+        # ``factorize`` has not foreseen so many columns. Its factors then only check A.
+        is_outgrown = self._is_outgrown_by(b.shape[2])
         with watch.phase("direct"):
-            found = self._direct.solve(b, demand.transposed, demand.tol, watch.is_read)
+            columns = b[:, :, :0] if is_outgrown else b
+            found = self._direct.solve(columns, demand.transposed, demand.tol, watch.is_read)
         if found.has_changed:
             raise ValueError(CHANGED)
+        if is_outgrown:
+            return None
         if self._unfit is None:
             self._unfit = found.declined if self._keeps else NO_MEMBERS
         elif len(self._unfit):
             return found._replace(declined=np.union1d(found.declined, self._unfit))
         return found
+
+    def _is_outgrown_by(self, columns: int) -> bool:
+        if columns <= self._problem.columns:
+            return False
+        problem, members = self._problem._replace(columns=columns, solves=1), len(self._matrices)
+        return not route_on(self.device, problem, members, self._options.precision).is_direct
 
     def _screen_right_sides(
         self, b: torch.Tensor, layout: Layout, troubles: Troubles
@@ -191,13 +202,10 @@ class Batch:
     ) -> Answer | None:
         """Takes the general path, and notes any doubt. Returns None if the member is lost."""
         options = self._options
+        device = self._general_device if b.numel() <= _LARGEST_SENT_TO_HOST**2 else self.device
         try:
             solver = self._general.get(member) or GeneralSolver(
-                self._matrices[member],
-                self._general_device,
-                self._problem,
-                options.precision,
-                demand.watch,
+                self._matrices[member], device, self._problem, options.precision, demand.watch
             )
             if self._keeps:
                 self._general[member] = solver

@@ -15,6 +15,7 @@ from torch.autograd import gradcheck, gradgradcheck
 import ssblast_gemm as sg
 from benchmarks import batches
 from ssblast_gemm.solver import batch
+from ssblast_gemm.solver.direct import route
 from tests.support.batches import assert_each_meets_contract, matrices, stack, with_condition
 from tests.support.systems import M, V, normal
 
@@ -311,6 +312,18 @@ def test_factorize(device, precision, is_complex, assume_a):
     with pytest.raises(ValueError, match="batch"):
         factors.as_linear_operator()
     a[3, 5, :2] = a[3, 5, :2].flip(0)
+    with pytest.raises(ValueError, match="A has changed"):
+        factors.solve(b)
+
+
+def test_factors_that_meet_very_many_columns_give_way_to_the_general_path(general, monkeypatch):
+    monkeypatch.setattr(route, "_MOST_HOST_ENTRIES", 1000)
+    a, b = matrices(2, 10), stack(2, 10, 101)
+    factors = sg.factorize(a)
+    for columns, expected in ((100, 0), (101, 2), (101, 2), (1, 2)):
+        assert_each_meets_contract(a, factors.solve(b[..., :columns]), b[..., :columns])
+        assert len(general) == expected
+    a[1, 0, 0] = 0
     with pytest.raises(ValueError, match="A has changed"):
         factors.solve(b)
 

@@ -7,7 +7,8 @@ from benchmarks.accuracy import batch_errors
 
 def stack(*shape, is_complex=False, device="cpu", seed=0):
     dtype = torch.complex128 if is_complex else torch.float64
-    return torch.randn(shape, dtype=dtype, generator=torch.manual_seed(seed)).to(device)
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, dtype=dtype, generator=generator).to(device)
 
 
 def matrices(members, n, is_complex=False, is_positive=False, device="cpu"):

@@ -134,11 +134,8 @@ class GpuSolver(Stack):
         p.a, p.b, p.x, p.start = addresses(a, b, x, self.start)
         p.a_strides = (0, *a.stride())[-3:]
         p.b_strides = b.stride() if len(shape) == 3 else (0, *b.stride())
-        p.verdicts, p.is_factored, p.transposed = (
-            verdicts.address_for(p.jobs),
-            is_factored,
-            transposed,
-        )
+        p.is_factored, p.transposed = is_factored, transposed
+        p.verdicts = verdicts.address_for(p.jobs)
         if not plan.is_work_shared:
             work = self._kept or self._allocate(plan, members)
             p.work, p.kept_rows, p.kept_members = addresses(*work)

@@ -46,10 +46,8 @@ def _general_seconds(device: DeviceInfo, problem: Problem, precision: Precision 
 @functools.lru_cache(maxsize=256)
 def suits_gpu(gpu: DeviceInfo, problem: Problem, members: int, precision: Precision | None) -> bool:
     """Tells whether one launch beats taking the members down the general path one by one."""
-    largest = min(teams.LARGEST_ORDER, gpu.sm_count * teams.MOST_THREADS)
-    if gpu.kernel_problem or problem.n > (
-        largest if members > 1 else min(largest, _LARGEST_SINGLE)
-    ):
+    largest = teams.LARGEST_ORDER if members > 1 else _LARGEST_SINGLE
+    if gpu.kernel_problem or problem.n > min(largest, gpu.sm_count * teams.MOST_THREADS):
         return False
     general = members * _general_seconds(gpu, problem, precision)
     return teams.gpu_seconds(gpu, problem, members) < general
@@ -89,9 +87,8 @@ def choose_route(
                 requested = torch.device("cuda", index)
         if requested is None and suits_host(problem):
             return Route(CPU, True)
-    return _route_on(
-        choose_device(requested, home, problem, precision), problem, members, precision
-    )
+    device = choose_device(requested, home, problem, precision)
+    return route_on(device, problem, members, precision)
 
 
 @functools.lru_cache(maxsize=256)
@@ -99,12 +96,13 @@ def _route_at_home(
     home: torch.device, problem: Problem, members: int, precision: Precision | None
 ) -> Route:
     """Routes a batch that is on a GPU. Unlike any other route, it depends on no setting."""
-    return _route_on(choose_device(None, home, problem, precision), problem, members, precision)
+    return route_on(choose_device(None, home, problem, precision), problem, members, precision)
 
 
-def _route_on(
+def route_on(
     device: torch.device, problem: Problem, members: int, precision: Precision | None
 ) -> Route:
+    """Routes a solve in float64, or on ``auto``, whose device has been chosen."""
     if device == CPU:
         return Route(CPU, suits_host(problem))
     gpu = describe_gpu(device.index)
