@@ -10,13 +10,13 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks import signals
-from ssblast_gemm.runtime import compile_all
+from ssblast_gemm.runtime import compile_cubin
 from ssblast_gemm.solver.direct import gpu, verdicts
 from ssblast_gemm.solver.direct.findings import CONDITION, FORWARD_ERROR, STEPS
 from ssblast_gemm.solver.direct.gpu import GpuSolver
 from ssblast_gemm.solver.direct.host import HostSolver
 from ssblast_gemm.solver.direct.rescaling import column_scales
-from ssblast_gemm.solver.direct.teams import Scope, Team, all_teams
+from ssblast_gemm.solver.direct.teams import Scope, Team
 from tests.support.batches import assert_each_meets_contract, matrices, stack, with_condition
 from tests.support.emulator import emulated_gpu
 
@@ -199,11 +199,15 @@ def test_the_campaigns_find_no_fault_in_what_is_accepted(where):
 
 
 @pytest.mark.compile
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90a", "sm_100a"])
-def test_the_kernels_compile(arch):
-    # Teams differ in no instruction, so each architecture takes one that has them all.
-    variants = [(Team(Scope.BLOCKS, 16, True), True)]
-    if arch == "sm_90a":
-        variants += [(team, False) for team in all_teams() if not team.is_complex]
-    cubins = compile_all([gpu.kernel_source(*variant) for variant in variants], arch)
-    assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
+@pytest.mark.parametrize(
+    ("arch", "team", "is_positive"),
+    [
+        ("sm_75", Team(Scope.BLOCK, 16, False), False),
+        ("sm_80", Team(Scope.HELPED, 16, True), True),
+        ("sm_90a", Team(Scope.LANES, 8, False), False),
+        ("sm_90a", Team(Scope.BLOCKS, 32, False), True),
+        ("sm_100a", Team(Scope.BLOCK, 16, True), False),
+    ],
+)
+def test_each_scope_and_instruction_compiles(arch, team, is_positive):
+    assert compile_cubin(gpu.kernel_source(team, is_positive), arch).startswith(b"\x7fELF")
