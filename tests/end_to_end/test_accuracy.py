@@ -11,6 +11,7 @@ from numpy.linalg import LinAlgError, norm
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.linalg import LinAlgWarning
 
+from tests.support.batches import assert_each_meets_contract
 from tests.support.systems import (
     PRECISIONS,
     UNIT_ROUNDOFF,
@@ -141,7 +142,9 @@ def test_tol_stops_early(solve):
 def test_the_report_is_true(solve, family, precision):
     a, b = make(family, 300), normal(300)
     x, report = solve(a, b, precision=precision)
-    assert 0.1 < report.backward_error / assert_contract(a, x, b)["backward_error"] < 10
+    # The direct path's residual is under the rounding of one in plain float64.
+    measure = assert_each_meets_contract if precision == "fp64" else assert_contract
+    assert 0.1 < report.backward_error / measure(a, x[:, None], b[:, None])["backward_error"] < 10
     assert 1 / 32 < report.rcond * np.linalg.cond(a, np.inf) < 32
     assert len(report.history) == report.iterations > 0
     assert min(report.seconds.values()) >= 0
