@@ -1,5 +1,6 @@
 """Float64-accurate dense solves on low-precision tensor cores, and the GEMM kernels behind them."""
 
+from ssblast_gemm import linalg
 from ssblast_gemm.detect import is_installed as _is_installed
 
 # This binds `gemm` to the function. The subpackage is loaded by then, so no later import undoes it.
@@ -36,6 +37,7 @@ __all__ = [
     "emit_kernel",
     "factorize",
     "gemm",
+    "linalg",
     "pack",
     "prebuild",
     "quantize",

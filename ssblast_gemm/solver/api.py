@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from ssblast_gemm.runtime.arrays import array_kind, as_kind
-from ssblast_gemm.solver import validate
-from ssblast_gemm.solver.autograd import DifferentiableSolve, is_differentiated
-from ssblast_gemm.solver.batch import Batch
-from ssblast_gemm.solver.direct.findings import Findings
-from ssblast_gemm.solver.direct.route import Route, choose_route
+from ssblast_gemm.runtime.arrays import ArrayKind, array_kind, as_kind
+from ssblast_gemm.solver import stored, validate
+from ssblast_gemm.solver.autograd import Call, Slogdet, Solve, is_differentiated, is_transforming
 from ssblast_gemm.solver.direct.shortcut import solve_as_given
 from ssblast_gemm.solver.dispatch import Demand
-from ssblast_gemm.solver.layout import Layout, layout_of
+from ssblast_gemm.solver.inverse import Inverse
+from ssblast_gemm.solver.layout import layout_of
 from ssblast_gemm.solver.options import Options
-from ssblast_gemm.solver.planning.costs import Problem
-from ssblast_gemm.solver.planning.placement import choose_device
-from ssblast_gemm.solver.report import SolveReport, Stopwatch, warn
+from ssblast_gemm.solver.planning.precisions import FP64
+from ssblast_gemm.solver.report import Stopwatch, warn
 from ssblast_gemm.solver.surroundings import isolated, public_call
-
-#: What ``factorize`` plans for.
-_EXPECTED_SOLVES = 6
 
 
 @public_call
@@ -75,16 +68,48 @@ def solve(
     """
     tol = validate.check_tol(tol)
     with isolated(A):
-        matrix = validate.check_matrix(A)
-        right_side = _RightSide.of(b, matrix)
-        options = Options.of(precision, assume_a, device, singular)
-        if not (return_report or right_side.is_tracked):
-            found = solve_as_given(matrix, right_side.tensor, options, tol)
+        matrix, right_side = validate.check_matrix(A), validate.check_array("b", b)
+        layout_of(matrix.shape, right_side.shape)
+        options, kind = Options.of(precision, assume_a, device, singular), array_kind(A)
+        is_tracked, found = _is_tracked(matrix, right_side), None
+        if not (return_report or is_tracked):
+            found = solve_as_given(matrix, right_side, options, tol)
             if found and not len(found.declined):
-                return as_kind(found.x, array_kind(A))
-            right_side = right_side._replace(found=found)
-        demand = Demand(Stopwatch(return_report), tol, fallback)
-        return Factorization(_Given(A, matrix), options, right_side)._solve(right_side, "N", demand)
+                return as_kind(found.x, kind)
+        inverse = Inverse(options, kind == "torch", lasts=False, keeps=is_tracked)
+        call = Call("N", Demand(Stopwatch(return_report), tol, fallback))
+        if is_tracked:
+            return _result(_tracked_solve(matrix, right_side, inverse, call, kind), call, kind)
+        x, call.report = inverse.solve(matrix, right_side, "N", call.demand, found)
+        return _result(x, call, kind)
+
+
+def _is_tracked(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return is_transforming() or is_differentiated(a) or is_differentiated(b)
+
+
+def _tracked_solve(
+    a: torch.Tensor, b: torch.Tensor, inverse: Inverse, call: Call, kind: ArrayKind
+) -> torch.Tensor:
+    if kind != "torch" and is_differentiated(b):
+        warn(
+            f"b has a gradient, but x is a {kind} array as A is, so the gradient is dropped; "
+            "pass torch.as_tensor(A) to keep it, or b.detach()",
+            UserWarning,
+        )
+    if b.ndim > 1:
+        return Solve.apply(a, b, inverse, call)
+    return Solve.apply(a, b[:, None], inverse, call)[..., 0]
+
+
+def _result(x: torch.Tensor, call: Call, kind: ArrayKind) -> Any:
+    return (as_kind(x, kind), call.report) if call.demand.watch.is_read else as_kind(x, kind)
+
+
+def slogdet_of(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the sign and the logarithm for a matrix that may be singular, by float64 LU."""
+    with isolated(a):
+        return Slogdet.apply(a, Inverse(Options(FP64, False, None), True, lasts=False), None)
 
 
 @public_call
@@ -96,60 +121,29 @@ def factorize(
     device: str | torch.device | None = None,
 ) -> Factorization:
     """Factors A once, for any number of solves. The arguments and errors are those of ``solve``."""
-    with isolated(A):
-        matrix = validate.check_matrix(A)
-        factors = Factorization(_Given(A, matrix), Options.of(precision, assume_a, device), None)
-        # With no right-hand side, this factors A and shows that it is regular.
-        nothing = _RightSide.of(matrix.detach()[..., :0], matrix)
-        factors._solve(nothing, "N", Demand(Stopwatch(False)))
-        factors._batch.remember_matrices()
-        return factors
-
-
-class _Given(NamedTuple):
-    """A as the caller passed it, and as a tensor."""
-
-    array: Any
-    matrix: torch.Tensor
-
-
-class _RightSide(NamedTuple):
-    """b as a tensor, and how it goes with A."""
-
-    tensor: torch.Tensor
-    layout: Layout
-    #: Whether A or b wants a derivative.
-    is_tracked: bool
-    #: What the direct path has already made of it.
-    found: Findings | None = None
-
-    @classmethod
-    def of(cls, b: Any, matrix: torch.Tensor) -> _RightSide:
-        tensor = validate.check_right_side(b)
-        is_tracked = is_differentiated(matrix) or is_differentiated(tensor)
-        return cls(tensor, layout_of(matrix.shape, tensor.shape), is_tracked)
+    factors = Factorization(A, Options.of(precision, assume_a, device))
+    factors._factor()
+    return factors
 
 
 class Factorization:
-    """The factors of A, made by ``factorize``. It refers to A, which must not change."""
+    """The factors of A, made by ``factorize``. It refers to A, which only ``update`` may change."""
 
-    def __init__(self, given: _Given, options: Options, only: _RightSide | None) -> None:
-        """Chooses the path and the device, for ``only`` that right-hand side or for many solves."""
-        self._given, matrix = given
-        self._kind, self._matrix = array_kind(self._given), matrix
-        n, members = matrix.shape[-1], math.prod(matrix.shape[:-2])
-        columns, solves, keeps = 1, _EXPECTED_SOLVES, True
-        if only:
-            columns = only.layout.copies * (only.tensor.shape[-1] if only.tensor.ndim > 1 else 1)
-            solves, keeps = 1, only.is_tracked
-        problem = Problem(n, columns, matrix.is_complex(), options.is_positive, solves)
-        # The factors of a single matrix that are to last are the general path's.
-        if members and (only or matrix.ndim > 2):
-            route = choose_route(options.device, matrix.device, problem, members, options.precision)
-        else:
-            device = choose_device(options.device, matrix.device, problem, options.precision)
-            route = Route(device, False)
-        self._batch = Batch(matrix.detach().reshape(members, n, n), route, problem, options, keeps)
+    # Pickles name the class by this, which no later layout changes.
+    __module__ = "ssblast_gemm"
+
+    def __init__(self, given: Any, options: Options) -> None:
+        with isolated(given):
+            self._given, self._matrix = given, validate.check_matrix(given)
+        self._kind = array_kind(given)
+        self._inverse = Inverse(options, self._kind == "torch", lasts=True)
+
+    def _factor(self) -> None:
+        with isolated(self._given):
+            if is_transforming():
+                self._solve(self._matrix.detach()[..., :0], "N", Demand(Stopwatch(False)))
+            else:
+                self._inverse.prepare(self._matrix)
 
     @public_call
     def solve(
@@ -168,8 +162,7 @@ class Factorization:
         """
         demand = Demand(Stopwatch(return_report), validate.check_tol(tol), fallback)
         with isolated(self._given):
-            validate.check_choice("trans", trans, ("N", "T", "H"))
-            return self._solve(_RightSide.of(b, self._matrix), trans, demand)
+            return self._solve(b, trans, demand)
 
     @public_call
     def precondition(self, b: Any, *, trans: str = "N") -> Any:
@@ -179,14 +172,55 @@ class Factorization:
         A batch of small systems is solved in full, as that is one launch too.
         """
         with isolated(self._given):
-            validate.check_choice("trans", trans, ("N", "T", "H"))
-            demand = Demand(Stopwatch(False), refines=False)
-            return self._solve(_RightSide.of(b, self._matrix), trans, demand)
+            return self._solve(b, trans, Demand(Stopwatch(False), refines=False))
+
+    @public_call
+    def update(self, A: Any) -> None:
+        """Takes a new matrix of the same shape, or the same array changed in place.
+
+        The old factors serve for as long as refining with them costs less than new ones. The
+        accuracy and the errors are those of ``factorize``. After an error, the old A still stands.
+        """
+        new = Factorization(A, self._inverse.options)
+        if new._matrix.shape != self._matrix.shape:
+            raise ValueError(
+                f"A has shape {tuple(new._matrix.shape)}, but the factors are of shape "
+                f"{tuple(self._matrix.shape)}; call factorize"
+            )
+        new._inverse.earlier = self._inverse.batch
+        new._factor()
+        vars(self).update(vars(new))
+
+    @public_call
+    def slogdet(self, *, atol: float | None = None) -> tuple[Any, Any]:
+        """Returns the sign of A's determinant, and the logarithm of its modulus.
+
+        They are as accurate as float64 LU's, so A is factored again if need be. With ``atol``,
+        cheaper factors serve if the logarithm's error is measured to be under it.
+        """
+        with isolated(self._given):
+            found = Slogdet.apply(self._matrix, self._inverse, validate.check_atol(atol))
+            sign, logarithm = (as_kind(each, self._kind)[()] for each in found)
+            return sign, logarithm
+
+    def __getstate__(self) -> dict[str, Any]:
+        with isolated(self._given):
+            batch, matrix = self._inverse.batch, self._matrix
+            values = batch.as_factored().reshape(matrix.shape) if batch else matrix
+            return stored.state_of(values, self._kind, matrix.device, self._inverse.options)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Factorization(*stored.restored(state))))
 
     def __repr__(self) -> str:
         *leading, _, n = self._matrix.shape
-        stack = f" for a batch of shape {tuple(leading)}" if leading else ""
-        return f"<Factorization of order {n}{stack} on {self._batch.device}>"
+        stack, batch = (
+            f" for a batch of shape {tuple(leading)}" if leading else "",
+            self._inverse.batch,
+        )
+        return (
+            f"<Factorization of order {n}{stack} {f'on {batch.device}' if batch else 'to be made'}>"
+        )
 
     def as_linear_operator(self) -> Any:
         """Returns A⁻¹ as a ``LinearOperator``: CuPy's if A is a CuPy array, else SciPy's."""
@@ -213,43 +247,12 @@ class Factorization:
             dtype=np.complex128 if self._matrix.is_complex() else np.float64,
         )
 
-    def _solve(self, right_side: _RightSide, trans: str, demand: Demand) -> Any:
-        (b, layout, is_tracked, found), matrix = right_side, self._matrix
-        notes: list[tuple[SolveReport | None, np.ndarray | None]] = []
-
-        def solver(columns: torch.Tensor, op: str) -> torch.Tensor:
-            # Only A and its plain transpose are solved with; conjugates go on the vectors.
-            columns = columns.detach().conj() if op in "HC" else columns.detach()
-            # Later calls are for derivatives, which get no report.
-            watch = Stopwatch(False) if notes else demand.watch
-            asked = demand._replace(watch=watch, transposed=op in "TH")
-            x, report, lost = self._batch.solve(columns, asked, layout, found)
-            notes[:] = [(report, lost)]
-            return x.conj().resolve_conj() if op in "HC" else x
-
-        # A real A takes the real and imaginary parts of b as separate right-hand sides.
-        splits = b.is_complex() and not matrix.is_complex()
-        columns = b.to(self._batch.device, validate.wide_dtype(b if splits else matrix))
-        columns = columns if b.ndim > 1 else columns[:, None]
-        if splits:
-            columns = torch.cat([columns.real, columns.imag], dim=-1)
-        if is_tracked and self._kind != "torch":
-            warn(
-                f"b has a gradient, but x is a {self._kind} array as A is, so the gradient is "
-                "dropped; pass torch.as_tensor(A) to keep it, or b.detach()",
-                UserWarning,
-            )
-        if is_tracked:
-            members = matrix.reshape(layout.members, *matrix.shape[-2:])
-            x = DifferentiableSolve.apply(members, layout.fold(columns), solver, trans)
+    def _solve(self, b: Any, trans: str, demand: Demand) -> Any:
+        call = Call(validate.check_choice("trans", trans, ("N", "T", "H")), demand)
+        matrix, right_side = self._matrix, validate.check_array("b", b)
+        if _is_tracked(matrix, right_side):
+            layout_of(matrix.shape, right_side.shape)
+            x = _tracked_solve(matrix, right_side, self._inverse, call, self._kind)
         else:
-            x = solver(layout.fold(columns), trans)
-        (report, lost), x = notes[0], layout.unfold(x, columns.shape[-1])
-        if lost is not None:
-            # Only now, so that a lost member's gradient is zero and spoils no other.
-            is_lost = torch.from_numpy(layout.spread(lost)).to(x.device)
-            x = x.masked_fill(is_lost[..., None, None], torch.nan)
-        if splits:
-            x = torch.complex(*x.tensor_split(2, dim=-1))
-        x = as_kind((x if b.ndim > 1 else x[..., 0]).to(matrix.device), self._kind)
-        return (x, report) if demand.watch.is_read else x
+            x, call.report = self._inverse.solve(matrix, right_side, trans, demand)
+        return _result(x, call, self._kind)

@@ -40,7 +40,7 @@ class Backend:
     """A on its device, with the kernels or their twins that work on it."""
 
     def __init__(self, matrix: torch.Tensor, info: DeviceInfo) -> None:
-        self._matrix, self.info = matrix, info
+        self.matrix, self.info = matrix, info
         self._device = None if info.kernel_problem else matrix.device.index or 0
         self.passes, self.vectors = Passes(), Vectors() if matrix.is_cuda else HostVectors()
         if self._device is not None:
@@ -54,29 +54,36 @@ class Backend:
         self._filled: torch.Tensor | None = None
         self._checksum: np.ndarray | None = None
 
+    def is_like(self, other: Backend) -> bool:
+        """Tells whether the two matrices' factors take the same vectors."""
+        ours, theirs = self.matrix, other.matrix
+        return (ours.shape, ours.dtype, ours.device) == (theirs.shape, theirs.dtype, theirs.device)
+
     def remember_matrix(self) -> None:
         """Takes the checksum that ``check_unchanged`` compares with."""
-        self._checksum = self.passes.checksum(self._matrix)
+        self._checksum = self.passes.checksum(self.matrix)
 
     def expect_check(self) -> None:
         """Lets the next pass over A take the checksum for ``check_unchanged``."""
         if self._checksum is not None:
-            self.passes.expect_checksum(self._matrix)
+            self.passes.expect_checksum(self.matrix)
 
     def check_unchanged(self) -> None:
         """Raises ValueError if A differs from what was remembered."""
         if self._checksum is None:
             return
-        if not np.array_equal(self.passes.checksum(self._matrix), self._checksum):
+        if not np.array_equal(self.passes.checksum(self.matrix), self._checksum):
             raise ValueError(CHANGED)
 
     def has_room_for_float64(self) -> bool:
         """Tells whether a float64 work array would leave as much memory free again."""
-        needed = 2 * self._matrix.nbytes
-        return free_bytes(self._matrix.device, needed) >= needed
+        needed = 2 * self.matrix.nbytes
+        return free_bytes(self.matrix.device, needed) >= needed
 
-    def equilibrate(self, problem: Problem, asked: Precision | None) -> Equilibrated:
-        """Checks and scales A, and fills the work array that the first attempt will likely want."""
+    def equilibrate(
+        self, problem: Problem, asked: Precision | None, fills_work: bool
+    ) -> Equilibrated:
+        """Checks and scales A, and may fill the work array that the first attempt likely wants."""
         likely, info = best_case(self.info, problem, asked), self.info
         could_have_kernels = info.has_tensor_cores and info.capability >= (7, 5)
         if (
@@ -86,21 +93,21 @@ class Backend:
             and asked is not FP32
         ):
             warn_once(f"solving without the tensor-core kernels: {info.kernel_problem}")
-        if likely.is_blocked or likely.precision is FP32:
+        if fills_work and (likely.is_blocked or likely.precision is FP32):
             self._filled = self._new_work(likely)
         scale = equilibrate.equilibrate_positive if problem.is_positive else equilibrate.equilibrate
-        return scale(self._matrix, self.passes, self._filled)
+        return scale(self.matrix, self.passes, self._filled)
 
     def as_hermitian(self, matrix: Equilibrated) -> Equilibrated | None:
         """Returns A scaled for Cholesky, or None if it is not Hermitian with a leading diagonal."""
-        found = equilibrate.as_hermitian(self._matrix, self.passes, matrix)
+        found = equilibrate.as_hermitian(self.matrix, self.passes, matrix)
         if found is not matrix and found is not None:
             self._filled = None
         return found
 
     def rescale(self, matrix: Equilibrated) -> Equilibrated | None:
         """Scales A by a matching, if that is affordable and would change anything."""
-        return equilibrate.by_matching(self._matrix, self.passes, matrix)
+        return equilibrate.by_matching(self.matrix, self.passes, matrix)
 
     def runs_as_stored(self, precision: Precision) -> bool:
         """Tells whether the GPU's kernels take the precision without widening it."""
@@ -108,22 +115,22 @@ class Backend:
 
     def _work_layout(self, approach: Approach) -> tuple[int, torch.dtype]:
         """Returns the work array's order, which is whole panels for the kernels, and its type."""
-        dtype = self._matrix.dtype
+        dtype = self.matrix.dtype
         if not approach.precision.is_wide:
             dtype = torch.complex64 if dtype.is_complex else torch.float32
         panel = lu.panel_columns(dtype) if approach.is_blocked else 1
-        return round_up(self._matrix.shape[0], panel), dtype
+        return round_up(self.matrix.shape[0], panel), dtype
 
     def _new_work(self, approach: Approach) -> torch.Tensor:
         n, (size, dtype), precision = (
-            self._matrix.shape[0],
+            self.matrix.shape[0],
             self._work_layout(approach),
             approach.precision,
         )
         scratch = _SCRATCH_ROW_BYTES * (1 + dtype.is_complex) if precision.storage else 0
         purpose = f"the {'float64' if precision.is_wide else 'low-precision'} factorization"
-        with MemoryGuard(purpose, size * (size * dtype.itemsize + scratch), self._matrix.device):
-            work = self._matrix.new_empty((size, size), dtype=dtype)
+        with MemoryGuard(purpose, size * (size * dtype.itemsize + scratch), self.matrix.device):
+            work = self.matrix.new_empty((size, size), dtype=dtype)
         if size > n:
             work[n:] = work[:n, n:] = 0
             work.diagonal()[n:] = 1
@@ -148,7 +155,7 @@ class Backend:
             self._filled = None
             return self._factor_by_library(matrix, method)
         work = self._filled_work(matrix, rung.approach)
-        if matrix.profile.is_asymmetric:
+        if matrix.profile.is_asymmetric and method.is_cholesky:
             take_hermitian_part(work)
         if method is Method.SHIFTED:
             # About the 2-norm of the rounding errors, which is what moves the eigenvalues.
@@ -168,7 +175,7 @@ class Backend:
         return operations.factors(lu.factor(operations, job))
 
     def _factor_by_library(self, matrix: Equilibrated, method: Method) -> Factors:
-        a = self._matrix
+        a = self.matrix
         with MemoryGuard("the float64 factorization", a.numel() * a.itemsize, a.device):
             if method is Method.CHOLESKY:
                 # The transpose of a Hermitian matrix serves as well, and is quicker to write.

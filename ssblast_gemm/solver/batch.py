@@ -16,17 +16,20 @@ from ssblast_gemm.solver.direct.findings import NO_MEMBERS, DirectSolver, Findin
 from ssblast_gemm.solver.direct.route import CPU, Route, direct_solver, route_on
 from ssblast_gemm.solver.direct.triage import is_hopeless
 from ssblast_gemm.solver.dispatch import Answer, Demand
+from ssblast_gemm.solver.factorization.factors import LogDeterminant
 from ssblast_gemm.solver.general import GeneralSolver
 from ssblast_gemm.solver.layout import Layout
 from ssblast_gemm.solver.options import Options
 from ssblast_gemm.solver.planning.costs import Problem
 from ssblast_gemm.solver.planning.memory import MemoryGuard
-from ssblast_gemm.solver.report import SINGULAR, ConvergenceError, SolveReport, worst_of
+from ssblast_gemm.solver.report import SINGULAR, ConvergenceError, SolveReport, Stopwatch, worst_of
 from ssblast_gemm.solver.troubles import Troubles
 from ssblast_gemm.solver.validate import CHANGED, wide_dtype
 
 #: The general path is quicker on the CPU up to this order, and compiles nothing there.
 _LARGEST_SENT_TO_HOST = 256
+#: Up to this order, the library's batched float64 LU gives the determinants.
+_LARGEST_LIBRARY_DETERMINANT = 512
 
 
 class Outcome(NamedTuple):
@@ -72,12 +75,71 @@ class Batch:
         self._unfit: np.ndarray | None = None
         self._lost = NO_MEMBERS
         self._general: dict[int, GeneralSolver] = {}
+        self._earlier: dict[int, GeneralSolver] = {}
 
-    def remember_matrices(self) -> None:
-        """Makes later solves refuse a changed A. The direct path does so by itself."""
-        if not self._is_direct:
-            for solver in self._general.values():
-                solver.remember_matrix()
+    def factor(self, layout: Layout, demand: Demand, earlier: Batch | None) -> None:
+        """Shows that each member is regular, on factors that later solves use.
+
+        Those of ``earlier`` are tried first. Later solves refuse a changed A.
+        """
+        self._earlier = earlier._general if earlier else {}
+        self.solve(self._no_columns(), demand, layout, None)
+        self._earlier = {}
+        # The direct path has a checksum of its own.
+        for solver in () if self._is_direct else self._general.values():
+            solver.remember_matrix()
+
+    def check_unchanged(self) -> None:
+        self._solve_directly(self._no_columns(), Demand(Stopwatch(False)))
+        for solver in self._general.values():
+            solver.check_unchanged()
+
+    def as_factored(self) -> torch.Tensor:
+        """Returns the matrices on the host. Originals that were copied may have changed since."""
+        self.check_unchanged()
+        if self._is_direct or not self._general:
+            return self._matrices.cpu()
+        matrices = [self._general[member].matrix.cpu() for member in range(len(self._general))]
+        return torch.stack(matrices) if matrices[1:] else matrices[0][None]
+
+    def _no_columns(self) -> torch.Tensor:
+        shape, dtype = self._matrices.shape[:2], wide_dtype(self._matrices)
+        return torch.empty((*shape, 0), dtype=dtype, device=self.device)
+
+    def slogdet(self, atol: float | None, layout: Layout) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns each member's sign, and the logarithm of its determinant's modulus."""
+        dtype, count = wide_dtype(self._matrices), self._matrices.shape[0]
+        signs, logarithms = (
+            torch.full((count,), torch.nan, dtype=each, device="cpu")
+            for each in (dtype, torch.float64)
+        )
+        if self._is_direct and self._problem.n <= _LARGEST_LIBRARY_DETERMINANT:
+            matrices = _in_float64(self._matrices, self.device)
+            signs, logarithms = torch.linalg.slogdet(matrices)
+            logarithms.masked_fill_(~matrices.isfinite().all((1, 2)), torch.nan)
+        # The general path also explains, or avoids, what was not finite.
+        for member in (~(logarithms < torch.inf)).nonzero()[:, 0].tolist():
+            try:
+                found = self._solver_of(member, self.device, Stopwatch(False)).log_determinant(atol)
+            except ValueError as error:
+                if not str(error).startswith(SINGULAR):
+                    error.args = (Troubles(layout).named(error, member),)
+                    raise
+                found = LogDeterminant(0, -torch.inf)
+            signs[member] = torch.tensor(
+                found.sign if dtype.is_complex else found.sign.real, dtype=dtype
+            )
+            logarithms[member] = found.log_modulus
+        return signs, logarithms
+
+    def _solver_of(self, member: int, device: torch.device, watch: Stopwatch) -> GeneralSolver:
+        solver = self._general.get(member)
+        if solver is None:
+            options, earlier = self._options._replace(device=device), self._earlier.get(member)
+            solver = GeneralSolver(self._matrices[member], self._problem, options, watch, earlier)
+        if self._keeps:
+            self._general[member] = solver
+        return solver
 
     def solve(
         self, b: torch.Tensor, demand: Demand, layout: Layout, found: Findings | None
@@ -204,12 +266,7 @@ class Batch:
         options = self._options
         device = self._general_device if b.numel() <= _LARGEST_SENT_TO_HOST**2 else self.device
         try:
-            solver = self._general.get(member) or GeneralSolver(
-                self._matrices[member], device, self._problem, options.precision, demand.watch
-            )
-            if self._keeps:
-                self._general[member] = solver
-            answer = solver.solve(b, demand)
+            answer = self._solver_of(member, device, demand.watch).solve(b, demand)
         except ValueError as error:
             is_singular = isinstance(error, LinAlgError) and not isinstance(error, ConvergenceError)
             if not (options.gives_nan and is_singular):

@@ -2,42 +2,55 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import threading
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.linalg import LinAlgError
 
-from ssblast_gemm.runtime.integers import ceil_div
 from ssblast_gemm.solver.backend import Backend
-from ssblast_gemm.solver.factorization.factors import Breakdown, Doomed, NotDefinite
-from ssblast_gemm.solver.planning.costs import Problem, first_run, is_stationary
+from ssblast_gemm.solver.factorization.factors import (
+    Breakdown,
+    Doomed,
+    Factors,
+    LogDeterminant,
+    NotDefinite,
+    Rescaled,
+    Transposed,
+)
+from ssblast_gemm.solver.planning.costs import (
+    Problem,
+    factor_seconds,
+    first_run,
+    is_stationary,
+)
 from ssblast_gemm.solver.planning.forecast import evidence_of
-from ssblast_gemm.solver.planning.memory import MemoryGuard
 from ssblast_gemm.solver.planning.plan import (
     Method,
     Rung,
     Situation,
     better_factors,
     cholesky_pays,
+    extra_seconds,
     float64_rungs,
+    inherited,
     make_plan,
     plan_after,
+    plan_within,
 )
 from ssblast_gemm.solver.planning.precisions import FP64, Precision
-from ssblast_gemm.solver.refinement.refine import BASIS_BYTES, Request
+from ssblast_gemm.solver.refinement.determinant import corrected
+from ssblast_gemm.solver.refinement.refine import Request
 from ssblast_gemm.solver.refinement.refiner import Refiner, Solution
 from ssblast_gemm.solver.refinement.system import System
 from ssblast_gemm.solver.report import Attempt, ConvergenceError, SolveReport, Stopwatch
 from ssblast_gemm.solver.scaling.equilibrate import Equilibrated
+from ssblast_gemm.solver.scaling.passes import parts
 from ssblast_gemm.solver.validate import check_finite
 
-#: Right-hand sides go in slabs of n² bytes, but no smaller than this on a CPU and on a GPU, and no
-#: larger than the last. Refinement holds about eight arrays of that size.
-_SLAB_BYTES, _LARGEST_SLAB = (8 << 20, 48 << 20), 256 << 20
 #: From this order, a wasted factorization would cost far more than a look at b before it.
 _SMALLEST_CHECKED_FIRST = 8192
 
@@ -75,29 +88,38 @@ def _plain(b: torch.Tensor) -> torch.Tensor:
     return b.contiguous().resolve_conj().resolve_neg()
 
 
-def _merged(reports: list[SolveReport]) -> SolveReport:
-    """Describes the worst of several slabs, and the factors that served the last."""
-    longest = max(reports, key=lambda report: report.iterations)
-    return dataclasses.replace(
-        reports[-1],
-        iterations=longest.iterations,
-        history=longest.history,
-        backward_error=max(report.backward_error for report in reports),
-        forward_error=max(report.forward_error for report in reports),
-    )
+class Legacy(NamedTuple):
+    """The factors of an earlier matrix, which may serve for a similar one."""
+
+    factors: Factors
+    rung: Rung
+    #: Those of the scales that the earlier matrix was factored at.
+    exponents: torch.Tensor
+    #: The seconds that new factors would have saved so far.
+    overspent: float = 0.0
 
 
 class Dispatcher:
     """A matrix, its plan, and the factors of the rung that has been reached."""
 
-    def __init__(self, backend: Backend, problem: Problem, precision: Precision | None) -> None:
+    _refiner: Refiner | None
+    #: The scaled matrix, given whether it is to be transposed.
+    _system_for: Callable[[bool], System]
+
+    def __init__(
+        self,
+        backend: Backend,
+        problem: Problem,
+        precision: Precision | None,
+        legacy: Legacy | None = None,
+    ) -> None:
         """``precision`` is the first to try, or None to leave that to the plan."""
-        self._backend, self._lock = backend, threading.RLock()
-        matrix = backend.equilibrate(problem, precision)
+        self._backend, self._is_auto = backend, precision is None
+        matrix = backend.equilibrate(problem, precision, fills_work=legacy is None)
         self._use(matrix, Situation(backend.info, problem, matrix.profile))
         self._may_rescale = not problem.is_positive
-        self._may_guess = not (problem.is_positive or precision) and bool(
-            matrix.survey.looks_hermitian
+        self._may_guess = (
+            self._is_auto and not problem.is_positive and matrix.survey.looks_hermitian > 0
         )
         if self._may_guess and cholesky_pays(self._situation):
             self._guess_positive()
@@ -107,12 +129,33 @@ class Dispatcher:
         self._rungs, self._reason, backend.standby = plan
         self._failed: list[Attempt] = []
         #: The seconds that better factors would have saved so far.
-        self._is_auto, self._overspent = precision is None, 0.0
+        self._overspent = 0.0
+        self._legacy = legacy
+        if legacy:
+            factors = Rescaled(legacy.factors, legacy.exponents - self._matrix.exponents)
+            self._refiner = Refiner(factors, self._system_for)
+            self._rungs = (inherited(self._situation, legacy.rung, self._rungs[0]), *self._rungs)
+            self._overspent = legacy.overspent
+
+    def give_away(self, transposed: bool) -> Legacy | None:
+        """Gives up the factors, for a matrix like this one or like its transpose."""
+        if self._refiner is None:
+            return None
+        legacy = Legacy(self._refiner.factors, self._rungs[0], self._matrix.exponents)
+        if self._legacy:
+            legacy = self._legacy._replace(overspent=self._overspent)
+            self._rungs = self._rungs[1:]
+        self._refiner = self._legacy = None
+        if transposed:
+            return legacy._replace(
+                factors=Transposed(legacy.factors), exponents=legacy.exponents.flip(0)
+            )
+        return legacy
 
     def _use(self, matrix: Equilibrated, situation: Situation) -> None:
         """Takes a scaling of A, and drops the factors of any other."""
         self._matrix, self._situation = matrix, situation._replace(profile=matrix.profile)
-        self._refiner: Refiner | None = None
+        self._refiner = None
         passes, vectors = self._backend.passes, self._backend.vectors
         self._system_for = functools.cache(functools.partial(System, matrix, passes, vectors))
 
@@ -124,73 +167,14 @@ class Dispatcher:
 
     def solve(self, b: torch.Tensor, demand: Demand) -> Answer:
         """Solves for each row of b, which may have any strides, and says if x may be wrong."""
-        slab_bytes = min(max(b.shape[1] ** 2, _SLAB_BYTES[b.is_cuda]), _LARGEST_SLAB)
-        needed = min(BASIS_BYTES, 128 * (b.nbytes + 16 * b.shape[1])) + 8 * min(
-            slab_bytes, b.nbytes
-        )
-        with self._lock, MemoryGuard("refinement", needed + b.nbytes, b.device):
-            self._reconsider(b.shape[0])
-            # Otherwise A is checked on the way, and b if anything goes wrong.
-            checks_first = self._refiner is None and b.shape[1] >= _SMALLEST_CHECKED_FIRST
-            if checks_first:
-                self._check_inputs(b)
-            elif self._refiner is None:
-                self._backend.check_unchanged()
-            else:
-                self._backend.expect_check()
-            if b.nbytes <= slab_bytes:
-                answer = self._solve_slab(b, demand)
-            else:
-                answer = self._solve_in_slabs(b, ceil_div(b.nbytes, slab_bytes), demand)
-            if not checks_first:
-                self._backend.check_unchanged()
-        return answer
-
-    def precondition(self, b: torch.Tensor, demand: Demand) -> Answer:
-        """Applies the factors once to each row of b."""
-        with self._lock:
-            if self._refiner is None:
-                self._climb(b[:0].contiguous(), demand)
-            assert self._refiner is not None
-            system = self._system_for(demand.transposed)
-            return Answer(system.precondition(self._refiner.factors, _plain(b)), None, None)
-
-    def _check_inputs(self, b: torch.Tensor) -> None:
-        self._backend.check_unchanged()
-        if b.numel():
-            values = b.conj() if b.is_conj() else b
-            values = torch.view_as_real(values) if values.is_complex() else values
-            check_finite("b", float(torch.linalg.vector_norm(values, torch.inf)))
-
-    def _reconsider(self, columns: int) -> None:
-        """Moves to better factors once going without them has cost as much as they would."""
-        rung = self._rungs[0]
-        if not (self._is_auto and self._refiner and columns) or rung.precision is FP64:
-            return
-        problem = self._situation.problem._replace(columns=columns)
-        rungs, cost, saving = better_factors(self._situation._replace(problem=problem), rung)
-        self._overspent += max(saving, 0)
-        is_better = rungs[0].precision.roundoff < rung.precision.roundoff
-        if is_better and self._overspent >= cost and self._backend.has_room_for_float64():
+        b, has_factors = _plain(b), self._refiner is not None
+        # Where it can, the check of A rides in a residual, and that of b waits for a failure.
+        if has_factors:
+            self._backend.expect_check()
+        elif b.shape[1] >= _SMALLEST_CHECKED_FIRST:
+            self._check_inputs(b)
+        else:
             self._backend.check_unchanged()
-            self._failed.append(
-                rung.attempt("converged, until more solves paid for better factors")
-            )
-            self._rungs, self._refiner, self._overspent = rungs, None, 0.0
-
-    def _solve_in_slabs(self, b: torch.Tensor, slabs: int, demand: Demand) -> Answer:
-        # Column-major, as the caller's x is.
-        x, doubt = b.new_empty(b.shape[::-1]).T, None
-        reports: list[SolveReport] = []
-        for some, out in zip(b.tensor_split(slabs), x.tensor_split(slabs), strict=True):
-            answer = self._solve_slab(some, demand)
-            out.copy_(answer.x)
-            doubt = doubt or answer.doubt
-            reports += [answer.report] if answer.report else []
-        return Answer(x, doubt, _merged(reports) if reports else None)
-
-    def _solve_slab(self, b: torch.Tensor, demand: Demand) -> Answer:
-        b = _plain(b)
         try:
             answer = self._climb(b, demand)
         except LinAlgError as error:
@@ -200,7 +184,78 @@ class Dispatcher:
             if (rescaled := self._rescaled(b, demand, str(error))) is None:
                 raise
             return rescaled
-        return (self._rescaled(b, demand, answer.doubt) if answer.doubt else None) or answer
+        if answer.doubt:
+            return self._rescaled(b, demand, answer.doubt) or answer
+        if has_factors:
+            self._backend.check_unchanged()
+        return answer
+
+    def precondition(self, b: torch.Tensor, demand: Demand) -> Answer:
+        """Applies the factors once to each row of b."""
+        if self._refiner is None:
+            self.solve(b[:0], demand)
+        assert self._refiner is not None
+        system = self._system_for(demand.transposed)
+        return Answer(system.precondition(self._refiner.factors, _plain(b)), None, None)
+
+    def log_determinant(self, atol: float | None) -> LogDeterminant:
+        """Returns A's, from float64 factors, or from others that are measured to be within atol."""
+        demand = Demand(Stopwatch(False))
+        while True:
+            rung = self._rungs[0]
+            if rung.patience and (atol is None or self._legacy):
+                self._replace_factors(self._rungs_within(0), "replaced for a determinant")
+                continue
+            try:
+                factors = self._factored(rung, demand).factors
+                factors.check()
+            except Breakdown as breakdown:
+                self._give_up(self._failure_of(breakdown), demand)
+                continue
+            found, error = factors.log_determinant(), 0.0
+            if rung.patience:
+                found, error = corrected(found, self._system_for(False), factors)
+            if error <= (atol or 0):
+                return found.times(0, -math.log(2) * int(self._matrix.exponents.sum()))
+            roundoff = rung.precision.roundoff * (atol or 0) / (8 * error) if error < 1 else 0
+            self._replace_factors(
+                self._rungs_within(roundoff), f"its determinant may be off by {error:.0e}"
+            )
+
+    def _rungs_within(self, roundoff: float) -> tuple[Rung, ...]:
+        """Plans factors of A itself, and not of its Hermitian part, with at most that roundoff."""
+        if self._situation.profile.is_asymmetric:
+            self._situation = self._situation.guessing(False)
+        return plan_within(self._situation, roundoff)
+
+    def _check_inputs(self, b: torch.Tensor) -> None:
+        self._backend.check_unchanged()
+        if b.numel():
+            check_finite("b", float(torch.linalg.vector_norm(parts(b), torch.inf)))
+
+    def reconsider(self, columns: int) -> None:
+        """Moves to better factors once going without them has cost as much as they would."""
+        rung, (device, problem, *_) = self._rungs[0], self._situation
+        if self._legacy:
+            if self._overspent >= factor_seconds(device, problem, self._rungs[1].approach):
+                self._replace_factors(self._rungs[1:], "no longer paid")
+        elif self._is_auto and self._refiner and columns and rung.precision is not FP64:
+            situation = self._situation._replace(problem=problem._replace(columns=columns))
+            rungs, cost, saving = better_factors(situation, rung)
+            self._overspent += max(saving, 0)
+            is_better = rungs[0].precision.roundoff < rung.precision.roundoff
+            if is_better and self._overspent >= cost and self._backend.has_room_for_float64():
+                self._replace_factors(rungs, "converged, until more solves paid for better factors")
+
+    def _replace_factors(self, rungs: tuple[Rung, ...], cause: str) -> None:
+        if self._refiner:
+            self._failed.append(self._attempt_ending(cause))
+        self._rungs, self._refiner, self._legacy, self._overspent = rungs, None, None, 0.0
+
+    def _attempt_ending(self, outcome: str) -> Attempt:
+        return self._rungs[0].attempt(
+            f"the earlier matrix's factors: {outcome}" if self._legacy else outcome
+        )
 
     def _climb(self, b: torch.Tensor, demand: Demand) -> Answer:
         while True:
@@ -208,16 +263,17 @@ class Dispatcher:
             try:
                 solution = self._attempt(rung, b, demand)
             except Breakdown as breakdown:
-                if isinstance(breakdown, NotDefinite) and not self._situation.is_guessed:
-                    raise LinAlgError(f'{breakdown}; use assume_a="gen"') from None
-                is_doomed = isinstance(breakdown, Doomed)
-                failure = _Failure(str(breakdown), breakdown.pivots, is_doomed, not is_doomed)
+                failure = self._failure_of(breakdown)
             else:
                 if solution.doubt:
                     self._check_inputs(b)
                 # No factors can do more about a doubt than float64 ones that have met the bound.
                 is_exact = not (rung.patience or solution.refined.failure)
-                if is_exact or rung.methods[0] is Method.QR or not solution.blames_factors:
+                if (
+                    is_exact
+                    or (rung.methods[0] is Method.QR and not self._legacy)
+                    or not solution.blames_factors
+                ):
                     return self._answer(solution, demand)
                 assert self._refiner is not None
                 cause = solution.refined.failure or str(solution.doubt)
@@ -225,39 +281,50 @@ class Dispatcher:
                 del solution
             self._give_up(failure, demand)
 
-    def _attempt(self, rung: Rung, b: torch.Tensor, demand: Demand) -> Solution:
-        device, problem, profile, is_guessed, _ = self._situation
-        watch = demand.watch
+    def _failure_of(self, breakdown: Breakdown) -> _Failure:
+        if isinstance(breakdown, NotDefinite) and not self._situation.is_guessed:
+            raise LinAlgError(f'{breakdown}; use assume_a="gen"') from None
+        is_doomed = isinstance(breakdown, Doomed)
+        return _Failure(str(breakdown), breakdown.pivots, is_doomed, not is_doomed)
+
+    def _factored(self, rung: Rung, demand: Demand) -> Refiner:
         if self._refiner is None:
-            with watch.phase("factor"):
+            with demand.watch.phase("factor"):
                 watched = rung if demand.fallback else rung._replace(watch=None)
                 factors = self._backend.factor(self._matrix, watched)
                 # Otherwise the host prepares refinement while the device factors.
-                if watch.is_read:
+                if demand.watch.is_read:
                     factors.check()
             self._refiner = Refiner(factors, self._system_for)
-        run = 1
-        if not demand.tol:
-            columns = b.shape[0] + (self._refiner.condition is None)
-            run = first_run(device, problem._replace(columns=columns), rung.approach, profile)
+        return self._refiner
+
+    def _attempt(self, rung: Rung, b: torch.Tensor, demand: Demand) -> Solution:
+        device, problem, profile, is_guessed, _ = self._situation
+        refiner, is_own = self._factored(rung, demand), self._legacy is None
+        problem = problem._replace(columns=b.shape[0] + (refiner.condition is None))
+        proves_definiteness = is_own and rung.precision is FP64
         request = Request(
             demand.tol,
             rung.patience,
             demand.transposed,
-            checks_definiteness=problem.is_positive
-            and not is_guessed
-            and rung.precision is not FP64,
-            run=run,
-            may_give_up=bool(rung.patience and demand.fallback and not demand.tol),
-            wants_estimates=watch.is_read,
-            is_stationary=is_stationary(problem.n, rung.precision, profile),
+            checks_definiteness=problem.is_positive and not (is_guessed or proves_definiteness),
+            run=1 if demand.tol else first_run(device, problem, rung.approach, profile),
+            may_give_up=bool(rung.patience and (demand.fallback or not is_own) and not demand.tol),
+            wants_estimates=demand.watch.is_read,
+            is_stationary=is_own and is_stationary(problem.n, rung.precision, profile),
         )
-        with watch.phase("refine"):
-            return self._refiner.solve(b, request)
+        with demand.watch.phase("refine"):
+            solution = refiner.solve(b, request)
+        if not is_own:
+            situation, steps = self._situation._replace(problem=problem), solution.refined.steps
+            self._overspent += extra_seconds(situation, rung, steps, self._rungs[1])
+        return solution
 
     def _give_up(self, failure: _Failure, demand: Demand) -> None:
         """Moves on to the rung's other methods, or else to the next rung."""
         rung, *later = self._rungs
+        if self._legacy:
+            return self._replace_factors(tuple(later), failure.cause)
         attempt = rung.attempt(failure.cause)
         if failure.blames_method and rung.methods[1:]:
             later.insert(0, rung._replace(methods=rung.methods[1:]))
@@ -320,9 +387,9 @@ class Dispatcher:
             backward_error=refined.backward_error,
             history=tuple(refined.history),
             rcond=rcond,
-            attempts=(*self._failed, rung.attempt(refined.failure or "converged")),
+            attempts=(*self._failed, self._attempt_ending(refined.failure or "converged")),
             kernels=tuple(self._backend.kernels),
-            reason=self._reason,
+            reason="the earlier matrix's factors still pay" if self._legacy else self._reason,
             seconds=dict(demand.watch.seconds),
             forward_error=solution.forward_error,
         )

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
+import threading
+
 import torch
 
+from ssblast_gemm.runtime.integers import ceil_div
 from ssblast_gemm.solver.backend import Backend
 from ssblast_gemm.solver.dispatch import Answer, Demand, Dispatcher
+from ssblast_gemm.solver.factorization.factors import LogDeterminant
+from ssblast_gemm.solver.options import Options
 from ssblast_gemm.solver.planning.costs import Problem
+from ssblast_gemm.solver.planning.memory import MemoryGuard
 from ssblast_gemm.solver.planning.placement import describe, place
-from ssblast_gemm.solver.planning.precisions import Precision
-from ssblast_gemm.solver.report import Stopwatch
+from ssblast_gemm.solver.refinement.refine import BASIS_BYTES
+from ssblast_gemm.solver.report import SolveReport, Stopwatch
+
+#: Right-hand sides go in slabs of n² bytes, but no smaller than this on a CPU and on a GPU, and no
+#: larger than the last. Refinement holds about eight arrays of that size.
+_SLAB_BYTES, _LARGEST_SLAB = (8 << 20, 48 << 20), 256 << 20
 
 
 class GeneralSolver:
@@ -18,28 +29,85 @@ class GeneralSolver:
     def __init__(
         self,
         matrix: torch.Tensor,
-        device: torch.device,
         problem: Problem,
-        precision: Precision | None,
+        options: Options,
         watch: Stopwatch,
+        earlier: GeneralSolver | None = None,
     ) -> None:
-        """Places and surveys A, and plans. ``precision`` is the first to try, or None."""
-        self._device = device
+        """Places A on the options' device, surveys it and plans. It takes ``earlier``'s factors."""
+        assert options.device is not None
+        self._device, self._lock = options.device, threading.RLock()
         with watch.phase("copy"):
-            stored, self._is_transposed = place(matrix, device)
+            stored, self._is_transposed = place(matrix, self._device)
         self._shares_matrix = stored.data_ptr() == matrix.data_ptr()
+        self._backend, legacy = Backend(stored, describe(self._device)), None
+        if earlier and earlier._backend.is_like(self._backend):
+            with earlier._lock:
+                legacy = earlier._dispatcher.give_away(
+                    earlier._is_transposed != self._is_transposed
+                )
         with watch.phase("survey"):
-            self._backend = Backend(stored, describe(device))
-            self._dispatcher = Dispatcher(self._backend, problem, precision)
+            self._dispatcher: Dispatcher = Dispatcher(
+                self._backend, problem, options.precision, legacy
+            )
+
+    @property
+    def matrix(self) -> torch.Tensor:
+        """A, or the float64 copy of it that was factored."""
+        return self._backend.matrix.T if self._is_transposed else self._backend.matrix
 
     def remember_matrix(self) -> None:
         """Makes later solves refuse a changed A. A copy that was made for them cannot change."""
         if self._shares_matrix:
             self._backend.remember_matrix()
 
+    def check_unchanged(self) -> None:
+        with self._lock:
+            self._backend.check_unchanged()
+
     def solve(self, b: torch.Tensor, demand: Demand) -> Answer:
         """Solves for each column of b. x has a column for each, and is on b's device."""
         asked = demand._replace(transposed=demand.transposed != self._is_transposed)
-        apply = self._dispatcher.solve if demand.refines else self._dispatcher.precondition
-        answer = apply(b.T.to(self._device), asked)
+        rows = b.T.to(self._device)
+        with self._lock:
+            answer = (self._refine if demand.refines else self._dispatcher.precondition)(
+                rows, asked
+            )
         return answer._replace(x=answer.x.T.to(b.device))
+
+    def log_determinant(self, atol: float | None) -> LogDeterminant:
+        with self._lock:
+            self._backend.check_unchanged()
+            return self._dispatcher.log_determinant(atol)
+
+    def _refine(self, b: torch.Tensor, demand: Demand) -> Answer:
+        """Solves for each row of b, a slab at a time."""
+        (count, n), size = b.shape, b.nbytes
+        slab = min(max(n * n, _SLAB_BYTES[b.is_cuda]), _LARGEST_SLAB)
+        bases = min(BASIS_BYTES, 128 * (size + 16 * n))
+        with MemoryGuard("refinement", bases + 8 * min(slab, size) + size, b.device):
+            self._dispatcher.reconsider(count)
+            if size <= slab:
+                return self._dispatcher.solve(b, demand)
+            # Column-major, as the caller's x is.
+            x, answers = b.new_empty((n, count)).T, []
+            for some, out in zip(
+                *(each.tensor_split(ceil_div(size, slab)) for each in (b, x)), strict=True
+            ):
+                answer = self._dispatcher.solve(some, demand)
+                answers.append(answer._replace(x=out.copy_(answer.x)))
+        doubt = next((answer.doubt for answer in answers if answer.doubt), None)
+        reports = [answer.report for answer in answers if answer.report]
+        return Answer(x, doubt, _merged(reports) if reports else None)
+
+
+def _merged(reports: list[SolveReport]) -> SolveReport:
+    """Describes the worst of several slabs, and the factors that served the last."""
+    longest = max(reports, key=lambda report: report.iterations)
+    return dataclasses.replace(
+        reports[-1],
+        iterations=longest.iterations,
+        history=longest.history,
+        backward_error=max(report.backward_error for report in reports),
+        forward_error=max(report.forward_error for report in reports),
+    )

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from numpy.linalg import LinAlgError
 
 #: How every error and warning about a singular matrix starts.
@@ -22,6 +23,24 @@ SINGULAR = "A is singular"
 
 class ConvergenceError(LinAlgError):
     """Refinement missed the accuracy bound, and ``fallback=False`` forbids a higher precision."""
+
+
+class _TorchLinAlgError(LinAlgError, torch.linalg.LinAlgError):
+    pass
+
+
+class _TorchConvergenceError(ConvergenceError, _TorchLinAlgError):
+    pass
+
+
+def for_torch(error: LinAlgError) -> LinAlgError:
+    """Returns the same error in a class that handlers of ``torch.linalg.LinAlgError`` catch too."""
+    kind = _TorchConvergenceError if isinstance(error, ConvergenceError) else _TorchLinAlgError
+    return kind(*error.args)
+
+
+# So that a traceback shows the name to catch.
+_TorchLinAlgError.__name__, _TorchConvergenceError.__name__ = "LinAlgError", "ConvergenceError"
 
 
 def warn(message: str, category: type[Warning]) -> None:

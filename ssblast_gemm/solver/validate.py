@@ -21,6 +21,14 @@ def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     return value
 
 
+def check_atol(atol: Any) -> float | None:
+    if atol is None:
+        return None
+    if isinstance(atol, bool) or not isinstance(atol, numbers.Real) or not float(atol) >= 0:
+        raise ValueError(f"atol must be a number that is not negative, or None; got {atol!r}")
+    return float(atol)
+
+
 def check_device(device: Any) -> torch.device | None:
     if device is None:
         return None
@@ -38,7 +46,8 @@ def check_tol(tol: Any) -> float | None:
     return float(tol)
 
 
-def _numeric_tensor(name: str, array: Any) -> torch.Tensor:
+def check_array(name: str, array: Any) -> torch.Tensor:
+    """Returns an array of numbers as a tensor, in its own type and place."""
     # The usual case comes first, as a small solve is over in microseconds.
     is_plain = type(array) is torch.Tensor and array.layout is torch.strided
     if is_plain and (array.is_cuda or array.is_cpu):
@@ -66,12 +75,14 @@ def _numeric_tensor(name: str, array: Any) -> torch.Tensor:
         raise TypeError(f"{name} holds {held}; convert it to numbers, as with .astype(float)")
     if array.dtype.char in "gG" or array.dtype.kind not in "biufc":  # types that torch lacks
         array = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+    elif array.dtype.char == "Q":  # torch knows uint64 by NumPy's other name for it
+        array = array.view(array.dtype.str)
     return as_tensor(array)
 
 
 def check_matrix(a: Any) -> torch.Tensor:
     """Returns A as a tensor, in its own type and place. Its entries are checked as it is scaled."""
-    matrix = _numeric_tensor("A", a)
+    matrix = check_array("A", a)
     shape = tuple(matrix.shape)
     if 0 in shape[-2:]:
         raise ValueError(f"A is empty: its shape is {shape}")
@@ -82,11 +93,6 @@ def check_matrix(a: Any) -> torch.Tensor:
     if shape[-2] != shape[-1]:
         raise ValueError(f"A must be square, but has shape {shape}")
     return matrix
-
-
-def check_right_side(b: Any) -> torch.Tensor:
-    """Returns b as a tensor, in its own type and place. ``layout_of`` checks its shape."""
-    return _numeric_tensor("b", b)
 
 
 def check_finite(name: str, largest: float) -> None:

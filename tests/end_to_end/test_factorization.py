@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from torch.autograd import gradcheck, gradgradcheck
 
 import ssblast_gemm as sg
-from ssblast_gemm.solver import api, dispatch
+from ssblast_gemm.solver import general, inverse
 from tests.support.systems import M, V, assert_contract, make, normal, positive_definite
 
 
@@ -66,10 +66,10 @@ def test_a_changed_matrix_is_noticed(device, change, precision):
 
 def test_as_a_scipy_operator(device):
     a, b = make("complex", 100), normal(100, 2, is_complex=True)
-    inverse = sg.factorize(torch.tensor(a, device=device)).as_linear_operator()
-    assert_contract(a, inverse @ b, b)
-    assert_contract(a.conj().T, inverse.H @ b[:, 0], b[:, 0])
-    nearest = scipy.sparse.linalg.eigs(a, 1, sigma=0, OPinv=inverse, return_eigenvectors=False)
+    operator = sg.factorize(torch.tensor(a, device=device)).as_linear_operator()
+    assert_contract(a, operator @ b, b)
+    assert_contract(a.conj().T, operator.H @ b[:, 0], b[:, 0])
+    nearest = scipy.sparse.linalg.eigs(a, 1, sigma=0, OPinv=operator, return_eigenvectors=False)
     assert_allclose(nearest, min(np.linalg.eigvals(a), key=abs), rtol=1e-9)
 
 
@@ -79,10 +79,10 @@ def test_as_a_cupy_operator():
     from cupyx.scipy.sparse.linalg import LinearOperator
 
     a, b = make("gaussian", 100), normal(100)
-    inverse = sg.factorize(cupy.array(a)).as_linear_operator()
-    assert isinstance(inverse, LinearOperator)
-    assert_contract(a, (inverse @ cupy.array(b)).get(), b)
-    assert_contract(a.T, inverse.rmatvec(cupy.array(b)).get(), b)
+    operator = sg.factorize(cupy.array(a)).as_linear_operator()
+    assert isinstance(operator, LinearOperator)
+    assert_contract(a, (operator @ cupy.array(b)).get(), b)
+    assert_contract(a.T, operator.rmatvec(cupy.array(b)).get(), b)
 
 
 def leaf(array, device):
@@ -168,7 +168,7 @@ def test_a_bad_solve_leaves_the_factors_as_they_were(device, precision):
 
 @pytest.mark.parametrize("columns", [1, 3000])
 def test_auto_moves_to_better_factors_once_they_pay(monkeypatch, columns):
-    monkeypatch.setattr(api, "_EXPECTED_SOLVES", 1)
+    monkeypatch.setattr(inverse, "_EXPECTED_SOLVES", 1)
     a, b = make("shifted", 1500), normal(1500, columns)
     factors, used = sg.factorize(a, device="cpu"), []
     while len(used) < 40 and "fp64" not in used:
@@ -182,7 +182,7 @@ def test_auto_moves_to_better_factors_once_they_pay(monkeypatch, columns):
 @pytest.mark.parametrize("trans", "NH")
 @pytest.mark.parametrize("precision", ["fp16x2", "int8x5", "fp64"])
 def test_slabs_of_right_hand_sides(monkeypatch, device, precision, trans):
-    monkeypatch.setattr(dispatch, "_SLAB_BYTES", (80_000, 80_000))
+    monkeypatch.setattr(general, "_SLAB_BYTES", (80_000, 80_000))
     a, b = make("complex", 100), normal(100, 170, is_complex=True)
     factors = sg.factorize(a, precision=precision, device=device)
     x, report = factors.solve(b, trans=trans, return_report=True)

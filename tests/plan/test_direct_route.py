@@ -40,7 +40,8 @@ def test_every_arrangement_can_be_launched(gpu):
     ("gpu", "members", "n", "columns", "is_direct"),
     [
         (H100, 1, 512, 1, True),
-        (H100, 1, 1024, 1, True),
+        (H100, 1, 768, 1, True),
+        (H100, 1, 1024, 1, False),
         (H100, 1, 1025, 1, False),
         (H100, 8, 4096, 1, True),
         (H100, 8, 4097, 1, False),

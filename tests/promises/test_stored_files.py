@@ -1,13 +1,15 @@
-"""Files that release 0.1.0 wrote still open. Those in released/ are its own: never edit them."""
+"""Stored files still open. Those in released/ are as each version wrote them: never edit them."""
 
+import pickle
 import shutil
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from ssblast_gemm import run_kernel
+from ssblast_gemm import linalg, run_kernel
 from ssblast_gemm.gemm.descriptors.records import GemmDesc
 from ssblast_gemm.gemm.diagnostics.samples import random_sample
 from ssblast_gemm.gemm.emit import run
@@ -50,6 +52,17 @@ def test_a_version_1_tuning_file_is_obeyed(tmp_path, monkeypatch, arch, model, d
 def test_it_is_written_back_byte_for_byte(tmp_path):
     configs.write(tmp_path / "copy.json", configs.read(TUNED))
     assert (tmp_path / "copy.json").read_bytes() == TUNED.read_bytes()
+
+
+def test_version_1_pickles_solve_as_they_did():
+    stored = pickle.loads((RELEASED / "factors_v1.pickle").read_bytes())
+    x, report = stored["numpy"].solve([6, 8], return_report=True)
+    assert (x.tolist(), report.precision) == ([1, 2], "fp16x2")
+    x, report = stored["torch"].solve([3, 0], return_report=True)
+    torch.testing.assert_close(x, torch.tensor([[2, 1j]], dtype=torch.complex128))
+    assert (report.device, report.attempts[0].method) == ("cpu", "Cholesky")
+    x = linalg.lu_solve(stored["linalg"], np.float32([6, 8]))
+    assert (x.tolist(), x.dtype) == ([1, 2], np.float32)
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from ssblast_gemm.solver.report import warn_once
 
 CPU = torch.device("cpu")
 #: The largest order on the CPU, and of a single system on a GPU.
-_LARGEST_ON_HOST, _LARGEST_SINGLE = 512, 1024
+_LARGEST_ON_HOST, _LARGEST_SINGLE = 512, 768
 #: On the CPU, a member with more entries in b than this needs the general path's slabs.
 _MOST_HOST_ENTRIES = 1 << 20
 #: No GPU wins with fewer entries of A than this, so CUDA is not started to find out.

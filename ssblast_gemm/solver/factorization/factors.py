@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import cmath
 import functools
-from typing import Protocol
+import math
+from typing import NamedTuple, Protocol
 
 import numpy as np
+import scipy.sparse
 import torch
 from numpy.linalg import LinAlgError
+from scipy.sparse import csgraph
 
 from ssblast_gemm.solver.validate import wide_dtype
 
@@ -33,6 +37,32 @@ class Doomed(Breakdown):
     """The pivots so far show that no method will converge in this precision."""
 
 
+class LogDeterminant(NamedTuple):
+    #: Of modulus 1, or 0 for a singular matrix.
+    sign: complex
+    log_modulus: float
+
+    @classmethod
+    def of(cls, diagonal: torch.Tensor, swaps: int = 0) -> LogDeterminant:
+        """Returns that of a triangular matrix with this diagonal, after that many row swaps."""
+        entries = diagonal.numpy(force=True).astype(
+            np.complex128 if diagonal.is_complex() else float
+        )
+        sign = (-1) ** swaps * np.prod(entries / abs(entries))
+        return cls((sign / abs(sign)).item(), math.fsum(np.log(abs(entries))))
+
+    def times(self, angle: float, log_modulus: float) -> LogDeterminant:
+        sign = self.sign * cmath.rect(1, angle) if angle else self.sign
+        return LogDeterminant(sign, self.log_modulus + log_modulus)
+
+
+def swaps_in(order: torch.Tensor) -> int:
+    """Counts the swaps that make up a permutation: one less than its length for each cycle."""
+    n, targets = len(order), order.numpy(force=True)
+    graph = scipy.sparse.csr_array((np.ones(n), targets, np.arange(n + 1)), (n, n))
+    return n - csgraph.connected_components(graph, return_labels=False)
+
+
 class Factors(Protocol):
     """An approximate inverse of the scaled matrix."""
 
@@ -50,6 +80,9 @@ class Factors(Protocol):
     def pivots(self) -> np.ndarray | None:
         """Returns the pivots' sizes, if they have been read."""
         return None
+
+    def log_determinant(self) -> LogDeterminant:
+        """Returns that of the factors' product, which is only as near A's as they are good."""
 
 
 def substitute(triangle: torch.Tensor, b: torch.Tensor, upper: bool, unit: bool) -> torch.Tensor:
@@ -126,6 +159,10 @@ class LibraryLu(_AdjointSolver):
         half = substitute(self.lu, columns[self._order], upper=False, unit=True)
         return substitute(self.lu, half, upper=True, unit=False)
 
+    def log_determinant(self) -> LogDeterminant:
+        in_place = torch.arange(1, len(self.lu) + 1, device=self.lu.device)
+        return LogDeterminant.of(self.lu.diagonal(), int((self.swaps != in_place).sum()))
+
     @functools.cached_property
     def _order(self) -> torch.Tensor:
         order = list(range(len(self.lu)))
@@ -151,6 +188,9 @@ class LibraryCholesky(_AdjointSolver):
         half = substitute(self._lower, columns, upper=False, unit=False)
         return substitute(self._lower.mH, half, upper=True, unit=False)
 
+    def log_determinant(self) -> LogDeterminant:
+        return LogDeterminant(1, 2 * LogDeterminant.of(self._lower.diagonal()).log_modulus)
+
 
 class LibraryQr(_AdjointSolver):
     """Factors by QR: the last resort, which no pivot growth can hurt."""
@@ -166,10 +206,12 @@ class LibraryQr(_AdjointSolver):
         half = torch.ormqr(self._packed, self._weights, columns, transpose=True)
         return torch.linalg.solve_triangular(self._packed, half, upper=True)
 
+    def log_determinant(self) -> LogDeterminant:
+        of_reflectors = torch.where(self._weights == 0, 1, -self._weights.sgn().square())
+        return LogDeterminant.of(self._packed.diagonal() * of_reflectors)
 
-class Transposed(Factors):
-    """The factors of a matrix, from those of its transpose."""
 
+class _Wrapped(Factors):
     def __init__(self, factors: Factors) -> None:
         self._factors = factors
 
@@ -177,5 +219,27 @@ class Transposed(Factors):
     def real_bytes(self) -> int:
         return self._factors.real_bytes
 
+
+class Transposed(_Wrapped):
+    """The factors of a matrix, from those of its transpose."""
+
     def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         return self._factors.solve(vectors, not transposed)
+
+    def log_determinant(self) -> LogDeterminant:
+        return self._factors.log_determinant()
+
+
+class Rescaled(_Wrapped):
+    """The factors of a matrix, from those at scales whose exponents are larger by ``changes``."""
+
+    def __init__(self, factors: Factors, changes: torch.Tensor) -> None:
+        super().__init__(factors)
+        self._changes, self._scales = changes, changes.double().exp2().unbind()
+
+    def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
+        before, after = reversed(self._scales) if transposed else self._scales
+        return self._factors.solve(vectors * before, transposed).mul_(after)
+
+    def log_determinant(self) -> LogDeterminant:
+        return self._factors.log_determinant().times(0, -math.log(2) * int(self._changes.sum()))

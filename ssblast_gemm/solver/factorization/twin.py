@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from ssblast_gemm.solver.factorization.factors import Factors
+from ssblast_gemm.solver.factorization.factors import Factors, LogDeterminant, swaps_in
 from ssblast_gemm.solver.factorization.lu import (
     MULTIPLIER_LIMIT,
     Inspection,
@@ -116,6 +116,9 @@ class TwinFactors(Factors):
 
     def pivots(self) -> np.ndarray:
         return self._pivots
+
+    def log_determinant(self) -> LogDeterminant:
+        return LogDeterminant.of(self.work.diagonal(), swaps_in(self.order))
 
     def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         n, solve = vectors.shape[1], torch.linalg.solve_triangular

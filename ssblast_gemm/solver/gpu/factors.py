@@ -9,6 +9,7 @@ import torch
 
 from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.runtime.integers import ceil_div
+from ssblast_gemm.solver.factorization.factors import LogDeterminant, swaps_in
 from ssblast_gemm.solver.factorization.lu import PANEL_WORDS, Inspection, panel_columns
 from ssblast_gemm.solver.factorization.product_solver import ProductSolver
 from ssblast_gemm.solver.gpu import params, sources
@@ -40,6 +41,9 @@ class GpuFactors:
     @functools.cached_property
     def _by_products(self) -> ProductSolver:
         return ProductSolver(self.work, self.order)
+
+    def log_determinant(self) -> LogDeterminant:
+        return LogDeterminant.of(self.work.diagonal(), swaps_in(self.order))
 
     def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         vectors = vectors.contiguous()

@@ -81,6 +81,8 @@ class Approach(NamedTuple):
 
 #: What setting up a blocked factorization takes on the host.
 _BLOCKED_SECONDS = 0.4e-3
+#: GMRES takes about this many steps from the best of factors.
+_FEWEST_STEPS = 4
 _HOST_LINK = 25e9
 #: What launches and read-backs add to any solve on a GPU.
 _GPU_CALL_SECONDS = 1.5e-3
@@ -105,7 +107,7 @@ def has_clusters(device: DeviceInfo) -> bool:
 def update_rate(device: DeviceInfo, precision: Precision) -> float:
     """Returns the operations a second of a precision's updates. Widened ones run as fp16 does."""
     rate, storage = rates(device), precision.storage
-    if storage is None:
+    if storage is None or not device.has_tensor_cores:  # a library's product, or a twin's
         return 1.12 * rate.fp64
     if storage.is_digits:
         return rate.int8 / storage.products

@@ -23,6 +23,7 @@ _SMALLEST_WATCHED = 2048
 _FEWEST_FOR_DIGITS = 4
 #: Better factors are chosen as if for this many more solves.
 _LATER_SOLVES = 32
+_STEPS_ON_NEW_FACTORS = 12
 #: The next precision is chosen for a matrix this much harder than the evidence says.
 _MARGIN = 8
 #: No matrix that is harder has a solution in float64.
@@ -83,7 +84,8 @@ class Situation(NamedTuple):
     def guessing(self, is_positive: bool) -> Situation:
         """Returns the situation with a guess that A is positive definite made, or taken back."""
         problem = self.problem._replace(is_positive=is_positive)
-        return self._replace(problem=problem, is_guessed=is_positive)
+        profile = self.profile._replace(is_asymmetric=False)
+        return self._replace(problem=problem, profile=profile, is_guessed=is_positive)
 
     def knowing(self, evidence: Evidence) -> Situation:
         """Returns the situation after a failure, in which the coupling is no longer believed."""
@@ -284,6 +286,28 @@ def _plan_after(situation: Situation, failed: Precision, is_measured: bool) -> t
         each for each in choices if each.is_general and step * each.roundoff < failed.roundoff
     ]
     return _rungs(situation, min([FP64, *better], key=expected_seconds))
+
+
+def plan_within(situation: Situation, roundoff: float) -> tuple[Rung, ...]:
+    """Plans the quickest factors whose roundoff is at most that, or else float64 ones."""
+    choices = PRECISIONS.values() if runs_kernels(situation.device) else ()
+    enough = (each for each in choices if each.is_wide and each.roundoff <= roundoff)
+    return _rungs(situation, min([FP64, *enough], key=lambda each: _seconds(situation, each)))
+
+
+def inherited(situation: Situation, earlier: Rung, fresh: Rung) -> Rung:
+    """Plans refinement on an earlier matrix's factors, for as long as new ones would take."""
+    device, problem, *_ = situation
+    affordable = costs.factor_seconds(device, problem, fresh.approach)
+    steps = round(affordable / costs.step_seconds(device, problem, earlier.approach))
+    return earlier._replace(patience=Patience(min(steps + _STEPS_ON_NEW_FACTORS, 200), grace=4))
+
+
+def extra_seconds(situation: Situation, earlier: Rung, steps: int, fresh: Rung) -> float:
+    """Returns how much longer that many steps on earlier factors take than a solve on new ones."""
+    device, problem, profile, *_ = situation
+    spent = (steps + 1) * costs.step_seconds(device, problem, earlier.approach)
+    return max(spent - costs.refinement_seconds(device, problem, fresh.approach, profile), 0)
 
 
 @functools.lru_cache(maxsize=64)

@@ -59,6 +59,7 @@ class Refined(NamedTuple):
 
     y: torch.Tensor
     backward_error: float
+    steps: int
     #: Kept only if estimates are wanted.
     history: list[float]
     #: The largest step, as a fraction of x, that was taken from an x that met the bound.
@@ -87,6 +88,7 @@ def refine(system: System, factors: Factors, b: torch.Tensor, request: Request) 
     return Refined(
         torch.cat([part.y for part in reversed(done)]),
         float(np.max([part.backward_error for part in done])),
+        max(part.steps for part in done),
         max((part.history for part in done), key=len),
         max(part.last_correction for part in done),
         None,
@@ -181,6 +183,7 @@ class _Refinement:
         return Refined(
             y,
             float(self._error[wanted].max(initial=0)),
+            self._steps,
             self._history,
             float(self._last_correction[wanted].max(initial=0)),
             self._failure(),

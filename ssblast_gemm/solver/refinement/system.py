@@ -43,7 +43,7 @@ class System:
         self, matrix: Equilibrated, passes: Passes, vectors: Vectors, transposed: bool
     ) -> None:
         self.transposed, self.vectors = transposed, vectors
-        self._scaled, self._passes = matrix.scaled, passes
+        self._scaled, self._passes, self.matrix = matrix.scaled, passes, matrix.scaled.matrix
         self.n, self.has_extended_residual = matrix.exponents.shape[1], matrix.profile.is_sparse
         survey, (rows, columns) = matrix.survey, matrix.exponents.unbind()
         row_range = int(survey.lowest_row), int(survey.highest_row)

@@ -124,7 +124,7 @@ def equilibrate_positive(
 
     diagonal = matrix.diagonal().real.numpy(force=True)
     if not ((diagonal > 0) & (diagonal < np.inf)).all():
-        refuse("positive definite: its diagonal is not positive")
+        refuse("positive definite, but singular or indefinite: its diagonal is not positive")
     asymmetry = passes.asymmetry(matrix, torch.from_numpy(diagonal**-0.5).to(matrix.device))
     if not asymmetry <= _LARGEST_ASYMMETRY:
         refuse(f"Hermitian: mirrored entries differ by {asymmetry:.1e} of the diagonal")

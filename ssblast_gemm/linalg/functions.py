@@ -1,0 +1,113 @@
+"""SciPy's ``solve``, ``inv`` and ``det``, and NumPy's ``slogdet``."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ssblast_gemm.linalg.operands import (
+    is_traced_by_jax,
+    on_callers_stream,
+    operand,
+)
+from ssblast_gemm.linalg.structure import check_structure
+from ssblast_gemm.linalg.tensors import check_square, matrix_as_read, solve_tensors
+from ssblast_gemm.solver import api, validate
+from ssblast_gemm.solver.surroundings import public_call
+
+
+class SlogdetResult(NamedTuple):
+    sign: Any
+    logabsdet: Any
+
+
+@public_call
+def solve(
+    a: Any,
+    b: Any,
+    lower: bool = False,
+    overwrite_a: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+    assume_a: str | None = None,
+    transposed: bool = False,
+) -> Any:
+    """Solves a @ x = b, or with ``transposed`` a.T @ x = b, as ``scipy.linalg.solve`` does.
+
+    Nothing is overwritten, and NaN or Inf in an entry that is read is always refused.
+    """
+    structure = check_structure(assume_a)
+    if is_traced_by_jax(a, b):
+        from ssblast_gemm.linalg.traced import solve_traced
+
+        return solve_traced(a, b, structure, lower, transposed)
+    with on_callers_stream(a, b):
+        (matrix, of_a), (right_side, of_b) = operand("a", a), operand("b", b)
+        result, shape = of_a.joined(of_b), None
+        matrix = matrix if matrix.ndim > 1 else matrix.reshape(1, -1)
+        matrix = matrix_as_read(matrix, structure, lower, check_finite)
+        if matrix.numel() == 1:  # a scalar divides b of any shape
+            shape = (1,) * (matrix.ndim - max(right_side.ndim, 2)) + (right_side.shape or (1,))
+            matrix, right_side = matrix.reshape(1, 1), right_side.reshape(1, right_side.numel())
+        is_positive = structure == "positive definite"
+        x = solve_tensors(
+            matrix.mT if transposed else matrix, right_side, is_positive, result.dtype
+        )
+        return result.made_from(x if shape is None else x.reshape(shape))
+
+
+@public_call
+def inv(
+    a: Any,
+    overwrite_a: bool = False,
+    check_finite: bool = True,
+    *,
+    assume_a: str | None = None,
+    lower: bool = False,
+) -> Any:
+    """Inverts a, as ``scipy.linalg.inv`` does. Each column is as accurate as a solve's."""
+    structure = check_structure(assume_a)
+    if is_traced_by_jax(a):
+        from ssblast_gemm.linalg.traced import solve_traced
+
+        return solve_traced(a, None, structure, lower, False)
+    with on_callers_stream(a):
+        matrix, result = operand("a", a)
+        matrix = matrix_as_read(matrix, structure, lower, check_finite)
+        identity = torch.eye(matrix.shape[-1], dtype=torch.float64, device=matrix.device)
+        is_positive = structure == "positive definite"
+        return result.made_from(solve_tensors(matrix, identity, is_positive, result.dtype))
+
+
+def _sign_and_logarithm(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    check_square(a)
+    if a.numel():
+        return api.slogdet_of(a)
+    sign = a.new_ones(a.shape[:-2], dtype=validate.wide_dtype(a))
+    return sign, torch.zeros_like(sign.real)
+
+
+@public_call
+def slogdet(a: Any) -> SlogdetResult:
+    """Returns the determinant's sign and the logarithm of its modulus, from float64 factors.
+
+    As with ``numpy.linalg.slogdet``, a zero pivot gives 0 and -inf.
+    """
+    with on_callers_stream(a):
+        matrix, result = operand("a", a)
+        sign, logarithm = _sign_and_logarithm(matrix)
+        return SlogdetResult(
+            result.made_from(sign), result.made_from(logarithm, result.dtype.to_real())
+        )
+
+
+@public_call
+def det(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
+    """Returns the determinant in float64 or complex128, as ``scipy.linalg.det`` does."""
+    with on_callers_stream(a):
+        matrix, result = operand("a", a)
+        sign, logarithm = _sign_and_logarithm(matrix)
+        if matrix.shape[-1] == 1:  # exactly
+            return result.made_from(matrix[..., 0, 0].to(sign.dtype, copy=True), sign.dtype)
+        return result.made_from(sign * logarithm.exp(), sign.dtype)

@@ -1,0 +1,104 @@
+"""Turns arrays of any library into tensors, and results back, with SciPy's result types."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy.linalg import LinAlgWarning
+
+from ssblast_gemm.runtime.arrays import array_kind, as_kind, on_stream_of
+from ssblast_gemm.solver import validate
+from ssblast_gemm.solver.autograd import is_transforming
+from ssblast_gemm.solver.report import warn
+
+#: The result is of the first of these kinds that an argument has.
+_KINDS = ("torch", "jax", "cupy", "numpy")
+#: A backward error at which x is right to float32's last digit up to a condition of 10⁶.
+_FLOAT32_TOL = 2.0**-44
+
+
+def kind_of(array: Any) -> str:
+    jax = sys.modules.get("jax")  # no JAX array exists before the caller imports it
+    return "jax" if jax is not None and isinstance(array, jax.Array) else array_kind(array)
+
+
+def is_traced_by_jax(*arrays: Any) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and any(isinstance(array, jax.core.Tracer) for array in arrays)
+
+
+def _as_tensor(name: str, array: Any) -> torch.Tensor:
+    if is_traced_by_jax(array):
+        raise TypeError(
+            f"{name} is traced by JAX, and only solve and inv work under its transforms"
+        )
+    return (
+        torch.from_dlpack(array) if kind_of(array) == "jax" else validate.check_array(name, array)
+    )
+
+
+def _is_single(dtype: torch.dtype) -> bool:
+    """Tells whether float32 holds the type's real values."""
+    if dtype.is_complex or dtype.is_floating_point:
+        return dtype.itemsize <= (8 if dtype.is_complex else 4)
+    return dtype.itemsize <= 2
+
+
+def tolerance_for(dtype: torch.dtype) -> float | None:
+    """Returns the ``tol`` that a result of this type needs."""
+    return _FLOAT32_TOL if _is_single(dtype) else None
+
+
+class Result(NamedTuple):
+    """The kind, device and type that a call's result takes from its arguments."""
+
+    kind: str
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, array: Any, tensor: torch.Tensor) -> Result:
+        real = torch.float32 if _is_single(tensor.dtype) else torch.float64
+        return cls(
+            kind_of(array), tensor.device, real.to_complex() if tensor.is_complex() else real
+        )
+
+    def joined(self, other: Result) -> Result:
+        leader = min(self, other, key=lambda each: _KINDS.index(each.kind))
+        return Result(leader.kind, leader.device, torch.promote_types(self.dtype, other.dtype))
+
+    def made_from(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Any:
+        """Converts a float64 result. A NumPy result with no axes becomes a scalar."""
+        dtype = dtype or self.dtype
+        if self.kind == "jax":
+            jax = sys.modules["jax"]
+            if not jax.config.jax_enable_x64:
+                dtype = torch.complex64 if dtype.is_complex else torch.float32
+        rounded = tensor.to(self.device, dtype)
+        if _is_single(dtype):
+            check_fits_float32(tensor, rounded)
+        if self.kind == "jax":
+            return jax.dlpack.from_dlpack(rounded.detach().contiguous())
+        result = as_kind(rounded, self.kind)  # type: ignore[arg-type]
+        return result[()] if isinstance(result, np.ndarray) and result.ndim == 0 else result
+
+
+def check_fits_float32(x: torch.Tensor, rounded: torch.Tensor) -> None:
+    """Warns if rounding has turned a finite entry into Inf."""
+    if not is_transforming() and (rounded.isinf() & x.isfinite().to(rounded.device)).any():
+        warn("the result overflows float32; pass float64 arrays", LinAlgWarning)
+
+
+def operand(name: str, array: Any) -> tuple[torch.Tensor, Result]:
+    """Returns an argument as a tensor on the same memory, and what it makes of the result."""
+    tensor = _as_tensor(name, array)
+    return tensor, Result.of(array, tensor)
+
+
+def on_callers_stream(*arrays: Any) -> contextlib.AbstractContextManager[object]:
+    cupy_arrays = [array for array in arrays if array_kind(array) == "cupy"]
+    return on_stream_of(cupy_arrays[0]) if cupy_arrays else contextlib.nullcontext()

@@ -1,0 +1,42 @@
+"""Corrects the determinant of inexact factors, and estimates the error that is left.
+
+With M the factors' product and E = A M⁻¹ − I, log det A − log det M = tr E − tr E²/2 + ….
+Hutchinson's method estimates tr E from vectors of random signs. The rest is at most ‖E‖²_F, while
+that is small.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+
+from ssblast_gemm.solver.factorization.factors import Factors, LogDeterminant
+from ssblast_gemm.solver.refinement.system import System
+
+_SAMPLES = 32
+#: The standard errors of the trace that count as its error.
+_CONFIDENCE = 4
+#: With a larger ‖E‖_F, the series may diverge, and even the sign may be wrong.
+_LARGEST_DEFECT = 0.3
+
+
+def corrected(
+    found: LogDeterminant, system: System, factors: Factors
+) -> tuple[LogDeterminant, float]:
+    """Returns the scaled matrix's determinant, given the factors', and its logarithm's error."""
+    generator, like = torch.Generator().manual_seed(0), system.matrix
+    bits = torch.randint(
+        2, (_SAMPLES, system.n), generator=generator, dtype=torch.int8, device="cpu"
+    )
+    signs = (2 * bits.to(like.device) - 1).to(like.dtype)
+    defects = system.multiply(factors.solve(signs, False)).sub_(signs)
+    sums = torch.stack([torch.linalg.vecdot(each, defects) for each in (signs, defects)])
+    traces, squares = sums.numpy(force=True)
+    defect = math.sqrt(squares.real.mean())
+    if not defect <= _LARGEST_DEFECT:
+        return found, math.inf
+    trace = complex(traces.mean())
+    error = _CONFIDENCE * float(np.std(traces, ddof=1)) / math.sqrt(_SAMPLES) + defect**2
+    return found.times(trace.imag, trace.real), error

@@ -1,0 +1,77 @@
+"""torch.func, and torch's other ways to differentiate, beside torch.linalg."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch import func
+from torch.autograd.functional import hessian, jacobian
+
+import ssblast_gemm as sg
+from tests.support.systems import normal
+
+SOLVERS = {
+    "solve": sg.solve,
+    "factorize": lambda a, b: sg.factorize(a).solve(b),
+    "linalg": sg.linalg.solve,
+}
+TRANSFORMS = {
+    "grad": lambda f: func.grad(lambda *x: f(*x).square().sum(), (0, 1)),
+    "jacrev": lambda f: func.jacrev(f, (0, 1)),
+    "jacfwd": lambda f: func.jacfwd(f, (0, 1)),
+    "hessian": lambda f: func.hessian(lambda *x: f(*x).square().sum(), (0, 1)),
+    "vectorized": lambda f: lambda *x: jacobian(f, x, vectorize=True),
+    "vectorized forward": lambda f: (
+        lambda *x: jacobian(f, x, vectorize=True, strategy="forward-mode")
+    ),
+    "vectorized hessian": lambda f: (
+        lambda *x: hessian(lambda *y: f(*y).square().sum(), x, vectorize=True)
+    ),
+}
+
+
+def tensors(device, *shapes):
+    return [torch.tensor(normal(*shape, seed=i), device=device) for i, shape in enumerate(shapes)]
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("shapes", [((4, 4), (4,)), ((2, 3, 3), (2, 3, 2))], ids=["one", "batch"])
+def test_derivatives_are_torchs(device, shapes, solver, transform):
+    inputs, apply = tensors(device, *shapes), TRANSFORMS[transform]
+    torch.testing.assert_close(apply(SOLVERS[solver])(*inputs), apply(torch.linalg.solve)(*inputs))
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("axes", [(0, 0), (0, None), (None, 0), (2, 1)])
+@pytest.mark.parametrize("transform", [lambda f: f, TRANSFORMS["grad"]], ids=["plain", "of grad"])
+def test_vmap(device, transform, axes, solver):
+    stacks = tensors(device, (4, 4, 4), (4, 4))
+    inputs = [each[0] if axis is None else each for each, axis in zip(stacks, axes, strict=True)]
+    expected = transform(lambda a, b: torch.linalg.inv(a) @ b)
+    torch.testing.assert_close(
+        func.vmap(transform(SOLVERS[solver]), axes)(*inputs), func.vmap(expected, axes)(*inputs)
+    )
+
+
+def test_factors_from_outside_serve_inside(device):
+    a, b = tensors(device, (5, 5), (3, 5))
+    factors = sg.factorize(a)
+    torch.testing.assert_close(func.vmap(factors.solve)(b), torch.linalg.solve(a, b.T).T)
+    torch.testing.assert_close(func.jacrev(factors.solve)(b[0]), torch.linalg.inv(a))
+
+
+@pytest.mark.parametrize("transform", [func.grad, func.jacfwd, func.hessian])
+@pytest.mark.parametrize("slogdet", [sg.linalg.slogdet, lambda a: sg.factorize(a).slogdet()])
+def test_determinants(device, slogdet, transform):
+    (stack,) = tensors(device, (3, 4, 4))
+    expected = torch.stack([transform(lambda a: a.det().abs().log())(a) for a in stack])
+    torch.testing.assert_close(func.vmap(transform(lambda a: slogdet(a)[1]))(stack), expected)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_errors_are_torchs_and_numpys(device, solver):
+    with pytest.raises(torch.linalg.LinAlgError, match="singular") as caught:
+        SOLVERS[solver](torch.ones(3, 3, device=device), torch.ones(3))
+    assert isinstance(pickle.loads(pickle.dumps(caught.value)), np.linalg.LinAlgError)

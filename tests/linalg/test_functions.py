@@ -1,0 +1,118 @@
+import copy
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import scipy.linalg
+import torch
+from numpy.testing import assert_allclose
+
+from ssblast_gemm import linalg
+from tests.support.systems import M, V, assert_contract, normal, positive_definite
+
+
+@pytest.mark.parametrize("targets", [(), (3,)])
+def test_kernel_ridge_predicts_the_same(monkeypatch, targets):
+    ridge = pytest.importorskip("sklearn.kernel_ridge")
+    points, values, queries = normal(400, 4), normal(400, *targets, seed=2), normal(30, 4, seed=3)
+
+    def predictions():
+        return ridge.KernelRidge(alpha=1e-3, kernel="rbf").fit(points, values).predict(queries)
+
+    expected = predictions()
+    monkeypatch.setattr("sklearn.linear_model._ridge.linalg", linalg)
+    assert_allclose(predictions(), expected, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("is_complex", [False, True])
+@pytest.mark.parametrize("trans", [0, 1, 2])
+def test_lu_solve_keeps_working_when_a_changes(trans, is_complex):
+    a, b = normal(40, 40, is_complex=is_complex), normal(40, 2, seed=2)
+    factors, solved = linalg.lu_factor(a), (a, a.T, a.conj().T)[trans].copy()
+    a[:] = 0
+    assert_contract(solved, linalg.lu_solve(factors, b, trans), b)
+
+
+@pytest.mark.parametrize("is_complex", [False, True])
+@pytest.mark.parametrize("lower", [False, True])
+def test_cho_factor_reads_one_triangle(lower, is_complex):
+    a, b = positive_definite(30, is_complex), normal(30)
+    given = (np.tril if lower else np.triu)(a)
+    x = linalg.cho_solve(linalg.cho_factor(given, lower), b)
+    assert_allclose(x, scipy.linalg.cho_solve(scipy.linalg.cho_factor(given, lower), b), rtol=1e-11)
+
+
+def test_factors_are_opaque():
+    with pytest.raises(TypeError, match="opaque"):
+        _, _ = linalg.lu_factor(M)
+    with pytest.raises(TypeError, match="another library"):
+        linalg.lu_solve(scipy.linalg.lu_factor(M), V)
+
+
+def test_empty_factors_give_an_empty_x():
+    assert linalg.lu_solve(linalg.lu_factor(np.empty((0, 0))), np.empty((0, 3))).shape == (0, 3)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_copied_factors_keep_their_result_type(duplicate):
+    x = linalg.lu_solve(duplicate(linalg.lu_factor(np.float32(M))), np.float32(V))
+    assert x.dtype == np.float32 and x.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("n", [30, 1500])
+def test_float32_is_right_to_its_last_digits(device, n):
+    a, b = (torch.tensor(normal(*shape), device=device).float() for shape in ((n, n), (n,)))
+    x, exact = linalg.solve(a, b), torch.linalg.solve(a.double(), b.double())
+    assert (x.dtype, x.device) == (a.dtype, a.device)
+    assert (x - exact).abs().max() <= 2**-23 * exact.abs().max()
+
+
+def test_float32_overflow_warns():
+    with pytest.warns(linalg.LinAlgWarning, match="overflows float32"):
+        linalg.solve(np.float32(M * 1e-30), np.float32(V * 1e30))
+
+
+def test_the_result_is_a_tensor_if_either_input_is(device):
+    b = torch.tensor(V, device=device, requires_grad=True)
+    x = linalg.solve(M, b)
+    assert x.device == b.device
+    assert_allclose(torch.autograd.grad(x.sum(), b)[0].cpu(), np.linalg.solve(M.T, np.ones(2)))
+
+
+@pytest.mark.gpu
+def test_cupy_comes_back_as_cupy():
+    cupy = pytest.importorskip("cupy")
+    a, b = cupy.asarray(M), cupy.asarray(V)
+    for x in (linalg.solve(a, b), linalg.lu_solve(linalg.lu_factor(a), b), linalg.inv(a) @ b):
+        assert isinstance(x, cupy.ndarray)
+        assert_allclose(x.get(), [1, 2])
+    assert_allclose(linalg.det(a).get(), 10)
+
+
+def test_nan_that_is_read_is_refused_whatever_check_finite_says():
+    a = np.array([[2, 1], [np.nan, 2]])
+    with pytest.raises(ValueError, match="NaN"):
+        linalg.solve(a, V, check_finite=False)
+    with pytest.raises(ValueError, match="NaN"):
+        linalg.solve(a, V, assume_a="pos")
+    assert_allclose(linalg.solve(a, [3, 3], assume_a="pos", check_finite=False), [1, 1])
+
+
+@pytest.mark.parametrize("n", [3, 600])
+def test_a_singular_member_has_determinant_zero(device, n):
+    a = normal(2, n, n)
+    a[1, :, 1] = 0
+    sign, logarithm = linalg.slogdet(torch.tensor(a, device=device))
+    assert_allclose([sign.cpu(), logarithm.cpu()], np.linalg.slogdet(a), rtol=1e-12)
+
+
+def test_jax_is_not_imported_for_other_arrays():
+    program = "import sys; from ssblast_gemm import linalg; linalg.solve([[2.0]], [1.0]); "
+    assert (
+        subprocess.check_output(
+            [sys.executable, "-c", program + "print('jax' in sys.modules)"]
+        ).strip()
+        == b"False"
+    )

@@ -1,0 +1,76 @@
+import os
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from ssblast_gemm import linalg
+from tests.support.systems import M, V, assert_contract, normal, positive_definite
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+jax = pytest.importorskip("jax", minversion="0.8")
+jnp = jax.numpy
+
+
+@pytest.fixture(autouse=True)
+def on_device(device):
+    with jax.enable_x64(True), jax.default_device(jax.devices(device)[0]):
+        yield
+
+
+@pytest.mark.parametrize("n", [20, 1300])
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_arrays_come_back_on_their_device(transform, n):
+    a, b = normal(n, n), normal(n, seed=2)
+    x = transform(linalg.solve)(jnp.asarray(a), jnp.asarray(b))
+    assert x.device == jnp.asarray(a).device
+    assert_contract(a, np.asarray(x), b)
+
+
+@pytest.mark.parametrize("is_complex", [False, True])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
+def test_derivatives_are_those_of_jax(derivative, transposed, is_complex):
+    def slope(solve):
+        def loss(a, b):
+            return (abs(solve(a * phase, b)) ** 2).sum()
+
+        return jax.jit(derivative(loss, (0, 1)))(normal(5, 5), normal(5, seed=2))
+
+    phase = np.exp(1j * normal(5, 5, seed=3)) if is_complex else 1
+    ours = slope(lambda a, b: linalg.solve(a, b, transposed=transposed))
+    theirs = slope(lambda a, b: jnp.linalg.solve(a.T if transposed else a, b))
+    for found, expected in zip(ours, theirs, strict=True):
+        assert_allclose(found, expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize("axes", [(0, 0), (0, None), (None, 0)])
+def test_vmap(axes):
+    a, b = normal(4, 4, 4), normal(4, 4, seed=2)
+    a, b = (each[0] if axis is None else each for each, axis in zip((a, b), axes, strict=True))
+    expected = jax.vmap(jnp.linalg.solve, axes)(a, b)
+    assert_allclose(jax.vmap(linalg.solve, axes)(a, b), expected, rtol=1e-11)
+
+
+def test_one_triangle_is_read_under_jit():
+    a = positive_definite(12)
+    inverse = jax.jit(lambda a: linalg.inv(a, assume_a="pos"))(np.triu(a))
+    assert_allclose(inverse @ a, np.eye(12), atol=1e-13)
+
+
+def test_determinants_work_outside_transforms_only():
+    assert_allclose(linalg.det(jnp.asarray(M)), 10)
+    with pytest.raises(TypeError, match="only solve and inv"):
+        jax.jit(linalg.det)(M)
+
+
+def test_a_singular_matrix_is_an_error_under_jit():
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="A is singular"):
+        jax.jit(linalg.solve)(np.ones((2, 2)), V).block_until_ready()
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_without_64_bit_mode_x_is_float32(transform):
+    with jax.enable_x64(False):
+        x = transform(linalg.solve)(jnp.asarray(M), V)
+    assert x.dtype == np.float32 and x.tolist() == [1, 2]
