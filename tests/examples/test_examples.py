@@ -2,7 +2,14 @@ import shutil
 
 import pytest
 
-from examples import differentiable_solve, emitted_kernel, gaussian_process, helmholtz, nvfp4_linear
+from examples import (
+    differentiable_solve,
+    emitted_kernel,
+    gaussian_process,
+    helmholtz,
+    newton,
+    nvfp4_linear,
+)
 
 needs_nvcc = pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
 
@@ -13,9 +20,14 @@ def test_helmholtz_converges_to_the_series_solution():
 
 
 def test_gaussian_process_averages_the_noise_away():
-    error, coverage = gaussian_process.main(600)
+    noise, error, coverage = gaussian_process.main(600)
+    assert noise == pytest.approx(gaussian_process.NOISE, rel=0.1)
     assert error < gaussian_process.NOISE / 2
     assert coverage > 0.8
+
+
+def test_newton_reaches_the_known_mean():
+    assert newton.main(400) < 1e-13
 
 
 def test_gradients_recover_the_albedos():
