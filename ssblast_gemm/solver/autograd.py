@@ -126,9 +126,10 @@ def _outer_products(left: Tensor, right: Tensor, a_shape: torch.Size) -> Tensor:
 
 def _solve_vectorized(a: Tensor, b: Tensor, inverse: Inverse, call: Call) -> Tensor:
     """Serves ``jacobian(vectorize=True)``, whose older kind of batching has no rule to override."""
-    level = torch._C._vmapmode_increment_nesting() - 1
-    torch._C._vmapmode_decrement_nesting()
-    stack = _stacked(torch._remove_batch_dim(b, level, 1, 0), 0, max(a.ndim, b.ndim))
+    # The thread of a GPU's backward pass does not know the level. One that b lacks gives no rows.
+    stacks = ((level, torch._remove_batch_dim(b, level, 0, 0)) for level in range(63, 0, -1))
+    level, stack = next(found for found in stacks if len(found[1]))
+    stack = _stacked(stack, 0, max(a.ndim, b.ndim))
     return torch._add_batch_dim(Solve.forward(a, stack, inverse, call), 0, level)
 
 

@@ -17,10 +17,10 @@ def perturbed(a, size, seed=3):
     return a * (1 + size * (change + change.swapaxes(-1, -2)))
 
 
-def reuses_factors(factors, a, trans="N"):
+def reuses_factors(factors, a):
     """Checks a solve for a, and tells whether an earlier matrix's factors gave it."""
-    x, report = factors.solve(B, trans=trans, return_report=True)
-    assert_contract(a.T if trans == "T" else a, x, B)
+    x, report = factors.solve(B, return_report=True)
+    assert_contract(a, x, B)
     return "earlier matrix" in report.attempts[-1].outcome
 
 
@@ -33,7 +33,10 @@ def test_old_factors_give_the_new_matrixs_answer(device, family, assume_a, preci
     a = make(family, N)
     factors = sg.factorize(a, precision=precision, assume_a=assume_a, device=device)
     factors.update(new := perturbed(a, 1e-10))
-    assert reuses_factors(factors, new, "T")
+    x, report = factors.solve(B, trans="T", return_report=True)
+    assert_contract(new.T, x, B)
+    assert report.attempts[0].outcome.rpartition("factors: ")[2] in ("converged", "no longer paid")
+    assert "earlier matrix" in report.attempts[0].outcome
 
 
 def test_the_same_array_changed_in_place(device):
