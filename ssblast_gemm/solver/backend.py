@@ -48,6 +48,8 @@ class Backend:
             self.vectors = GpuVectors(self._device, matrix.is_complex())
         #: The names of the GEMM kernels that have run, as keys.
         self.kernels: dict[str, None] = {}
+        #: What the report's reason should add about the latest factors.
+        self.remark = ""
         #: See ``Plan.standby``.
         self.standby: tuple[Precision, ...] = ()
         #: The work array that the survey filled, until the first factorization takes it.
@@ -150,7 +152,7 @@ class Backend:
         Raises Breakdown, as may the factors' ``check``. The library's float64 LU raises
         LinAlgError at a zero pivot, and its Cholesky NotDefinite.
         """
-        precision, method = rung.precision, rung.methods[0]
+        precision, method, self.remark = rung.precision, rung.methods[0], ""
         if precision is FP64 and not rung.is_blocked:
             self._filled = None
             return self._factor_by_library(matrix, method)
@@ -165,14 +167,21 @@ class Backend:
             if method is Method.PIVOTED:
                 return Transposed(LibraryLu(work.T, matrix.profile.largest))
             return Transposed(LibraryCholesky(work.T))
-        job = lu.Job(precision, method, matrix.profile, rung.watch, matrix.row_sums)
+        job = lu.Job(
+            precision, method, matrix.profile, rung.watch, matrix.row_sums, rung.sheds_digits
+        )
         operations = (
             TwinOperations(work.cpu(), job)
             if self._device is None
             else GpuOperations(self._device, work, job, self.kernels, self.standby)
         )
         self.standby = ()  # they share the first attempt's type of work array
-        return operations.factors(lu.factor(operations, job))
+        inspection = lu.factor(operations, job)
+        if operations.precision is not precision:
+            self.remark = (
+                f"; once its pivots had fallen, {precision} went on in {operations.precision}"
+            )
+        return operations.factors(inspection)
 
     def _factor_by_library(self, matrix: Equilibrated, method: Method) -> Factors:
         a = self.matrix

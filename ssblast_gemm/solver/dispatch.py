@@ -308,7 +308,7 @@ class Dispatcher:
             rung.patience,
             demand.transposed,
             checks_definiteness=problem.is_positive and not (is_guessed or proves_definiteness),
-            run=1 if demand.tol else first_run(device, problem, rung.approach, profile),
+            run=first_run(device, problem, rung.approach, profile, demand.tol),
             may_give_up=bool(rung.patience and (demand.fallback or not is_own) and not demand.tol),
             wants_estimates=demand.watch.is_read,
             is_stationary=is_own and is_stationary(problem.n, rung.precision, profile),
@@ -380,6 +380,7 @@ class Dispatcher:
         with demand.watch.phase("condition"):
             rcond = self._refiner.condition.rcond
         rung, refined = self._rungs[0], solution.refined
+        reason = "the earlier matrix's factors still pay" if self._legacy else self._reason
         report = SolveReport(
             precision=rung.precision.name,
             device=str(solution.x.device),
@@ -389,7 +390,7 @@ class Dispatcher:
             rcond=rcond,
             attempts=(*self._failed, self._attempt_ending(refined.failure or "converged")),
             kernels=tuple(self._backend.kernels),
-            reason="the earlier matrix's factors still pay" if self._legacy else self._reason,
+            reason=reason + self._backend.remark,
             seconds=dict(demand.watch.seconds),
             forward_error=solution.forward_error,
         )

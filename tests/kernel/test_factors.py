@@ -59,6 +59,22 @@ def test_twin_rounds_as_the_format_does(precision, method, is_complex):
     )
 
 
+@pytest.mark.parametrize("is_complex", [False, True])
+@pytest.mark.parametrize(("family", "last"), [("jitter", "int8x4"), ("easy", "int8x5")])
+def test_cholesky_sheds_only_the_digits_that_it_does_not_need(device, family, last, is_complex):
+    n, errors, used = 1600, [], []
+    a = make(family, n, device) if family == "jitter" else matrix_for(Method.CHOLESKY, n).to(device)
+    if is_complex:
+        phases = torch.exp(1j * torch.arange(n, device=device, dtype=torch.float64))
+        a = phases[:, None] * a * phases.conj()
+    for sheds in (False, True):
+        options = {"kernels": a.is_cuda, "prepare": used.append, "sheds_digits": sheds}
+        lower, upper = triangles(factored(a, "int8x5", Method.CHOLESKY, **options), a)
+        errors.append(torch.linalg.matrix_norm((lower @ upper)[:n, :n] - a))
+    assert [operations.precision.name for operations in used] == ["int8x5", last]
+    assert errors[1] < 1.5 * errors[0]
+
+
 def check_kernels_against_twin(a, precision, method):
     factors = factored(a, precision, method, kernels=True)
     error = factor_error(a, factors, precision)

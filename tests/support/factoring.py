@@ -21,15 +21,15 @@ def padded(a, precision):
     return work
 
 
-def factored(a, precision, method, *, kernels, prepare=lambda operations: None):
+def factored(a, precision, method, *, kernels, prepare=lambda operations: None, sheds_digits=False):
     """Returns factors with ``.work`` and ``.order``, by the twin or by the kernels of GPU 0.
 
     ``a`` is scaled to a largest entry near 1 already. ``prepare`` may tamper with the operations.
     """
-    profile = equilibrate(a, Passes(), None).profile
+    profile, row_sums = equilibrate(a, Passes(), None).profile, a.abs().sum(1)
     off_diagonal = float((a - a.diagonal().diag()).abs().max()) or 1.0
     profile = profile._replace(largest=float(a.abs().max()), largest_off_diagonal=off_diagonal)
-    job = lu.Job(PRECISIONS[precision], method, profile)
+    job = lu.Job(PRECISIONS[precision], method, profile, None, row_sums, sheds_digits)
     if kernels:
         operations = GpuOperations(0, padded(a, precision), job, {})
     else:

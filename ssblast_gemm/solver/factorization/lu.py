@@ -17,7 +17,7 @@ from ssblast_gemm.solver.factorization.factors import LARGEST_GROWTH, Breakdown,
 from ssblast_gemm.solver.planning.costs import Profile
 from ssblast_gemm.solver.planning.forecast import Watch
 from ssblast_gemm.solver.planning.plan import Method
-from ssblast_gemm.solver.planning.precisions import Precision
+from ssblast_gemm.solver.planning.precisions import DIGITS, Precision
 
 #: The 32-bit words in one row of a panel.
 PANEL_WORDS = 128
@@ -25,6 +25,8 @@ PANEL_WORDS = 128
 MULTIPLIER_LIMIT = 16.0
 #: Up to this order, an early look waits until more work is queued, so that the GPU is never idle.
 _LARGEST_WITH_LATE_LOOKS = 8192
+#: After this many blocks, Cholesky looks whether it can do with fewer digits.
+_SHEDDING_BLOCKS = (1, 2, 4)
 
 
 class Job(NamedTuple):
@@ -37,6 +39,7 @@ class Job(NamedTuple):
     watch: Watch | None = None
     #: The 1-norms of the rows, for the watch.
     row_sums: torch.Tensor | None = None
+    sheds_digits: bool = False
 
 
 class Operations(Protocol):
@@ -48,6 +51,11 @@ class Operations(Protocol):
     #: The columns of a panel, and of a block. The last two blocks stay packed.
     panel: int
     block: int
+    #: That of the updates.
+    precision: Precision
+
+    def use_precision(self, precision: Precision) -> None:
+        """Goes on in fewer digits. No update by an earlier block may be left to do."""
 
     def update(self, rows: range, columns: range, inner: range, beside_panel: bool) -> None:
         """Subtracts packed L[rows, inner] @ packed U[inner, columns] from work[rows, columns].
@@ -98,7 +106,7 @@ class Inspection:
             return
         if self._arrival:
             self._arrival.synchronize()
-        precision, method, profile, watch, _ = self._job
+        precision, method, profile, watch, *_ = self._job
         found = self._evidence.numpy()
         sizes = found[1:].real if method.is_cholesky else abs(found[1:])
         is_sound = 0 < sizes.min() <= sizes.max() < np.inf
@@ -165,7 +173,9 @@ def factor(operations: Operations, job: Job) -> Inspection:
             look = Inspection(operations, job, end)
             if size > _LARGEST_WITH_LATE_LOOKS:
                 look.check()
-        if rest and method is not Method.UNPIVOTED:
+        may_shed = job.sheds_digits and is_cholesky and operations.precision in DIGITS[1:]
+        may_shed = may_shed and end // block in _SHEDDING_BLOCKS and len(rest) >= 2 * end
+        if rest and method is not Method.UNPIVOTED and not may_shed:
             width = block if is_cholesky else operations.look_ahead_columns(len(rest))
             late = range(max(end + block, size - width * (block // panel)), size)
         now = rest[: len(rest) - len(late)]
@@ -174,4 +184,21 @@ def factor(operations: Operations, job: Job) -> Inspection:
                 update(rest[first:], now[first : first + block], previous)
         else:
             update(rest, now, previous)
+        if may_shed:
+            _shed_digits(operations, job, end)
     return Inspection(operations, job, size)
+
+
+def _shed_digits(operations: Operations, job: Job, end: int) -> None:
+    """Moves to the fewest digits whose errors stay, in norm, within those of the first block.
+
+    No entry in a row of L √D is above the root of that row's diagonal entry. In a covariance
+    matrix, the diagonal that is left soon falls to the level of the noise.
+    """
+    assert job.row_sums is not None
+    n = len(job.row_sums)  # without the padding
+    left = float(operations.work.diagonal()[end:n].real.mean())
+    allowed = job.precision.roundoff * job.profile.largest
+    fewest = next((each for each in DIGITS if 0 < each.roundoff * left <= allowed), job.precision)
+    if fewest.roundoff > operations.precision.roundoff:
+        operations.use_precision(fewest)

@@ -17,6 +17,7 @@ from ssblast_gemm.solver.factorization.lu import (
 )
 from ssblast_gemm.solver.factorization.rounding import outer_scales, rounded_terms
 from ssblast_gemm.solver.planning.plan import Method
+from ssblast_gemm.solver.planning.precisions import Precision
 from ssblast_gemm.solver.scaling.passes import parts
 
 
@@ -28,11 +29,14 @@ class TwinOperations:
     """Implements ``lu.Operations``. Operands are rounded when they are used, and never kept."""
 
     def __init__(self, work: torch.Tensor, job: Job) -> None:
-        self.work, self._precision, self._method = work, job.precision, job.method
+        self.work, self.precision, self._method = work, job.precision, job.method
         self.panel = panel_columns(work.dtype)
         self.block = (4 if job.precision.is_wide else 2) * self.panel
         self.order, self._scales = torch.arange(len(work)), outer_scales(job)
         self._too_large = False
+
+    def use_precision(self, precision: Precision) -> None:
+        self.precision = precision
 
     def update(self, rows: range, columns: range, inner: range, beside_panel: bool) -> None:
         work, own = self.work, _span(inner)
@@ -44,7 +48,7 @@ class TwinOperations:
             upper = torch.stack([upper.conj(), 1j * upper.conj()], dim=1).flatten(0, 1)
         # NumPy multiplies, as a process-wide switch can lower the precision of torch's float32.
         left, right = (
-            [term.numpy() for term in rounded_terms(parts(lines * scale), self._precision)]
+            [term.numpy() for term in rounded_terms(parts(lines * scale), self.precision)]
             for lines, scale in zip((lower, upper), self._scales, strict=True)
         )
         # Pairs of terms that are both small are dropped, and the smallest others are added first.

@@ -71,20 +71,30 @@ class GpuOperations:
     ) -> None:
         self.work, self._device, self._kernels = work, device, kernels
         self._info, self._stream = describe_gpu(device), current_stream(device)
-        self._precision, self._method, self._dtype = job.precision, job.method, work.dtype
+        self._job, self._method, self._dtype = job, job.method, work.dtype
         self._size, self._words = work.shape[0], work.itemsize // 4
         self._address, self._pitch = work.data_ptr(), work.stride(0) * self._words
         kind = PackedUpdates if job.precision.storage else LibraryUpdates
-        self._updates = updates = kind(device, work, job)
-        self.panel, self.block = panel_columns(work.dtype), updates.block
+        self._updates, self.precision = kind(device, work, job), job.precision
+        self.panel, self.block = panel_columns(work.dtype), self._updates.block
         self._allocate()
+        self._recall_launches(standby)
 
-        addresses = self._address, self._pitch, self._memory.data_ptr()
-        shape = self._size, self.block, work.dtype, job.precision, job.method
-        key = updates.identity, addresses, shape
+    def _recall_launches(self, standby: tuple[Precision, ...]) -> None:
+        self._updates.scratch = self._memory.data_ptr()
+        addresses = self._address, self._pitch, self._updates.scratch, self._too_large
+        shape = self._size, self.block, self._dtype, self.precision, self._method
+        key = self._updates.identity, addresses, shape
         self._launches = _kept_launches.get(key) or _kept_launches.keep(key, {})
         if not self._launches:
             self._load_kernels(standby)
+
+    def use_precision(self, precision: Precision) -> None:
+        self._updates = PackedUpdates(
+            self._device, self.work, self._job._replace(precision=precision)
+        )
+        self.precision = precision
+        self._recall_launches(())
 
     def _allocate(self) -> None:
         """Allocates all scratch as one block, as torch reuses large blocks more steadily."""
@@ -100,7 +110,6 @@ class GpuOperations:
         self.order = torch.arange(self._size, out=self._memory[order:panel])
         at = [self._memory.data_ptr() + 4 * start for start in starts]
         self._columns_address, self._moves, self._too_large = at[2:]
-        self._updates.scratch = at[0]
 
     def _load_kernels(self, standby: tuple[Precision, ...]) -> None:
         """Loads all kernels at once, so that those not yet compiled are built side by side."""
@@ -240,9 +249,9 @@ class GpuOperations:
     def look_ahead_columns(self, rows: int) -> int:
         if not self._updates.can_overlap:
             return 0
-        seconds = costs.panel_seconds(self._info, rows, self._precision.is_wide)
+        seconds = costs.panel_seconds(self._info, rows, self.precision.is_wide)
         free = max(0.0, 1 - sources.LARGEST_TEAM / self._info.sm_count)
-        operations = free * seconds * costs.update_rate(self._info, self._precision)
+        operations = free * seconds * costs.update_rate(self._info, self.precision)
         per_column = (8 if self._dtype.is_complex else 2) * rows * self.block
         return round_up(1 + int(operations / per_column), 128)
 

@@ -225,13 +225,18 @@ def refinement_seconds(
     return steps * step_seconds(device, problem, approach)
 
 
-def first_run(device: DeviceInfo, problem: Problem, approach: Approach, profile: Profile) -> int:
+def first_run(
+    device: DeviceInfo, problem: Problem, approach: Approach, profile: Profile, tol: float | None
+) -> int:
     """Returns the steps to queue before a read-back: several, if one too many costs little."""
-    if not device.is_gpu or step_seconds(device, problem, approach) > 0.6e-3:
-        return 1
+    seconds = step_seconds(device, problem, approach) if device.is_gpu else math.inf
     if approach.precision is FP64 or is_stationary(problem.n, approach.precision, profile):
-        return 2
-    return int(min(expected_steps(problem.n, approach.precision, profile), 5))
+        # A matrix that needs pivoting nearly always needs a second step.
+        return 2 if not tol and (seconds < 0.6e-3 or approach.pivots) else 1
+    if seconds > 2.5e-3 or (tol or 0) > 1e-12:
+        return 1
+    expected = expected_steps(problem.n, approach.precision, profile)
+    return int(min(expected, 5) if seconds < 0.6e-3 and not tol else min(max(expected - 2, 1), 3))
 
 
 def solve_seconds(

@@ -60,6 +60,8 @@ class Rung(NamedTuple):
     #: None for float64 factors of A itself, which need neither GMRES nor the probe's residual.
     patience: Patience | None = None
     watch: Watch | None = None
+    #: Whether Cholesky may go on in fewer digits once the matrix that is left has become small.
+    sheds_digits: bool = False
 
     @property
     def approach(self) -> Approach:
@@ -231,7 +233,7 @@ def _rungs(situation: Situation, precision: Precision, is_asked: bool = False) -
     steps = round(min(max(affordable, 20), 200))
     is_watched = approach.is_blocked and precision.is_general and profile.coupling > 2
     watch = Watch(problem.n, precision) if is_watched and problem.n >= _SMALLEST_WATCHED else None
-    return (rung._replace(patience=Patience(steps, grace=4), watch=watch),)
+    return (rung._replace(patience=Patience(steps, grace=4), watch=watch, sheds_digits=True),)
 
 
 def make_plan(situation: Situation, asked: Precision | None) -> Plan:

@@ -83,3 +83,4 @@ PRECISIONS = {
     )
 }
 FP32, FP64 = PRECISIONS["fp32"], PRECISIONS["fp64"]
+DIGITS = tuple(row for row in PRECISIONS.values() if row.storage and row.storage.is_digits)
