@@ -12,7 +12,7 @@ import torch
 
 ArrayKind = Literal["numpy", "cupy", "torch"]
 
-_STAGING_BYTES = 32 << 20
+_FEWEST_STAGED_BYTES, _STAGING_BYTES = 4 << 20, 32 << 20
 #: CUDA's handles for the null, the legacy and the per-thread stream.
 _DEFAULT_STREAMS = (0, 1, 2)
 
@@ -103,9 +103,9 @@ def upload(matrix: torch.Tensor, device: torch.device, dtype: torch.dtype) -> to
     the host's threads fill one while the other is in flight.
     """
     result = torch.empty(matrix.shape, dtype=dtype, device=device)
-    rows = max(1, _STAGING_BYTES // (matrix.shape[1] * dtype.itemsize))
-    if len(matrix) <= rows or matrix.is_pinned():
+    if result.nbytes < _FEWEST_STAGED_BYTES or matrix.is_pinned():
         return result.copy_(matrix)
+    rows = max(1, min(_STAGING_BYTES // result[0].nbytes, (len(matrix) + 1) // 2))
     buffers = torch.empty((2, rows, matrix.shape[1]), dtype=dtype, pin_memory=True)
     emptied = [torch.cuda.Event(), torch.cuda.Event()]
     stream = torch.cuda.current_stream(device)

@@ -12,6 +12,19 @@ import torch
 _BLOCK = 512
 
 
+def _inverted(lower: torch.Tensor) -> torch.Tensor:
+    """Inverts a stack of lower triangles by halves, so that this too is mostly products."""
+    half = lower.shape[-1] // 2
+    if half <= 16:
+        identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
+        return torch.linalg.solve_triangular(lower, identity, upper=False)
+    first, second = _inverted(torch.cat([lower[:, :half, :half], lower[:, half:, half:]])).chunk(2)
+    inverse = torch.zeros_like(lower)
+    inverse[:, :half, :half], inverse[:, half:, half:] = first, second
+    inverse[:, half:, :half] -= second @ (lower[:, half:, :half] @ first)
+    return inverse
+
+
 class ProductSolver:
     """Solves with a padded float64 work array, in which row i of L @ U is row ``order[i]`` of A."""
 
@@ -23,9 +36,9 @@ class ProductSolver:
         for corner, own in zip(corners, self._blocks, strict=True):
             size = len(work[own])
             corner[:size, :size] = work[own, own]
-        solve = torch.linalg.solve_triangular
-        self._of_lower = solve(corners, identity, upper=False, unitriangular=True)
-        self._of_upper = solve(corners, identity, upper=True)
+        triangles = torch.cat([corners.tril(-1) + identity, corners.mT])
+        self._of_lower, transposes = _inverted(triangles).chunk(2)
+        self._of_upper = transposes.mT
 
     def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         n, x = vectors.shape[1], vectors

@@ -114,6 +114,13 @@ class GpuPasses(Passes):
             return super().multiply(scaled, vectors, transposed)
         return self._products(scaled, vectors, transposed, with_magnitudes=False)[0]
 
+    def accurate_product(
+        self, scaled: Scaled, vectors: torch.Tensor, transposed: bool
+    ) -> torch.Tensor:
+        if vectors.shape[0] > _MOST_ACCURATE_VECTORS:
+            return super().accurate_product(scaled, vectors, transposed)
+        return self._products(scaled, vectors, transposed, with_magnitudes=True)[0]
+
     def multiply_accurately(
         self, scaled: Scaled, vectors: torch.Tensor, transposed: bool, is_rough: bool = False
     ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -17,7 +17,7 @@ _COMPONENTWISE_GOAL = 4 * UNIT_ROUNDOFF
 #: A singular matrix leaves |N(0, 1)| of the probe, so the probe's residual, with its own rounding
 #: error, is about the chance that one would get this far. The residual is brought to the goal or
 #: to that rounding error, and a probe that leaves a larger chance than the limit has failed.
-_PROBE_GOAL, _PROBE_LIMIT = 1e-6, 0.03
+_PROBE_GOAL, _PROBE_LIMIT = 5e-6, 0.03
 #: Definiteness shows only within one Krylov space, which must take the probe's residual this far.
 _DEFINITE_RESIDUAL = 1e-3
 #: For GMRES's two bases.
@@ -201,7 +201,7 @@ class _Refinement:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Takes plain refinement's first step, unless it is given, and returns y and its last step.
 
-        Where a step is cheap, a second follows unseen, as judging the first would take longer.
+        A second follows unseen where it is cheap or likely, which saves judging the first.
         """
         y = self._apply(b) if first is None else first
         if self._request.run == 1:
@@ -210,7 +210,7 @@ class _Refinement:
             residual, errors = self._system.measure(y, b, y)
             self._record(errors, None, active)
         else:
-            residual = self._system.residual(y, b)[0]
+            residual = self._system.bare_residual(y, b)
         correction = self._apply(residual)
         return y + correction, correction
 
@@ -250,7 +250,7 @@ class _Refinement:
         """Returns the reductions, for ``KrylovSpace.fit``, that should make this the last cycle."""
         system, tol, is_probe = self._system, self._request.tol, self._is_probe[active]
         if not self._steps:
-            probe_aim = _PROBE_GOAL / 4 / math.sqrt(system.n)
+            probe_aim = _PROBE_GOAL / 1.5 / math.sqrt(system.n)
             aim = max(tol or 0, UNIT_ROUNDOFF) / 4 * system.norm
             return np.array([is_probe * probe_aim, ~is_probe * aim])
         with np.errstate(divide="ignore", over="ignore"):

@@ -98,6 +98,12 @@ class System:
         )
         return b - product, magnitudes
 
+    def bare_residual(self, y: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        """Returns that residual alone."""
+        if self.has_extended_residual:
+            return self.residual(y, b)[0]
+        return b - self._passes.accurate_product(self._scaled, y, self.transposed)
+
     def measure(
         self, y: torch.Tensor, b: torch.Tensor, correction: torch.Tensor
     ) -> tuple[torch.Tensor, Errors]:

@@ -74,11 +74,14 @@ class Vectors:
         exponents: Exponents,
     ) -> Sizes:
         """Reduces each vector to its sizes. ``magnitudes`` is |A||y|."""
-        sizes = torch.stack([residual, y, correction]).abs()
-        terms = b.abs().add_(magnitudes)
-        relative, smallest = sizes[0] / terms.clamp(min=2.0**-1022), terms.amin(-1).clamp_(max=1)
         rows, columns, lowest_row, highest_column = exponents
         weights = torch.stack([lowest_row - rows, columns - highest_column]).double().exp2_()
-        largest = [sizes.amax(-1), (sizes[:2] * weights[:, None]).amax(-1), relative.amax(-1)[None]]
-        found = torch.cat([*largest, smallest[None], torch.linalg.vector_norm(sizes[:2], dim=-1)])
+        r, x, terms = residual.abs(), y.abs(), b.abs().add_(magnitudes)
+        # The last use of each array overwrites it, as passes over memory set the time.
+        largest = [r.amax(1), x.amax(1), correction.abs().amax(1)]
+        norms = [torch.linalg.vector_norm(each, dim=1) for each in (r, x)]
+        smallest = terms.amin(1).clamp_(max=1)
+        relative = torch.div(r, terms.clamp_(min=2.0**-1022), out=terms).amax(1)
+        given = [r.mul_(weights[0]).amax(1), x.mul_(weights[1]).amax(1)]
+        found = torch.stack([*largest, *given, relative, smallest, *norms])
         return Sizes(*found.numpy(force=True))

@@ -254,10 +254,18 @@ class Passes:
         matrix = scaled.matrix if transposed else scaled.matrix.T
         return _times(_times(vectors, before) @ matrix, after)
 
+    def accurate_product(
+        self, scaled: Scaled, vectors: torch.Tensor, transposed: bool
+    ) -> torch.Tensor:
+        """Returns Ax, with an error that hardly grows with n."""
+        before, after = scaled.oriented(transposed)
+        matrix = scaled.matrix.T if transposed else scaled.matrix
+        return _times(_summed_in_blocks(_times(vectors, before), matrix), after)
+
     def multiply_accurately(
         self, scaled: Scaled, vectors: torch.Tensor, transposed: bool, is_rough: bool = False
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns Ax, with an error that hardly grows with n, and |A||x|.
+        """Returns that product, and |A||x|.
 
         With ``is_rough``, two digits of |A||x| suffice, and terms below 2⁻¹²⁰ may be dropped.
         """
@@ -266,7 +274,7 @@ class Passes:
         if len(vectors) == 1:
             products, magnitudes = self._multiply_one(matrix, _times(vectors, before))
             return _times(products, after), _times(magnitudes, after)
-        products = _times(_summed_in_blocks(_times(vectors, before), matrix), after)
+        products = self.accurate_product(scaled, vectors, transposed)
         # On a GPU, float32 would obey torch's TF32 switch.
         rough = torch.bfloat16 if matrix.is_cuda else torch.float32
         dtype = rough if is_rough and len(vectors) >= _FEWEST_ROUGH else torch.float64

@@ -13,11 +13,13 @@ NO_EXPONENT = -10_000
 
 def powers_of_two(exponents: torch.Tensor) -> torch.Tensor:
     """Returns 2^exponents, for exponents of normal numbers."""
-    return ((exponents + 1023) << 52).view(torch.float64)
+    return (exponents + 1023).bitwise_left_shift_(52).view(torch.float64)
 
 
 def times_power_of_two(values: torch.Tensor, exponents: torch.Tensor) -> torch.Tensor:
     """Multiplies exactly, also where 2^exponents is out of range, unlike ``torch.ldexp``."""
+    if exponents.is_cpu and exponents.numel() and max(map(abs, exponents.aminmax())) <= 1022:
+        return values * powers_of_two(exponents)
     first = exponents.clamp(-1022, 1023)
     powers = powers_of_two(torch.stack([first, (exponents - first).clamp(-1022, 1023)]))
     return values * powers[0] * powers[1]
