@@ -46,6 +46,8 @@ class GeneralSolver:
                 legacy = earlier._dispatcher.give_away(
                     earlier._is_transposed != self._is_transposed
                 )
+        if self._shares_matrix and problem.solves > 1:  # for ``remember_matrix``
+            self._backend.passes.expect_checksum(stored)
         with watch.phase("survey"):
             self._dispatcher: Dispatcher = Dispatcher(
                 self._backend, problem, options.precision, legacy
@@ -77,7 +79,6 @@ class GeneralSolver:
 
     def log_determinant(self, atol: float | None) -> LogDeterminant:
         with self._lock:
-            self._backend.check_unchanged()
             return self._dispatcher.log_determinant(atol)
 
     def _refine(self, b: torch.Tensor, demand: Demand) -> Answer:

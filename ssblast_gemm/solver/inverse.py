@@ -22,7 +22,7 @@ from ssblast_gemm.solver.report import SolveReport, Stopwatch, for_torch
 from ssblast_gemm.solver.validate import wide_dtype
 
 #: What ``factorize`` plans for.
-_EXPECTED_SOLVES = 6
+_EXPECTED_SOLVES = 4
 
 
 class Inverse:

@@ -63,7 +63,7 @@ def test_twin_rounds_as_the_format_does(precision, method, is_complex):
 @pytest.mark.parametrize(("family", "last"), [("jitter", "int8x4"), ("easy", "int8x5")])
 def test_cholesky_sheds_only_the_digits_that_it_does_not_need(device, family, last, is_complex):
     n, errors, used = 1600, [], []
-    a = make(family, n, device) if family == "jitter" else matrix_for(Method.CHOLESKY, n).to(device)
+    a = (make(family, n) if family == "jitter" else matrix_for(Method.CHOLESKY, n)).to(device)
     if is_complex:
         phases = torch.exp(1j * torch.arange(n, device=device, dtype=torch.float64))
         a = phases[:, None] * a * phases.conj()

@@ -158,6 +158,8 @@ def factor_seconds(device: DeviceInfo, problem: Problem, approach: Approach) -> 
     column *= 0.55 if problem.is_positive and storage and precision.is_wide else 1
     if pivots:
         column += panel_seconds(device, n / 2, precision.is_wide) / columns
+    # Cholesky's slabs fill the GPU less well than LU's squares do.
+    operations *= 1.3 if problem.is_positive and storage else 1
     seconds = operations / update_rate(device, precision) + n * column + _BLOCKED_SECONDS
     if precision.is_wide:
         seconds += share * n**2 * columns * reals / rate.fp64 + _BLOCKED_SECONDS
@@ -218,8 +220,10 @@ def refinement_seconds(
     ):
         return math.inf  # rounding would break definiteness
     if is_stationary(n, precision, profile):
-        decades_left = 16 + math.log10(precision.roundoff)
-        steps = 1 + math.ceil(decades_left / -math.log10(_gain(n, precision, profile)))
+        # Where pivoting is needed, the factors are about two decades larger than A.
+        growth = 2 if approach.pivots else 0
+        decades_left = 16 + math.log10(precision.roundoff) + growth
+        steps = 1 + math.ceil(decades_left / (-math.log10(_gain(n, precision, profile)) - growth))
     elif precision is not FP64:
         steps += expected_steps(n, precision, profile)
     return steps * step_seconds(device, problem, approach)

@@ -11,7 +11,7 @@ from ssblast_gemm.detect import DeviceInfo
 from ssblast_gemm.solver.planning import costs
 from ssblast_gemm.solver.planning.costs import Approach, Problem, Profile
 from ssblast_gemm.solver.planning.forecast import Evidence, Watch
-from ssblast_gemm.solver.planning.precisions import FP32, FP64, PRECISIONS, Precision
+from ssblast_gemm.solver.planning.precisions import DIGITS, FP32, FP64, PRECISIONS, Precision
 from ssblast_gemm.solver.report import Attempt
 
 _SMALLEST_WITH_STANDBY = 8192
@@ -26,6 +26,8 @@ _LATER_SOLVES = 32
 _STEPS_ON_NEW_FACTORS = 12
 #: The next precision is chosen for a matrix this much harder than the evidence says.
 _MARGIN = 8
+#: Pivots that have ended one Cholesky usually let the next shed digits.
+_SHARE_AFTER_SHEDDING = 0.75
 #: No matrix that is harder has a solution in float64.
 _HARDEST = 1e15
 
@@ -276,6 +278,8 @@ def _plan_after(situation: Situation, failed: Precision, is_measured: bool) -> t
 
     def expected_seconds(precision: Precision) -> float:
         seconds = _seconds(situation, precision)
+        if situation.problem.is_positive and precision in DIGITS:
+            seconds *= _SHARE_AFTER_SHEDDING
         if precision is FP64 or is_measured or not failed.is_general or math.isinf(seconds):
             return seconds
         # The hardness is taken to be anywhere above the evidence, evenly in its logarithm.
