@@ -6,6 +6,7 @@ python -m benchmarks.solve --cases families --sizes 16384 --contenders auto torc
 
 import argparse
 import dataclasses
+import gc
 import itertools
 import os
 import platform
@@ -107,6 +108,7 @@ def measure_cell(case, family, n, stopwatch, arguments):
 
 def main(argv=None):
     arguments = parse_arguments(argv)
+    gc.freeze()  # a full collection takes 0.1 s with torch loaded
     stop = time.monotonic() + arguments.deadline
     stopwatch = Stopwatch(arguments.repeats, arguments.slow)
     plan = [

@@ -109,13 +109,6 @@ class Border {
     if constexpr (HasExponents<Format>) {
       exponents = Format::exponent_so_far(to, row_of(threadIdx.x % (kRows * kLines / kLineWarps)));
     }
-    const auto pack_row = [&](int turn, auto reals) {
-      if constexpr (HasExponents<Format>) {
-        Format::pack(to, row_of(turn), operand(reals), __shfl_sync(kAllLanes, exponents, turn));
-      } else {
-        Format::pack(to, row_of(turn), operand(reals));
-      }
-    };
 #pragma unroll 2
     for (int line = 0; line < kLines / kLineWarps; ++line) {
       const int n = line * kLineWarps + threadIdx.x / 32;
@@ -130,8 +123,18 @@ class Border {
           turned.at[2 * i] = z.im, turned.at[2 * i + 1] = z.re;
         }
       }
-      pack_row(kRows * line, reals);
-      if constexpr (kRows == 2) pack_row(2 * line + 1, turned);
+      pack_row(to, row_of(kRows * line), reals, exponents, kRows * line);
+      if constexpr (kRows == 2) pack_row(to, row_of(2 * line + 1), turned, exponents, 2 * line + 1);
+    }
+  }
+
+  // Lane `turn` holds the row's exponent so far. No lambda: NVRTC 12 would check both branches.
+  __device__ __forceinline__ static void pack_row(const Packed& to, int row, Vector<Real> reals,
+                                                  int exponents, int turn) {
+    if constexpr (HasExponents<Format>) {
+      Format::pack(to, row, operand(reals), __shfl_sync(kAllLanes, exponents, turn));
+    } else {
+      Format::pack(to, row, operand(reals));
     }
   }
 
