@@ -134,6 +134,8 @@ def _attributes(cluster: int, overlap: bool, cooperative: bool) -> _Attributes:
 
 
 _loaded: dict[tuple[KernelSource, int], Kernel] = {}
+#: One for each kernel, so that threads build different ones side by side, and each only once.
+_building: dict[KernelSource, threading.Lock] = {}
 _loading = threading.Lock()
 
 
@@ -141,9 +143,10 @@ def load_kernel(source: KernelSource, device: int) -> Kernel:
     """Returns the kernel, after building and loading it on first use."""
     key = source, device
     if key not in _loaded:
+        with _building.setdefault(source, threading.Lock()):
+            cubin = compile_cubin(source, describe_gpu(device).arch)
         with _loading:
             if key not in _loaded:
-                cubin = compile_cubin(source, describe_gpu(device).arch)
                 _loaded[key] = Kernel(source.name, cubin, device)
     return _loaded[key]
 
