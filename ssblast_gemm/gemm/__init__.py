@@ -1,11 +1,11 @@
-"""Multiplies matrices on tensor cores in 14 formats, and converts arrays to and from them."""
+"""Multiplies matrices on tensor cores, and converts arrays to and from their formats."""
 
 from ssblast_gemm.gemm.conversion.quantization import dequantize, pack, quantize, to_blocked, unpack
 from ssblast_gemm.gemm.diagnostics.precompile import prebuild
 from ssblast_gemm.gemm.emit.run import run_kernel
 from ssblast_gemm.gemm.emit.writer import emit_kernel
 from ssblast_gemm.gemm.formats.table import DTYPES, dtype_name
-from ssblast_gemm.gemm.frontend.api import gemm
+from ssblast_gemm.gemm.frontend.api import gemm, grouped_gemm
 
 __all__ = [
     "DTYPES",
@@ -13,6 +13,7 @@ __all__ = [
     "dtype_name",
     "emit_kernel",
     "gemm",
+    "grouped_gemm",
     "pack",
     "prebuild",
     "quantize",

@@ -79,6 +79,28 @@ void operand_tiles() {
   });
 }
 
+// A transposed tile of 256 rows by 64 of K: a square for each 64 rows, one after the other.
+void transposed_tiles() {
+  constexpr auto kMn = UMMA::Major::MN;
+  const unsigned plain =
+      ours::instruction_descriptor(Element::f16, Element::f16, Microscale::none, 128, 256);
+  print_pair<128, 256>("transposes", ours::with_transposes(plain, true, false),
+                       UMMA::make_instr_desc<half_t, half_t, float, 128, 256, kMn, kMajor>().desc_);
+  print_pair<128, 256>("transposes", ours::with_transposes(plain, false, true),
+                       UMMA::make_instr_desc<half_t, half_t, float, 128, 256, kMajor, kMn>().desc_);
+
+  alignas(1024) static uint16_t storage[256 * 64];
+  const auto shape =
+      tile_to_shape(UMMA::Layout_MN_SW128_Atom<uint16_t>{}, Shape<_256, _64>{}, Step<_2, _1>{});
+  const auto tile = make_tensor(make_smem_ptr(storage), shape);
+  print_pair<256, 64>("transposed_descriptor", ours::operand_descriptor(0, true),
+                      UMMA::make_umma_desc<kMn>(local_tile(tile, Shape<_256, _16>{}, _0{})).desc_);
+  layout("transposed_swizzle", 256, 64, [&](int row, int k) {
+    const model::SharedMatrix step{ours::operand_descriptor(0, true) + k / 16 * 128, true};
+    return step.address(row, k % 16 * 2) == 2 * (&tile(row, k) - storage);
+  });
+}
+
 void scale_chunks() {
   alignas(128) static uint128_t storage[ours::kChunkBytes / 16];
   const auto lines = make_tensor(make_smem_ptr(storage), Layout<Shape<_32, _1>, Stride<_1, _0>>{});
@@ -115,10 +137,12 @@ void scales(const char* name) {
 }
 
 int main() {
+  instructions<128, 64>();
   instructions<128, 128>();
   instructions<128, 256>();
   instructions<256, 256>();
   operand_tiles();
+  transposed_tiles();
   scale_chunks();
   scales<32, 1>("mxfp8_scales");
   scales<32, 2>("mxfp4_scales");

@@ -15,8 +15,8 @@ import pytest
 
 from ssblast_gemm.detect import nvrtc_architectures
 from ssblast_gemm.gemm import DTYPES, emit_kernel
-from ssblast_gemm.gemm.descriptors.operands import DIGIT_TYPES, FP8_TYPES, values_per_microscale
-from ssblast_gemm.gemm.descriptors.records import Types
+from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES, values_per_microscale
+from ssblast_gemm.gemm.descriptors.records import Features, Types
 from ssblast_gemm.gemm.emit.run import find_nvcc
 from ssblast_gemm.gemm.formats.table import TYPE_NAMES
 from ssblast_gemm.gemm.selection.catalog import sources_for
@@ -41,7 +41,8 @@ TYPES = [
     ("nvfp4", "f32", False),
     ("s8x4", "f64", False),
 ]
-
+# Other types differ from these only in the main loop, so they build only the TMA-store kernels.
+EVERY_TILE = ("bf16", "s8", "e4m3", "e3m2", "f16x2", "mxfp8", "nvfp4", "s8x4")
 
 needs_nvcc = pytest.mark.skipif(find_nvcc() is None, reason="needs nvcc")
 
@@ -87,11 +88,25 @@ def check_instructions(found, dtype, pair):
 @pytest.mark.parametrize(("dtype", "out", "scales_along_k"), TYPES)
 def test_every_variant_for_b200(dtype, out, scales_along_k, tmp_path):
     sources = sources_for(arch_target("sm_100a"), Types(dtype, out, scales_along_k))
+    if dtype not in EVERY_TILE:
+        sources = [source for source in sources if "_tma" in source.name]
     cubins = in_parallel(lambda source: build_cleanly(source, "sm_100a"), sources)
     # Those with TMA stores are the shortest to disassemble.
     check_instructions(instructions(cubins[0], tmp_path), dtype, pair=True)
-    single = cubins[-1 if dtype in DIGIT_TYPES else -2]
-    check_instructions(instructions(single, tmp_path), dtype, pair=False)
+    check_instructions(instructions(cubins[-1], tmp_path), dtype, pair=False)
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize(
+    ("dtype", "features"),
+    [
+        ("bf16", Features("bf16", "gelu", "batch", True, True)),
+        ("nvfp4", Features("f32", "silu_gate", "groups")),
+    ],
+)
+def test_features_on_the_largest_tile(dtype, features):
+    types = Types(dtype, "bf16", features=features)
+    build_cleanly(sources_for(arch_target("sm_100a"), types)[0], "sm_100a")
 
 
 @pytest.mark.compile

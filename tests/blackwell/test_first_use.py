@@ -13,7 +13,8 @@ import torch
 from ssblast_gemm.gemm.backend import first_use
 from ssblast_gemm.gemm.backend.first_use import checked_target
 from ssblast_gemm.gemm.descriptors.operands import DIGIT_TYPES, Arguments, Operand, Output
-from ssblast_gemm.gemm.descriptors.records import GemmDesc, Types
+from ssblast_gemm.gemm.descriptors.records import Features, GemmDesc, Types
+from ssblast_gemm.gemm.families import tcgen05
 from ssblast_gemm.gemm.frontend.launch import launch_gemm
 from ssblast_gemm.gemm.selection.targets import device_target
 from ssblast_gemm.runtime import CompileError, CudaError
@@ -181,9 +182,19 @@ def test_an_exclusive_gpu_is_checked_in_this_process(child, exclusive, host):
 
 
 def test_a_kernel_that_is_wrong_only_on_windows_is_refused(exclusive):
-    fault = Fault("scheduler.cuh", "tile.row = product_.first_m +", "tile.row =")
+    fault = Fault("scheduler.cuh", " : product_.first_m;", " : 0;")
     with exclusive(fault=fault), pytest.warns(RuntimeWarning, match=r"\d+ elements are wrong"):
         assert checked_target(0, Types("f16")).family == "ada"
+
+
+def test_features_are_checked_apart_from_the_plain_kernels(exclusive, monkeypatch):
+    monkeypatch.setattr(tcgen05, "_TILES", ((128, 1),))  # Few kernels to build.
+    types = Types("f16", features=Features("f32", "silu_gate", "groups", b_transposed=True))
+    with exclusive():
+        assert checked_target(0, types).family == "blackwell"
+    fault = Fault("epilogue.cuh", "member * product_.bias.member_stride", "0")
+    with exclusive(fault=fault), pytest.warns(RuntimeWarning, match="groups.* are wrong"):
+        assert checked_target(0, types).family == "ada"
 
 
 def test_the_check_runs_every_count_of_digits(exclusive):

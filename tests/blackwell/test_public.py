@@ -22,6 +22,12 @@ def test_every_format_is_loaded_as_stored(name):
     assert select(GemmDesc(name, 8192, 8192, 4096), B200).kernel.cluster_m == 2
 
 
+@pytest.mark.parametrize(("name", "width"), [("bf16", 32), ("nvfp4", 64)])
+def test_a_skinny_product_gets_a_narrow_tile_and_splits_k(name, width):
+    spec = select(GemmDesc(name, 8, 4096, 16384), B200)
+    assert spec.swapped and spec.kernel.tile_n == width and spec.splits > 1
+
+
 @pytest.mark.parametrize(
     ("name", "k", "loaded"),
     [("e3m2", 64, "e4m3"), ("nvfp4", 96, "bf16"), ("mxfp8", 33, "mxfp8"), ("mxfp8", 0, "bf16")],

@@ -16,7 +16,7 @@ from ssblast_gemm.gemm.diagnostics.precompile import sources_to_prebuild
 from ssblast_gemm.gemm.diagnostics.samples import random_sample
 from ssblast_gemm.gemm.formats.table import TYPE_NAMES
 from ssblast_gemm.gemm.frontend import recent
-from ssblast_gemm.gemm.frontend.steps import multiply, plan_steps
+from ssblast_gemm.gemm.frontend.steps import multiply
 from ssblast_gemm.gemm.frontend.validation import Call, check_product
 from ssblast_gemm.gemm.selection.targets import arch_target
 from ssblast_gemm.gemm.selection.widening import feed_for
@@ -81,6 +81,23 @@ def test_the_kernels_give_the_bits_of_their_twins(name, dtype):
             assert codes_intact() and scales_intact() and decoded_intact()
 
 
+@pytest.mark.parametrize(
+    ("name", "block"),
+    [("e4m3", (1, 128)), ("e5m2", (128, 128)), ("e4m3", (1, None)), ("e4m3", None)],
+)
+def test_the_fp8_kernels_give_the_bits_of_their_twin(name, block):
+    values = torch.randn(140, 261, generator=torch.Generator().manual_seed(0)).bfloat16()
+    if block:
+        values[0, 5], values[139] = torch.inf, 0
+    expected, expected_scales = quantize(values, name, block=block)
+    scales = torch.atleast_2d(expected_scales * (block != (1, 128)))
+    codes, is_intact = guarded(140, 261, 3)
+    with emulated_gpu("sm_75"):
+        launches.encode_fp8(0, name, "bf16", values, Rows.of(codes), Rows.of(scales), block)(0)
+    assert torch.equal(codes, expected.view(torch.uint8)) and is_intact()
+    assert same_values(scales, expected_scales)
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int32])
 def test_align_copies_any_view_and_pads_it_with_zeros(dtype):
     big = torch.randint(1, 100, (150, 290), dtype=dtype)
@@ -88,7 +105,7 @@ def test_align_copies_any_view_and_pads_it_with_zeros(dtype):
         for view in [big[1:, 1:], big.T, big[::2, ::3], big[:1].expand(5, 290)]:
             rows, columns = view.shape
             copy, is_intact = guarded(rows, 304 * dtype.itemsize, 16)
-            launches.align(0, view, Rows.of(copy))(0)
+            launches.align(0, view, Rows.of(copy))[0](0)
             assert torch.equal(copy.view(dtype)[:, :columns], view)
             assert not copy.view(dtype)[:, columns:].any() and is_intact()
 
@@ -109,7 +126,7 @@ def test_operands_are_widened_or_aligned_on_their_way_to_the_kernel(name, arch, 
     out = torch.full((131, 40), torch.nan)
     arguments = sample.arguments | {"b": transposed.view(sample.b.dtype), "out": out}
     with emulated_gpu(arch) as gpu:
-        kernel = multiply(check_product(Call(**arguments, **options)), out, 0, tune=False)
+        kernel = multiply(check_product(Call(**arguments, **options)), out, 0, tune=False).kernel
     assert sample.error_ratio(out, **options) == 0
     assert f"_{widened_to or name}_" in kernel
     assert (f"decode_{name}_to_{widened_to}" in gpu.launched) == bool(widened_to)
@@ -120,9 +137,8 @@ def test_a_remembered_call_runs_again_until_launches_are_forgotten():
     signature = recent.signature_of((a, a, out), ())
     with emulated_gpu("sm_90a") as gpu:
         assert recent.repeat(signature, out) is None
-        steps, workspace = plan_steps(check_product(Call(a, a, out=out)), out, 0)
-        steps.queue(tune=True)
-        recent.remember(signature, steps, out, workspace)
+        queued = multiply(check_product(Call(a, a, out=out)), out, 0, tune=True)
+        recent.remember(signature, queued.steps, out, queued.workspace)
         a *= 2
         assert recent.repeat(signature, out) is out and (out == 256).all()
         forget_launches()

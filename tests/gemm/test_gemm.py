@@ -6,24 +6,11 @@ import torch
 
 from ssblast_gemm.gemm import DTYPES, gemm, to_blocked
 from ssblast_gemm.gemm.diagnostics.samples import random_sample
-from ssblast_gemm.gemm.families import FAMILIES
 from tests.support.operands import oracle_operand
 
 pytestmark = pytest.mark.timeout(120)
 
 SHAPES = [(1, 1, 1), (17, 33, 8), (257, 129, 130), (1, 520, 1024), (384, 256, 512), (5, 7, 0)]
-
-
-@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in FAMILIES)])
-def family_device(request, monkeypatch):
-    """The CPU, then the GPU with each family that it can run."""
-    if request.param == "cpu":
-        return "cpu"
-    major, minor = torch.cuda.get_device_capability()
-    if not FAMILIES[request.param].runs_on(10 * major + minor):
-        pytest.skip(f"this GPU cannot run the {request.param} family")
-    monkeypatch.setenv("SSBLAST_GEMM_FAMILY", request.param)
-    return "cuda"
 
 
 def documented_error(name, k):

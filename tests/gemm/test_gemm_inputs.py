@@ -355,7 +355,7 @@ READ_ONLY = np.broadcast_to(np.zeros((4, 6), np.float32), (4, 6))
         ({"a": INT8, "b": INT8, "alpha": 10**30}, ValueError, "32-bit integer"),
         ({"a": INT8, "b": INT8, "alpha": 0.5}, ValueError, "32-bit integer"),
         ({"a": INT8, "b": INT8, "scale_a": torch.ones(1)}, ValueError, "out_dtype=torch.float32"),
-        ({"scale_a": 2.0}, TypeError, "scale_a must be a torch"),
+        ({"scale_a": [2.0]}, TypeError, "scale_a must be a torch"),
         ({"scale_a": torch.ones(4).double()}, TypeError, "torch.float32"),
         ({"scale_b": torch.ones(4)}, ValueError, r"one per row \(6,\)"),
     ],

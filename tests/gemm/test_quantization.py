@@ -222,7 +222,7 @@ FP4, FP4_SCALES = quantize(ONES, "nvfp4")
 @pytest.mark.parametrize(
     ("function", "arguments", "error", "message"),
     [
-        (quantize, (ONES, "e4m3"), ValueError, "nvfp4, mxfp8, mxfp4"),
+        (quantize, (ONES, "e3m2"), ValueError, "nvfp4, mxfp8, mxfp4"),
         (quantize, (ONES[0], "nvfp4"), ValueError, "x must be 2-D"),
         (quantize, (ONES.cfloat(), "nvfp4"), TypeError, "real"),
         (quantize, ([[1.0]], "nvfp4"), TypeError, "not list"),
@@ -237,3 +237,47 @@ FP4, FP4_SCALES = quantize(ONES, "nvfp4")
 def test_bad_input_is_explained(function, arguments, error, message):
     with pytest.raises(error, match=message):
         function(*arguments)
+
+
+FP8_BLOCKS = [(1, 128), (128, 128), (1, None), None]
+
+
+@pytest.mark.parametrize("block", FP8_BLOCKS)
+@pytest.mark.parametrize(("name", "largest"), [("e4m3", 448), ("e5m2", 57344)])
+def test_fp8_blocks_fill_the_range_and_round_to_nearest(device, name, largest, block):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(200, 300, generator=generator) * torch.rand(200, 1, generator=generator)
+    codes, scales = (each.cpu() for each in quantize(x.to(device), name, block=block))
+    height, width = (size or 300 for size in block or (None, None))
+    assert scales.shape == ((-(-200 // height), -(-300 // width)) if block else ())
+    for i, rows in enumerate(torch.arange(200).split(height)):
+        for j, columns in enumerate(torch.arange(300).split(width)):
+            values, scale = x[rows][:, columns], scales[i, j] if block else scales
+            assert scale == values.abs().max() / largest
+            expected = (values / scale).clamp(-largest, largest).to(codes.dtype)
+            assert torch.equal(codes.float()[rows][:, columns], expected.float())
+
+
+@pytest.mark.parametrize("block", FP8_BLOCKS)
+def test_fp8_scales_of_zero_tiny_bad_and_empty_blocks(device, block):
+    def quantized(value, shape=(3, 130)):
+        codes, scales = quantize(torch.full(shape, value, device=device), "e4m3", block=block)
+        return codes.float(), scales
+
+    for value in (0.0, 1e-40):
+        codes, scales = quantized(value)
+        assert (scales == 2.0**-126).all() and codes.any() == bool(value)
+    for value in (torch.inf, torch.nan):
+        codes, scales = quantized(value)
+        assert scales.isnan().all() and not codes.any()
+    for shape in ((0, 130), (3, 0)):
+        codes, scales = quantized(1.0, shape)
+        assert codes.shape == shape and scales.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("name", "block", "message"), [("e4m3", (1, 64), "must be one of"), ("nvfp4", None, "its own")]
+)
+def test_an_unknown_block_is_refused(name, block, message):
+    with pytest.raises(ValueError, match=message):
+        quantize(torch.ones(2, 2), name, block=block)

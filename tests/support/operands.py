@@ -9,16 +9,18 @@ import numpy as np
 import torch
 
 from ssblast_gemm.gemm import to_blocked
-from ssblast_gemm.gemm.backend.exact_product import Draws, ExactProduct
+from ssblast_gemm.gemm.backend.exact_product import MEMBERS, Draws, ExactProduct
 from ssblast_gemm.gemm.backend.geometry import plan_launch
 from ssblast_gemm.gemm.backend.prepared import prepare_gemm
 from ssblast_gemm.gemm.backend.synthetic import SyntheticOperand
 from ssblast_gemm.gemm.backend.windows import WindowedGemm
 from ssblast_gemm.gemm.descriptors.operands import Arguments, Output, Window, elements_of
-from ssblast_gemm.gemm.descriptors.records import GemmDesc
+from ssblast_gemm.gemm.descriptors.records import Features, GemmDesc, LaunchSpec, Types
+from ssblast_gemm.gemm.families import FAMILIES
+from ssblast_gemm.gemm.formats.product import output_columns
 from ssblast_gemm.gemm.formats.table import TORCH_TYPES
 from ssblast_gemm.gemm.frontend.launch import launch_gemm
-from ssblast_gemm.gemm.selection.catalog import sum_type
+from ssblast_gemm.gemm.selection.catalog import family_for, kernels_for, sum_type
 from ssblast_gemm.gemm.selection.cost_model import Limits
 from ssblast_gemm.gemm.selection.targets import device_target
 from ssblast_gemm.runtime.integers import round_up
@@ -52,7 +54,8 @@ class Product(ExactProduct):
     """An exact product on device 0 that runs and checks itself.
 
     Each of `scales` is None, "one", "row", "block" or "block by row". `layout` is that of C:
-    "aligned", "unaligned" or "transposed". `operands` may replace the random ones.
+    "aligned", "unaligned" or "transposed". `operands` may replace the random ones. Other
+    keywords are the fields of `Features`.
     """
 
     def __init__(
@@ -66,14 +69,18 @@ class Product(ExactProduct):
         scales=(None, None),
         layout="aligned",
         operands=None,
+        **features,
     ):
-        (m, n, k), draws = shape, Draws(device, sum(shape))
-        operands = operands or [
-            draws.operand(dtype, element, (rows, k), _scales(kind, rows, k, draws))
-            for rows, element, kind in zip((m, n), elements_of(dtype), scales, strict=True)
-        ]
-        c = _output(m, n, TORCH_TYPES[out or sum_type(dtype)], layout, device)
-        super().__init__(dtype, operands, c, (alpha, beta))
+        (m, n, k), draws, features = shape, Draws(device, sum(shape)), Features(**features)
+        operands = operands or draws.operands(
+            Types(dtype, features=features),
+            shape,
+            lambda i, rows: _scales(scales[i], rows, k, draws),
+        )
+        batch = (MEMBERS,) if features.stacking == "batch" else ()
+        out_shape = *batch, m, output_columns(n, features.activation)
+        c = _output(out_shape, TORCH_TYPES[out or sum_type(dtype)], layout, device)
+        super().__init__(dtype, operands, c, (alpha, beta), features)
 
     def multiply(self, a, b):
         if self.desc.dtype == "f16x2" and device_target(0).family == "simt":
@@ -102,6 +109,21 @@ class Product(ExactProduct):
         return name
 
 
+def launches(product, tile, swapped=False):
+    """Lists each cluster shape of the tile's kernel, whole and where it can be, with K split."""
+    desc = product.desc.swapped() if swapped else product.desc
+    target = device_target(0)
+    kernels = kernels_for(target, family_for(target, desc.dtype), desc.types)
+    fitting = [k for k in kernels if (k.tile_m, k.tile_n) == tile and k.serves(desc)]
+    for kernel in fitting:
+        if kernel.boxes == fitting[0].boxes:
+            yield LaunchSpec(kernel, swapped, swizzle=2)
+            stacking = desc.features.stacking
+            can_stack = stacking == "batch" and FAMILIES[kernel.family].uses_clusters
+            if kernel.max_splits > 1 and (can_stack or not stacking):
+                yield LaunchSpec(kernel, swapped, splits=3)
+
+
 def product_of(dtype, a, b, device="cuda"):
     """Multiplies the given values in the library's choice of kernel, and returns float64.
 
@@ -126,12 +148,13 @@ def _scales(kind, rows, k, draws):
     return by_row if kind == "block by row" else by_row.T.contiguous().T
 
 
-def _output(m, n, dtype, layout, device):
+def _output(shape, dtype, layout, device):
+    *batch, m, n = shape
     rows, columns = (n, m) if layout == "transposed" else (m, n)
     width = round_up(columns, _MARGIN) + 2 * _MARGIN + (layout == "unaligned")
-    arena = torch.empty((rows + 2, width), dtype=dtype, device=device)
-    c = arena[1:-1, _MARGIN : _MARGIN + columns]
-    return c.T if layout == "transposed" else c
+    arena = torch.empty((*batch, rows + 2, width), dtype=dtype, device=device)
+    c = arena[..., 1:-1, _MARGIN : _MARGIN + columns]
+    return c.mT if layout == "transposed" else c
 
 
 def _stored_as(values, dtype, bits, device):

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from ssblast_gemm.gemm.backend.exact_product import Draws, ExactProduct
+from ssblast_gemm.gemm.backend.exact_product import MEMBERS, Draws, ExactProduct
 from ssblast_gemm.gemm.backend.geometry import plan_launch
 from ssblast_gemm.gemm.backend.prepared import PreparedGemm, prepare_gemm
 from ssblast_gemm.gemm.backend.windows import WindowedGemm
-from ssblast_gemm.gemm.descriptors.operands import DIGIT_TYPES, Window, elements_of, k_multiple_of
-from ssblast_gemm.gemm.descriptors.records import KernelDesc, LaunchSpec, Types
-from ssblast_gemm.gemm.formats.product import SCALE_BLOCK
+from ssblast_gemm.gemm.descriptors.operands import DIGIT_TYPES, Window, k_multiple_of
+from ssblast_gemm.gemm.descriptors.records import PLAIN, Features, KernelDesc, LaunchSpec, Types
+from ssblast_gemm.gemm.formats.product import SCALE_BLOCK, output_columns
 from ssblast_gemm.gemm.formats.table import TORCH_TYPES
 from ssblast_gemm.gemm.selection.catalog import family_for, kernels_for
 from ssblast_gemm.gemm.selection.cost_model import Limits
@@ -28,7 +30,8 @@ NO_MEMORY = 3
 
 #: Ragged, and long enough to go round every ring of stages. On so few SMs, each CTA also takes more
 #: tiles than it has accumulators.
-_M, _N, _STAGES, _SMS = 700, 840, 9, 4
+_M, _N, _STAGES, _SMS = 700, 848, 9, 4
+_LONGEST_STAGE = 256
 #: One ends inside a tile and halfway through the longest stage; the other runs to the edges.
 _WINDOWS = (
     Window(range(128, 416), range(256, 544), range(256, 384)),
@@ -65,19 +68,18 @@ def cases(device: int, types: Types) -> Iterator[Case]:
     for beta in (0, 1):
         product = _product(types, k, beta, memory)
         yield from _whole_cases(device, target, product, kernels)
-    if types.out == "f32":
+    if types.out == "f32" and types.features == PLAIN:
         yield from _window_cases(device, target, product, core)
 
 
 def main() -> int:
     """Checks the device and types that the command line names, and returns the exit status."""
-    index, dtype, out, scales_along_k = sys.argv[-4:]
+    index, (dtype, out, scales_along_k, features) = sys.argv[-2], json.loads(sys.argv[-1])
+    types = Types(dtype, out, scales_along_k, Features(*features))
     if (memory := memory_of(int(index))).type == "cuda":
         torch.cuda.set_device(memory)
     try:
-        for product, prepared, window in cases(
-            int(index), Types(dtype, out, scales_along_k == "1")
-        ):
+        for product, prepared, window in cases(int(index), types):
             print(RUNNING + prepared.name, flush=True)
             product.launch(prepared)
             if wrong := product.wrong_elements(window):
@@ -91,27 +93,30 @@ def main() -> int:
 
 
 def _product(types: Types, k: int, beta: int, device: torch.device) -> ExactProduct:
-    draws, k = Draws(device), round_up(k, k_multiple_of(types.dtype))
-    a, b = (
-        draws.operand(
-            types.dtype,
-            element,
-            (rows, k),
-            draws.scales_along_k(rows, k, SCALE_BLOCK) if types.scales_along_k else None,
-        )
-        for rows, element in zip((_M, _N), elements_of(types.dtype), strict=True)
-    )
-    arena = torch.empty((_M + 1, _N + 128), dtype=TORCH_TYPES[types.out], device=device)
-    return ExactProduct(types.dtype, (a, b), arena[:_M, :_N], (2, beta))
+    draws, k, features = Draws(device), round_up(k, k_multiple_of(types.dtype)), types.features
+
+    def scales(_: int, rows: int) -> Tensor | None:
+        return draws.scales_along_k(rows, k, SCALE_BLOCK) if types.scales_along_k else None
+
+    operands = draws.operands(types, (_M, _N, k), scales)
+    batch = (MEMBERS,) if features.stacking == "batch" else ()
+    arena = torch.empty((*batch, _M + 1, _N + 128), dtype=TORCH_TYPES[types.out], device=device)
+    c = arena[..., :_M, : output_columns(_N, features.activation)]
+    return ExactProduct(types.dtype, operands, c, (2, beta), features)
 
 
 def _whole_cases(
     device: int, target: Target, product: ExactProduct, kernels: tuple[KernelDesc, ...]
 ) -> Iterator[Case]:
-    for swapped, seen in ((False, product.desc), (True, product.desc.swapped())):
+    desc = product.desc
+    for swapped in (False, True) if desc.can_swap else (False,):
+        seen = desc.swapped() if swapped else desc
         for kernel in (kernel for kernel in kernels if kernel.serves(seen)):
-            spec = LaunchSpec(kernel, swapped, swizzle=2)
-            plan = plan_launch(spec, product.desc, target, Limits(sm_limit=_SMS))
+            # Each kernel runs with and without beta, and K is split in one of the two.
+            may_split = desc.accumulates and desc.features.stacking != "groups"
+            splits = min(kernel.max_splits, 2) if may_split and desc.k > _LONGEST_STAGE else 1
+            spec = LaunchSpec(kernel, swapped, splits, swizzle=2)
+            plan = plan_launch(spec, desc, target, Limits(sm_limit=_SMS))
             yield Case(product, prepare_gemm(device, plan, product.arguments))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
@@ -10,21 +12,29 @@ from ssblast_gemm.gemm.backend.synthetic import SyntheticOperand
 from ssblast_gemm.gemm.descriptors.operands import (
     DIGIT_TYPES,
     Arguments,
+    Bias,
     Output,
+    Stack,
     Window,
+    elements_of,
+    member_stride_of,
     planes,
+    sides_of,
     values_per_microscale,
 )
-from ssblast_gemm.gemm.descriptors.records import GemmDesc
+from ssblast_gemm.gemm.descriptors.records import PLAIN, Features, GemmDesc, Types
 from ssblast_gemm.gemm.formats.digits import multiply_digits
-from ssblast_gemm.gemm.formats.product import SCALE_BLOCK
-from ssblast_gemm.gemm.formats.table import TYPE_NAMES
+from ssblast_gemm.gemm.formats.product import SCALE_BLOCK, Shape
+from ssblast_gemm.gemm.formats.reference import activate, activation_error, group_rows
+from ssblast_gemm.gemm.formats.table import SCALE_TILE_ROWS, TORCH_TYPES, TYPE_NAMES
 from ssblast_gemm.runtime import current_stream
-from ssblast_gemm.runtime.integers import ceil_div
+from ssblast_gemm.runtime.integers import ceil_div, round_up
 
 #: The bytes around each row of an operand.
 _MARGIN = 96
 _GUARD = 77
+#: Of a batch, or groups.
+MEMBERS = 3
 
 
 class Draws:
@@ -49,7 +59,12 @@ class Draws:
         return scales
 
     def operand(
-        self, dtype: str, element: str, shape: tuple[int, int], scales: Tensor | None = None
+        self,
+        dtype: str,
+        element: str,
+        shape: tuple[int, int],
+        scales: Tensor | None = None,
+        transposed: bool = False,
     ) -> ExactOperand:
         """Draws an operand of small integers or of any digits, with the scales that it needs."""
         if dtype in DIGIT_TYPES:
@@ -62,51 +77,111 @@ class Draws:
             values[1] /= 8
         if block := values_per_microscale(dtype):
             scales = self.scales_along_k(*shape, block)
-        return ExactOperand(dtype, element, values, scales)
+        return ExactOperand(dtype, element, values, scales, transposed)
+
+    def operands(
+        self, types: Types, shape: Shape, scales: Callable[[int, int], Tensor | None]
+    ) -> tuple[ExactOperand, ExactOperand]:
+        """Draws A and B. ``scales(side, rows)`` gives the float32 scales of each.
+
+        The members of a stack lie below each other, each starting on a chunk of block scales.
+        """
+        (m, n, k), features = shape, types.features
+        sides, elements = sides_of(types.dtype), elements_of(types.dtype)
+
+        def draw(side: int, rows: int, is_stacked: bool, transposed: bool) -> ExactOperand:
+            step = round_up(rows, SCALE_TILE_ROWS) if is_stacked else 0
+            rows += (MEMBERS - 1) * step
+            own = self.operand(
+                sides[side], elements[side], (rows, k), scales(side, rows), transposed
+            )
+            own.divide(step)
+            return own
+
+        return (
+            draw(0, m, features.stacking == "batch", features.a_transposed),
+            draw(1, n, bool(features.stacking), features.b_transposed),
+        )
 
 
 class ExactOperand(SyntheticOperand):
     """An operand that also keeps its values, in float64 on the CPU."""
 
-    def __init__(self, dtype: str, element: str, planes: Tensor, scales: Tensor | None) -> None:
-        super().__init__(dtype, element, planes, scales, _MARGIN)
-        _, rows, k = planes.shape
+    def __init__(
+        self,
+        dtype: str,
+        element: str,
+        planes: Tensor,
+        scales: Tensor | None,
+        transposed: bool = False,
+    ) -> None:
+        super().__init__(dtype, element, planes, scales, _MARGIN, transposed)
+        _, self.rows, k = planes.shape
+        self._step = 0
         #: The values with their scales along K, and the factor of each row.
-        self.planes, self.factors = (
-            planes.cpu().double(),
-            torch.ones(rows, 1, device="cpu").double(),
-        )
+        self._values = planes.cpu().double()
+        self._factors = torch.ones(self.rows, 1, device="cpu").double()
         if scales is not None and scales.shape[1] > 1:
             block = values_per_microscale(dtype) or SCALE_BLOCK
-            self.planes *= scales.cpu().repeat_interleave(block, dim=1)[:, :k]
+            self._values *= scales.cpu().repeat_interleave(block, dim=1)[:, :k]
         elif scales is not None:
-            self.factors *= scales.cpu()
+            self._factors *= scales.cpu()
+
+    def divide(self, step: int) -> None:
+        """Makes it a stack whose members start every ``step`` rows, or if that is 0, leaves it."""
+        self._step, self.rows, whole = step, self.rows - (MEMBERS - 1) * step, self.operand
+        self.operand = whole._replace(
+            scale=whole.scale._replace(member_stride=step * whole.scale.row_stride),
+            member_stride=step * (2 if whole.transposed else whole.pitch),
+            microscale_stride=step // SCALE_TILE_ROWS * whole.microscale_pitch,
+        )
+
+    def part(self, member: int, rows: range, inner: range) -> tuple[Tensor, Tensor]:
+        """Returns the planes of some rows of a member, and the factors of those rows."""
+        own = slice(member * self._step + rows.start, member * self._step + rows.stop)
+        return self._values[:, own, inner.start : inner.stop], self._factors[own]
 
 
 class ExactProduct:
-    """C = alpha * A @ B.T + beta * C, with the expected result computed on the CPU."""
+    """A product on the back end, with the expected result computed on the CPU."""
 
     def __init__(
         self,
         dtype: str,
-        operands: tuple[ExactOperand, ExactOperand],
+        operands: Sequence[ExactOperand],
         c: Tensor,
         factors: tuple[float, float],
+        features: Features = PLAIN,
     ) -> None:
         """Takes C as a view of a larger tensor, whose other elements must stay as they are."""
         (self.a, self.b), self.c = operands, c
-        output = Output(c.data_ptr(), c.stride(0), c.stride(1), TYPE_NAMES[c.dtype])
-        self.arguments = Arguments(self.a.operand, self.b.operand, output, *factors)
-        m, n, k = len(c), c.shape[1], self.a.shape[2]
+        m, n, k = self.a.rows, self.b.rows, self.a.shape[2]
+        draws, bias, stack = Draws("cpu"), Bias(), Stack()
+        self.before = draws.integers(-9, 9, *c.shape).double()
+        self._bias = draws.integers(-9, 9, MEMBERS, n) * bool(features.bias)
+        if features.bias:
+            self._bias = self._bias.to(c.device, TORCH_TYPES[features.bias])
+            bias = Bias(self._bias.data_ptr(), n, dtype=features.bias)
+        if features.stacking == "groups":
+            # The second group is empty, as its end decreases, and the last rows are in none.
+            ends = [m // 5 + 1, -1, m - m // 9]
+            self._ends = torch.tensor(ends, dtype=torch.int32, device=c.device)
+            stack = Stack(self._ends.data_ptr(), MEMBERS)
+        elif features.stacking:
+            stack = Stack(members=MEMBERS)
+        output = Output(
+            c.data_ptr(), c.stride(-2), c.stride(-1), TYPE_NAMES[c.dtype], member_stride_of(c)
+        )
+        plain = Arguments(self.a.operand, self.b.operand, output, *factors)
+        self.arguments = plain._replace(bias=bias, activation=features.activation, stack=stack)
         self.desc = GemmDesc.of(dtype, (m, n, k), self.arguments)
         self.whole = Window(range(m), range(n), range(k))
-        self.before = Draws("cpu").integers(-9, 9, m, n).double()
         self._arena = c.new_empty(0).set_(c.untyped_storage())
 
     def reset(self) -> None:
         """Fills C with its first values, or with NaN if it must not be read, amid guard values."""
         self._arena.fill_(_GUARD)
-        if self.desc.accumulates:
+        if self.desc.accumulates or self.arguments.stack.ends:
             self.c.copy_(self.before)
         elif self.c.is_floating_point():
             self.c.fill_(torch.nan)
@@ -121,15 +196,29 @@ class ExactProduct:
 
     def wrong_elements(self, window: Window | None = None) -> int:
         """Counts the elements of C that are wrong after a launch, and the guards that changed."""
-        rows, columns, inner = (slice(side.start, side.stop) for side in window or self.whole)
-        _, _, _, alpha, beta = self.arguments
-        result = self.before.clone()
-        a, b = self.a.planes[:, rows, inner], self.b.planes[:, columns, inner]
-        factors = alpha * self.a.factors[rows] * self.b.factors[columns].T
-        result[rows, columns] = factors * self.multiply(a, b) + beta * result[rows, columns]
-        expected = torch.full_like(self._arena, _GUARD, device="cpu")
-        expected.as_strided(self.c.shape, self.c.stride(), self.c.storage_offset()).copy_(result)
-        return int((self._arena.cpu() != expected).sum())
+        rows, columns, inner = window or self.whole
+        _, _, _, alpha, beta, _, activation, stack = self.arguments
+        result, slack = self.before.clone(), torch.zeros_like(self.before)
+        groups = group_rows(self._ends.tolist(), len(rows)) if stack.ends else None
+        for member in range(stack.members):
+            own = groups[member] if groups else rows
+            a, a_factors = self.a.part(member, own, inner)
+            b, b_factors = self.b.part(member, columns, inner)
+            sums = alpha * a_factors * b_factors.T * self.multiply(a, b)
+            sums += self._bias[member, columns.start : columns.stop].cpu()
+            place = slice(own.start, own.stop), slice(columns.start, columns.stop)
+            index = (member, *place) if result.ndim == 3 else place
+            result[index] = activate(sums, activation) + beta * result[index]
+            slack[index] = activation_error(sums, torch.zeros_like(sums), activation)
+        # Only the smooth activations have any slack. Rounding keeps the order of values.
+        least, most = (self._amid_guards(result + sign * slack) for sign in (-1, 1))
+        found = self._arena.cpu()
+        return int((~((least <= found) & (found <= most))).sum())
+
+    def _amid_guards(self, values: Tensor) -> Tensor:
+        arena = torch.full_like(self._arena, _GUARD, device="cpu")
+        arena.as_strided(self.c.shape, self.c.stride(), self.c.storage_offset()).copy_(values)
+        return arena
 
     def multiply(self, a: Tensor, b: Tensor) -> Tensor:
         """Multiplies planes as the kernels do, without the products that they leave out."""

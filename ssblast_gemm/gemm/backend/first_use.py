@@ -7,6 +7,7 @@ one.
 
 from __future__ import annotations
 
+import json
 import os
 import subprocess
 import sys
@@ -123,7 +124,7 @@ def _check_in_child(device: int, types: Types) -> _Verdict:
     path = os.pathsep.join((str(PACKAGE_ROOT.parent), *filter(None, sys.path)))
     try:
         child = subprocess.run(
-            [*_CHILD, str(device), types.dtype, types.out, str(int(types.scales_along_k))],
+            [*_CHILD, str(device), json.dumps(types)],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             cwd=PACKAGE_ROOT.parent,

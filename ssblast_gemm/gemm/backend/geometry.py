@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from ssblast_gemm.gemm.descriptors.operands import Arguments
 from ssblast_gemm.gemm.descriptors.params import Schedule
-from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, LaunchSpec, Types
+from ssblast_gemm.gemm.descriptors.records import PLAIN, GemmDesc, KernelDesc, LaunchSpec, Types
 from ssblast_gemm.gemm.descriptors.tensor_map import TensorMapDesc
 from ssblast_gemm.gemm.families import FAMILIES
+from ssblast_gemm.gemm.formats.product import MAX_SIZE
 from ssblast_gemm.gemm.selection.catalog import kernel_source, sum_type
 from ssblast_gemm.gemm.selection.cost_model import Limits, select
 from ssblast_gemm.gemm.selection.targets import Target
@@ -55,13 +56,20 @@ def plan_launch(spec: LaunchSpec, desc: GemmDesc, target: Target, limits: Limits
         desc = desc.swapped()
     uses_workspace = spec.splits > 1 and not family.uses_clusters
     if uses_workspace:
-        desc = desc._replace(out=sum_type(desc.dtype))
-    groups_m = ceil_div(desc.m, kernel.tile_m * kernel.cluster_m)
-    groups = groups_m * ceil_div(desc.n, kernel.tile_n * kernel.cluster_n)
-    group_size = kernel.cluster_m * kernel.cluster_n * spec.splits
+        # The second kernel has the whole epilogue.
+        desc = desc._replace(out=sum_type(desc.dtype), features=PLAIN)
+    span_m = kernel.tile_m * kernel.cluster_m
+    teams_m = ceil_div(desc.m, span_m)
+    down = teams_m * desc.members
+    if desc.features.stacking == "groups":
+        down = teams_m + min(desc.members, desc.m)  # Each group may add a tile.
+    teams = down * ceil_div(desc.n, kernel.tile_n * kernel.cluster_n)
+    team_size = kernel.cluster_m * kernel.cluster_n * spec.splits
+    if teams * team_size > MAX_SIZE:
+        raise ValueError(f"the product has {teams} tiles, which is more than one launch can count")
     # A cluster that shares K does one tile only. Without clusters, the hardware hands out tiles.
     if spec.splits == 1 and family.uses_clusters:
-        groups = min(groups, limits.sm_count(target) // group_size)
+        teams = min(teams, limits.sm_count(target) // team_size)
     source, threads, shared_bytes = _binary(kernel, desc.types)
     return GemmPlan(
         desc,
@@ -69,11 +77,11 @@ def plan_launch(spec: LaunchSpec, desc: GemmDesc, target: Target, limits: Limits
         uses_workspace,
         kernel,
         source,
-        groups * group_size,
+        teams * team_size,
         threads,
-        group_size if family.uses_clusters else 1,
+        team_size if family.uses_clusters else 1,
         shared_bytes,
-        Schedule(kernel.cluster_m, kernel.cluster_n, spec.splits, min(spec.swizzle, groups_m)),
+        Schedule(kernel.cluster_m, kernel.cluster_n, spec.splits, min(spec.swizzle, teams_m)),
     )
 
 

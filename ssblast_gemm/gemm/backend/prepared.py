@@ -10,10 +10,18 @@ from typing import NamedTuple
 import torch
 
 from ssblast_gemm.gemm.backend.geometry import GemmPlan
-from ssblast_gemm.gemm.descriptors.operands import Arguments, Output, Scale
+from ssblast_gemm.gemm.descriptors.operands import (
+    Arguments,
+    Operand,
+    Output,
+    Scale,
+    takes_scales_along_k,
+)
 from ssblast_gemm.gemm.descriptors.params import params_of
+from ssblast_gemm.gemm.descriptors.records import Features, Types
 from ssblast_gemm.gemm.descriptors.tensor_map import encode_tensor_maps
 from ssblast_gemm.gemm.families import FAMILIES
+from ssblast_gemm.gemm.formats.product import output_columns
 from ssblast_gemm.gemm.selection.catalog import SUM_SPLITS_THREADS, sum_splits_source
 from ssblast_gemm.runtime import Kernel, Launch, load_kernel
 from ssblast_gemm.runtime.integers import ceil_div
@@ -61,20 +69,29 @@ def _launch(device: int, plan: GemmPlan, oriented: Arguments) -> Launch:
     return prepare_launch(*load_with_params(device, plan, oriented), plan)
 
 
+def _with_scale_in_one(operand: Operand, first: bool) -> tuple[Operand, Operand]:
+    """Gives an operand for each of two kernels, of which only one applies its scale."""
+    unscaled = operand._replace(scale=Scale())
+    return (operand, unscaled) if first else (unscaled, operand)
+
+
 def _split_launch(device: int, plan: GemmPlan, oriented: Arguments) -> Callable[[int], None]:
     """Prepares two kernels: one leaves each split's sum in a workspace, the other adds them up."""
     desc = plan.desc
-    elements = desc.m * desc.n
-    finisher = load_kernel(sum_splits_source(desc.types._replace(out=oriented.c.dtype)), device)
-    # Scales along K belong to the first kernel, and all others to the second.
-    a, b = (x if desc.scales_along_k else x._replace(scale=Scale()) for x in oriented[:2])
+    elements, outputs = desc.m * desc.n, desc.m * output_columns(desc.n, oriented.activation)
+    finished = Types(desc.dtype, oriented.c.dtype, features=Features.of(oriented))
+    finisher = load_kernel(sum_splits_source(finished), device)
+    # A kernel with scales along K applies those of its fp8 operands. The second applies all others.
+    a_is_fp8, b_is_fp8 = takes_scales_along_k(desc.dtype)
+    a, late_a = _with_scale_in_one(oriented.a, desc.scales_along_k and a_is_fp8)
+    b, late_b = _with_scale_in_one(oriented.b, desc.scales_along_k and b_is_fp8)
 
     @functools.lru_cache(maxsize=1)
     def steps(workspace: int) -> tuple[Launch, Launch]:
-        params = params_of(desc, oriented, plan.schedule, partial_sums=workspace)
+        params = params_of(desc, oriented._replace(a=late_a, b=late_b), plan.schedule, workspace)
         return (
             _launch(device, plan, Arguments(a, b, Output(workspace, desc.n, 1, desc.out))),
-            finisher.prepare(params, ceil_div(elements, SUM_SPLITS_THREADS), SUM_SPLITS_THREADS),
+            finisher.prepare(params, ceil_div(outputs, SUM_SPLITS_THREADS), SUM_SPLITS_THREADS),
         )
 
     def launch(stream: int) -> None:

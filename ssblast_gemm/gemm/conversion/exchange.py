@@ -20,7 +20,8 @@ _EXTENDED = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.float
 def as_tensor(array: Any, argument: str) -> Tensor:
     """Wraps the array's memory in a plain dense tensor, or a copy if torch cannot describe it."""
     if isinstance(array, Tensor):
-        if array.layout is not torch.strided:
+        # torch.compile takes only dense tensors, and refuses this question in a backward pass.
+        if not torch.compiler.is_compiling() and array.layout is not torch.strided:
             raise TypeError(f"{argument} must be dense; call .to_dense()")
         return array.resolve_neg()
     if isinstance(array, np.ma.MaskedArray):

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ssblast_gemm.gemm.conversion import launches
 from ssblast_gemm.gemm.conversion.exchange import as_kind, as_tensor
-from ssblast_gemm.gemm.conversion.launches import DecodeJob, Rows
+from ssblast_gemm.gemm.conversion.launches import OWN_BLOCK, DecodeJob, Rows
 from ssblast_gemm.gemm.formats import encoding
-from ssblast_gemm.gemm.formats.product import ShapeError
+from ssblast_gemm.gemm.formats.encoding import Block
+from ssblast_gemm.gemm.formats.product import SCALE_BLOCK, ShapeError
 from ssblast_gemm.gemm.formats.table import (
     BLOCK_SCALED,
     DTYPES,
@@ -29,20 +30,37 @@ from ssblast_gemm.runtime.arrays import array_kind, on_stream_of
 from ssblast_gemm.runtime.integers import ceil_div, round_up
 from ssblast_gemm.runtime.tracing import operator_when_traced
 
+_FP8_ELEMENTS = ("e4m3", "e5m2")
+_FP8_BLOCKS: tuple[Block, ...] = (OWN_BLOCK, (SCALE_BLOCK, SCALE_BLOCK), (1, None), None)
 _SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def quantize(x: Any, name: str) -> tuple[Any, Any]:
-    """Rounds (rows, K) values to "nvfp4", "mxfp8" or "mxfp4".
+def quantize(x: Any, name: str, *, block: Block = OWN_BLOCK) -> tuple[Any, Any]:
+    """Rounds (rows, K) values to "nvfp4", "mxfp8" or "mxfp4", or to "e4m3" or "e5m2".
 
     A block that holds NaN or Inf, or for nvfp4 a magnitude over 2784, gets a NaN scale.
 
+    Args:
+        block: For e4m3 and e5m2, the rows and columns that share a float32 scale: (1, 128),
+            (128, 128), (1, None) for whole rows, or None for one scale.
+
     Returns:
-        The operand, and its (rows, ceil(K / block)) scales. `gemm` takes `to_blocked(scales)`.
+        The operand, and a scale for each block. `gemm` takes those of e4m3 and e5m2 as `scale_a` or
+        `scale_b`, and `to_blocked` of the others as `sfa` or `sfb`.
     """
-    _block_scaled_format(name)
+    block = tuple(block) if isinstance(block, list) else block
+    if name not in (*BLOCK_SCALED, *_FP8_ELEMENTS):
+        names = ", ".join((*BLOCK_SCALED, *_FP8_ELEMENTS))
+        raise ValueError(f"name must be one of {names}, not {name!r}")
+    if name in BLOCK_SCALED and block != OWN_BLOCK:
+        raise ValueError(f"{name} has blocks of its own; block is for e4m3 and e5m2")
+    if block not in _FP8_BLOCKS:
+        raise ValueError(f"block must be one of {', '.join(map(str, _FP8_BLOCKS))}, not {block!r}")
     with on_stream_of(x):
-        packed, scales = _encode(_real_matrix(x), name)
+        if name in BLOCK_SCALED:
+            packed, scales = _encode(_real_matrix(x), name)
+        else:
+            packed, scales = _encode_fp8(_real_matrix(x), name, _FP8_BLOCKS.index(block))
         kind = array_kind(x)
         return as_kind(packed, kind), as_kind(scales, kind)
 
@@ -148,6 +166,13 @@ def _empty_codes(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
     )
 
 
+def _empty_fp8(values: Tensor, name: str, block_index: int) -> tuple[Tensor, Tensor]:
+    block = _FP8_BLOCKS[block_index]
+    shape = encoding.block_counts(values, block) if block else ()
+    codes = values.new_empty(values.shape, dtype=STORAGE[name])
+    return codes, values.new_empty(shape, dtype=torch.float32)
+
+
 def _empty_values(codes: Tensor, scales: Tensor | None, name: str, k: int) -> Tensor:
     return codes.new_empty((codes.shape[0], k), dtype=torch.float32)
 
@@ -177,6 +202,23 @@ def _encode(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
     else:
         codes.copy_(encoding.pack_codes(encoding.encode(values.float(), name), fmt.bits))
     return codes, scales
+
+
+@operator_when_traced("encode_fp8", _empty_fp8)
+def _encode_fp8(values: Tensor, name: str, block_index: int) -> tuple[Tensor, Tensor]:
+    block = _FP8_BLOCKS[block_index]
+    codes, scales = _empty_fp8(values, name, block_index)
+    if not (values.is_cuda and block == OWN_BLOCK):
+        scales = encoding.float_scales(values, name, block)
+    if not values.is_cuda:
+        codes.view(torch.uint8).copy_(encoding.encode_over(values.float(), scales, name))
+    elif values.numel():
+        device = values.get_device()
+        values = launches.with_contiguous_columns(device, values)
+        arrays = values, Rows.of(codes), Rows.of(scales)
+        launch = launches.encode_fp8(device, name, TYPE_NAMES[values.dtype], *arrays, block)
+        launch(current_stream(device))
+    return codes, scales if block else scales.reshape(())
 
 
 @operator_when_traced("decode", _empty_values)

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ssblast_gemm.gemm.formats.product import SCALE_BLOCK
+from ssblast_gemm.gemm.formats.table import FORMATS
+
 #: Bytes of one element, for each operand type that the kernels load. ``f16x2`` is a high and a
 #: low float16 plane; ``e4m3xe5m2`` is an e4m3 A with an e5m2 B, and ``e5m2xe4m3`` the reverse.
 OPERAND_BYTES = {
@@ -44,6 +47,10 @@ BLACKWELL_TYPES = {
     "mxfp4": BlackwellType(4, 64, 16, 32),
 }
 FP8_TYPES = frozenset({"e4m3", "e5m2", "e4m3xe5m2", "e5m2xe4m3"})
+#: A 16-bit A with quantised weights as B, and the type of each: see kernels/weights.cuh.
+WEIGHT_TYPES = {
+    name: (fmt.a_element, fmt.weights.name) for name, fmt in FORMATS.items() if fmt.weights
+}
 INTEGER_TYPES = frozenset({"s8", "u8"})
 #: Rows of several planes of int8 digits, by their number: see kernels/digits.cuh. One binary serves
 #: them all. They are only for the solver's updates, and only they are added to float64.
@@ -63,6 +70,7 @@ _ELEMENT_PAIRS = {
     "mxfp8": ("e4m3", "e4m3"),
     "mxfp4": ("e2m1", "e2m1"),
     **dict.fromkeys(DIGIT_TYPES, ("s8", "s8")),
+    **{name: (FORMATS[name].a_element, FORMATS[name].b_element) for name in WEIGHT_TYPES},
 }
 
 
@@ -71,16 +79,32 @@ def elements_of(dtype: str) -> tuple[str, str]:
     return _ELEMENT_PAIRS.get(dtype, (dtype, dtype))
 
 
+def sides_of(dtype: str) -> tuple[str, str]:
+    """Names the types that describe how A and B are stored. They differ only with weights."""
+    return WEIGHT_TYPES.get(dtype, (dtype, dtype))
+
+
+def takes_scales_along_k(dtype: str) -> tuple[bool, bool]:
+    """Tells for A and for B whether its float32 scales may change along K."""
+    a, b = sides_of(dtype)
+    return a in FP8_TYPES, b in FP8_TYPES
+
+
 def planes(dtype: str) -> int:
     """Counts the matrices that make up one operand."""
     return 2 if dtype == "f16x2" else DIGIT_TYPES.get(dtype, 1)
 
 
+def stage_planes(dtype: str) -> int:
+    """Counts an operand's planes in one stage. Digits pass through a pair at a time."""
+    return 1 if dtype in DIGIT_TYPES else planes(dtype)
+
+
 def operand_bits(dtype: str) -> int:
-    """Counts the bits of one value in one plane."""
+    """Counts the bits of one value in one plane; with weights, of A's."""
     if dtype in BLACKWELL_TYPES:
         return BLACKWELL_TYPES[dtype].bits
-    return 8 if dtype in DIGIT_TYPES else 8 * OPERAND_BYTES[dtype]
+    return 8 if dtype in DIGIT_TYPES else 8 * OPERAND_BYTES[sides_of(dtype)[0]]
 
 
 def alignment_of(dtype: str) -> int:
@@ -100,26 +124,42 @@ def values_per_microscale(dtype: str) -> int:
     return BLACKWELL_TYPES[dtype].values_per_microscale if dtype in BLACKWELL_TYPES else 0
 
 
+def member_stride_of(array: Tensor, matrix_axes: int = 2) -> int:
+    """Counts the elements from one member of a stack to the next; 0 if one serves them all."""
+    return array.stride(0) if array.ndim > matrix_axes and len(array) > 1 else 0
+
+
 class Scale(NamedTuple):
     """Float32 factors of an operand.
 
-    Row ``r``, K block ``j`` is multiplied by element ``r * row_stride + j * block_stride``. Both
-    strides are 0 for a single value. Only 8-bit floats may have a ``block_stride``.
+    Row ``r``, K block ``j`` is multiplied by element ``(r >> row_shift) * row_stride + j *
+    block_stride``. Both strides are 0 for a single value.
     """
 
     address: int = 0
     row_stride: int = 0
     block_stride: int = 0
+    member_stride: int = 0
+    row_shift: int = 0
 
     @classmethod
-    def of(cls, factors: Tensor | None) -> Scale:
-        """Describes a tensor of one value, or of shape (rows,), (rows, 1) or (rows, blocks)."""
+    def of(cls, factors: Tensor | None, rows: int) -> Scale:
+        """Describes the scales of so many rows, shaped as a ``Product`` has them."""
         if factors is None or factors.numel() == 0:
             return cls()
-        if factors.numel() == 1:
-            return cls(factors.data_ptr())
-        along_k = factors.ndim == 2 and factors.shape[1] > 1
-        return cls(factors.data_ptr(), factors.stride(0), factors.stride(1) if along_k else 0)
+        down, across = factors.shape[-2:]
+        return cls(
+            factors.data_ptr(),
+            factors.stride(-2) if down > 1 else 0,
+            factors.stride(-1) if across > 1 else 0,
+            member_stride_of(factors),
+            SCALE_BLOCK.bit_length() - 1 if 1 < down < rows else 0,
+        )
+
+    @property
+    def is_along_k(self) -> bool:
+        """Tells whether the main loop must apply them, which it does only for 8-bit floats."""
+        return bool(self.block_stride or self.row_shift)
 
 
 class Operand(NamedTuple):
@@ -137,6 +177,11 @@ class Operand(NamedTuple):
     microscales: int = 0
     #: The bytes from the scales of 128 rows to those of the next 128; 0 if they follow at once.
     microscale_pitch: int = 0
+    #: The bytes from one member of a stack to the next, for the values and for those scales.
+    member_stride: int = 0
+    microscale_stride: int = 0
+    #: Whether it is the columns that are contiguous, and ``pitch`` apart.
+    transposed: bool = False
 
 
 class Output(NamedTuple):
@@ -146,23 +191,42 @@ class Output(NamedTuple):
     row_stride: int
     column_stride: int = 1
     dtype: str = "f32"
+    member_stride: int = 0
+
+
+class Bias(NamedTuple):
+    """Contiguous values that are added to the columns, or to the rows. No type means none."""
+
+    address: int = 0
+    member_stride: int = 0
+    along_rows: bool = False
+    dtype: str = ""
+
+
+class Stack(NamedTuple):
+    """The products of one launch: a batch, or with ``ends``, groups of rows."""
+
+    ends: int = 0
+    members: int = 1
+    clears_rest: bool = False
 
 
 class Arguments(NamedTuple):
-    """The matrices and factors of C = alpha * A @ B.T + beta * C."""
+    """The arrays and factors of C = activation(alpha * A @ B.T + bias) + beta * C."""
 
     a: Operand
     b: Operand
     c: Output
     alpha: float = 1
     beta: float = 0
+    bias: Bias = Bias()
+    activation: str = ""
+    stack: Stack = Stack()
 
     def swapped(self) -> Arguments:
-        """Rearranges them for Cᵀ = B Aᵀ."""
-        a, b, c, alpha, beta = self
-        return Arguments(
-            b, a, Output(c.address, c.column_stride, c.row_stride, c.dtype), alpha, beta
-        )
+        """Rearranges them for Cᵀ = B Aᵀ, which cannot have a gate or groups."""
+        c = self.c._replace(row_stride=self.c.column_stride, column_stride=self.c.row_stride)
+        return self._replace(a=self.b, b=self.a, c=c, bias=self.bias._replace(along_rows=True))
 
 
 class Window(NamedTuple):

@@ -18,16 +18,25 @@ A_MAP, A_SECOND_MAP, B_MAP, B_SECOND_MAP, C_MAP = range(5)
 MAP_BYTES = 128
 
 _TensorMap = struct_of("TensorMap", (c_ubyte * MAP_BYTES, "opaque"))
-_Scale = struct_of("Scale", (c_uint64, "data"), (c_longlong, "row_stride block_stride"))
+_Scale = struct_of(
+    "Scale",
+    (c_uint64, "data"),
+    (c_longlong, "row_stride block_stride member_stride"),
+    (c_int, "row_shift"),
+)
 _Operand = struct_of(
     "Operand",
     (c_uint64, "data"),
     (c_longlong, "pitch"),
     (_Scale, "scale"),
     (c_uint64, "low microscales"),
-    (c_longlong, "microscale_pitch"),
+    (c_longlong, "microscale_pitch member_stride microscale_stride"),
 )
-_Output = struct_of("Output", (c_uint64, "data"), (c_longlong, "row_stride column_stride"))
+_Output = struct_of(
+    "Output", (c_uint64, "data"), (c_longlong, "row_stride column_stride member_stride")
+)
+_Bias = struct_of("Bias", (c_uint64, "data"), (c_longlong, "member_stride"), (c_int, "along_rows"))
+_Stack = struct_of("Stack", (c_uint64, "ends"), (c_int, "members clears_rest"))
 _Product = struct_of(
     "Product",
     (c_int, "m n k first_m first_n first_k"),
@@ -35,6 +44,8 @@ _Product = struct_of(
     (_Output, "c"),
     (c_float, "alpha beta"),
     (c_int, "integer_alpha integer_beta"),
+    (_Bias, "bias"),
+    (_Stack, "stack"),
 )
 _Schedule = struct_of("Schedule", (c_int, "cluster_m cluster_n splits swizzle"))
 Params = struct_of(
@@ -45,7 +56,7 @@ Params = struct_of(
     (_Schedule, "schedule"),
     (c_int, "overlap digits"),
     (c_uint64, "partial_sums"),
-    (c_ubyte * 32, "_to_the_alignment_of_the_maps"),
+    (c_ubyte * 48, "_to_the_alignment_of_the_maps"),
 )
 
 
@@ -77,10 +88,11 @@ def params_of(
     desc: GemmDesc, arguments: Arguments, schedule: Schedule, partial_sums: int = 0
 ) -> ctypes.Structure:
     """Fills in everything but the tensor maps, which are left zero."""
-    a, b, c, alpha, beta = arguments
+    a, b, c, alpha, beta, bias, _, stack = arguments
     integers = (int(alpha), int(beta)) if c.dtype == "s32" else (0, 0)
-    operands = (*a[:2], *a.scale, *a[3:], *b[:2], *b.scale, *b[3:])
-    product = (desc.m, desc.n, desc.k, 0, 0, 0, *operands, *c[:3], alpha, beta, *integers)
+    operands = (*a[:2], *a.scale, *a[3:-1], *b[:2], *b.scale, *b[3:-1])
+    epilogue = (*c[:3], c.member_stride, alpha, beta, *integers, *bias[:-1])
+    product = (desc.m, desc.n, desc.k, 0, 0, 0, *operands, *epilogue, *stack)
     params = Params()
     _pack_all(params, *product, *schedule, False, DIGIT_TYPES.get(desc.dtype, 0), partial_sums)
     return params

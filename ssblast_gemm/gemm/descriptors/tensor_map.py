@@ -43,8 +43,9 @@ _FETCH_128, _FETCH_256 = 2, 3
 _SMALL_SPAN = 128 << 10
 _LARGE_BYTE, _LARGE_BIT = divmod(85, 8)
 
-_pack_sizes, _pack_pitch, _pack_box = (struct.Struct(code).pack for code in ("2Q", "Q", "2I"))
-_UNIT_STEPS = _pack_box(1, 1)
+# These are long enough for a stack. The driver reads only as much as a map's rank needs.
+_pack_sizes, _pack_strides, _pack_box = (struct.Struct(code).pack for code in ("3Q", "2Q", "3I"))
+_UNIT_STEPS = _pack_box(1, 1, 1)
 
 
 class TensorMapDesc(NamedTuple):
@@ -57,12 +58,15 @@ class TensorMapDesc(NamedTuple):
     pitch: int
     box: tuple[int, int]
     swizzle_bytes: int
+    #: For a kernel that takes a stack: its matrices, and the bytes from one to the next.
+    layers: tuple[int, int] | None = None
 
     @property
     def is_small(self) -> bool:
         """Tells whether the map needs bit 85 cleared."""
-        columns, rows = self.sizes
-        return (rows - 1) * self.pitch + columns * self.data_type.bits // 8 < _SMALL_SPAN
+        (columns, rows), (count, stride) = self.sizes, self.layers or (1, 0)
+        last_row = (count - 1) * stride + (rows - 1) * self.pitch
+        return last_row + columns * self.data_type.bits // 8 < _SMALL_SPAN
 
 
 # The driver writes only to aligned memory, so maps are encoded here and then copied.
@@ -78,15 +82,16 @@ def encode_tensor_maps(maps: dict[int, TensorMapDesc], array: memoryview) -> Non
     encode = raw_function("cuTensorMapEncodeTiled")
     with _scratch_lock:
         for index, view in maps.items():
-            data_type, address, sizes, pitch, box, swizzle_bytes = view
+            data_type, address, sizes, pitch, box, swizzle_bytes, layers = view
+            count, stride = layers or (1, 0)
             status = encode(
                 _scratch_pointer,
                 data_type.code,
-                len(sizes),
+                3 if layers else 2,
                 ctypes.c_void_p(address),
-                _pack_sizes(*sizes),
-                _pack_pitch(pitch),
-                _pack_box(*box),
+                _pack_sizes(*sizes, count),
+                _pack_strides(pitch, stride),
+                _pack_box(*box, 1),
                 _UNIT_STEPS,
                 0,  # Not interleaved.
                 SWIZZLES[swizzle_bytes],

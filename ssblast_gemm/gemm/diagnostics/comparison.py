@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -85,7 +85,15 @@ def compare_with_cublas(
     if peer_calls := [call for sample in samples if (call := cublas_call(peer, sample, out))]:
         contenders.append(peer_calls)
 
-    rounds = 1 if m * n * k >= _LONG_PRODUCT else max(1, _CALLS_PER_GRAPH // copies)
-    graphs = [as_graph(calls * rounds) for calls in contenders]
-    times = [seconds / (copies * rounds) for seconds in time_in_turns(graphs, turns=turns)]
+    times = time_contenders(contenders, m * n * k, turns)
     return Comparison(times[0], times[1] if peer_calls else None, peer)
+
+
+def time_contenders(
+    contenders: Sequence[list[Callable[[], object]]], multiply_adds: int, turns: int = TURNS
+) -> list[float]:
+    """Measures the GPU time of one call of each. Each has a call for every copy of the operands."""
+    copies = len(contenders[0])
+    rounds = 1 if multiply_adds >= _LONG_PRODUCT else max(1, _CALLS_PER_GRAPH // copies)
+    graphs = [as_graph(calls * rounds) for calls in contenders]
+    return [seconds / (copies * rounds) for seconds in time_in_turns(graphs, turns=turns)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +12,9 @@ from torch import Tensor
 from ssblast_gemm.gemm.conversion.quantization import as_stored, quantize, to_blocked
 from ssblast_gemm.gemm.formats import reference
 from ssblast_gemm.gemm.formats.product import Product, check_sizes
-from ssblast_gemm.gemm.formats.table import DTYPES, SCALE_STORAGE, Format
+from ssblast_gemm.gemm.formats.table import FORMATS, SCALE_STORAGE, Format
 from ssblast_gemm.gemm.frontend.validation import Call, check_product
 from ssblast_gemm.runtime.integers import ceil_div
-
-_CHECKED_ELEMENTS = 2**25  # of the result at one time
 
 
 @dataclass(frozen=True)
@@ -47,18 +46,16 @@ class Sample:
         product = self.product(out=result, **options)
         if result.numel() == 0:
             return 0.0
-        a, b = reference.operand_values(product)
         worst = 0.0
-        step = max(1, _CHECKED_ELEMENTS // product.n)
-        for start in range(0, product.m, step):
-            rows = slice(start, start + step)
-            added = None if previous is None else product.beta * previous[rows].double()
-            exact = product.alpha * (a[rows] @ b.T) + (0 if added is None else added)
-            if self.integers or result.dtype is torch.int32:
-                ratios = torch.where(result[rows] == _rounded(exact, result.dtype), 0.0, torch.inf)
+        for piece in reference.pieces(product):
+            found, sums = result[piece.place], piece.sums(product.alpha)
+            added = None if previous is None else product.beta * previous[piece.place].double()
+            exact = reference.activate(sums, product.activation) + (0 if added is None else added)
+            if (self.integers and product.activation in ("", "relu")) or found.dtype is torch.int32:
+                ratios = torch.where(found == _rounded(exact, found.dtype), 0.0, torch.inf)
             else:
-                bound = reference.error_bound(product, a[rows], b, exact, added)
-                ratios = (result[rows].double() - exact).abs() / bound
+                bound = reference.error_bound(product, piece, sums, added)
+                ratios = (found.double() - exact).abs() / bound
             worst = max(worst, ratios.nan_to_num(torch.inf, torch.inf).max().item())
         return worst
 
@@ -72,15 +69,37 @@ def random_sample(
     seed: int = 0,
     *,
     integers: bool = False,
+    batches: tuple[tuple[int, ...], tuple[int, ...]] = ((), ()),
 ) -> Sample:
-    """Draws normally distributed operands, or small integers under power-of-two block scales."""
+    """Draws normally distributed operands, or small integers under power-of-two block scales.
+
+    `batches` are the leading axes of a and b.
+    """
     check_sizes(m, n, k)
-    fmt = DTYPES[name]
+    fmt = FORMATS[name]
     generator = torch.Generator(device).manual_seed(seed)
     draw = _integer_operand if integers else _normal_operand
-    a, sfa = draw(fmt, fmt.a_element, (m, k), generator)
-    b, sfb = draw(fmt, fmt.b_element, (n, k), generator)
+    (a, sfa), (b, sfb) = (
+        _stacked([draw(side, element, (rows, k), generator) for _ in range(math.prod(lead))], lead)
+        for side, element, rows, lead in zip(
+            fmt.sides, (fmt.a_element, fmt.b_element), (m, n), batches, strict=True
+        )
+    )
     return Sample(a, b, sfa, sfb, fmt.a_element, fmt.b_element, integers)
+
+
+def _stacked(
+    operands: list[tuple[Tensor, Tensor | None]], lead: tuple[int, ...]
+) -> tuple[Tensor, Tensor | None]:
+    def stack(arrays: list[Tensor]) -> Tensor:
+        # torch cannot stack every one-byte type.
+        bits = [x.view(torch.uint8) if x.itemsize == 1 else x for x in arrays]
+        return torch.stack(bits).unflatten(0, lead).view(arrays[0].dtype)
+
+    if not lead:
+        return operands[0]
+    scales = [each for _, each in operands if each is not None]
+    return stack([each for each, _ in operands]), stack(scales) if scales else None
 
 
 def _rounded(exact: Tensor, dtype: torch.dtype) -> Tensor:

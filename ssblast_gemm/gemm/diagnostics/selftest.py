@@ -46,7 +46,7 @@ def selftest(device: str | torch.device | None = None) -> Iterator[Check]:
             # Poisoned, so that an element that is never written fails.
             result = torch.full(shape[:2], 2**30, dtype=product.out_dtype, device=device)
             if result.is_cuda:
-                kernel = steps.multiply(product, result, result.get_device(), tune=False)
+                kernel = steps.multiply(product, result, result.get_device(), tune=False).kernel
             else:
                 kernel = "float64 on the CPU"
                 reference.multiply(product, result)

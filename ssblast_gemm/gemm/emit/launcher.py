@@ -111,7 +111,7 @@ def _widening(fmt: Format, k: int, feed: Feed, kernel: KernelSource) -> Iterator
 
 
 def _multiplying(plan: GemmPlan, oriented: Arguments) -> Iterator[str]:
-    a, b, c, _, _ = oriented
+    a, b, c = oriented[:3]
     if plan.swapped:
         yield "// Computed as C^T = B * A^T, which suits so few rows better."
     yield "gemm::Params params = {};"

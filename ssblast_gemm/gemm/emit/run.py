@@ -26,7 +26,13 @@ from ssblast_gemm.gemm.formats.product import Product, ShapeError
 from ssblast_gemm.gemm.formats.table import DTYPES, TYPE_NAMES
 from ssblast_gemm.gemm.frontend.eager import apart_from
 from ssblast_gemm.gemm.frontend.gradients import dropped_gradients, warn_of
-from ssblast_gemm.gemm.frontend.validation import Call, check_dtypes, check_product, with_tensors
+from ssblast_gemm.gemm.frontend.validation import (
+    Call,
+    check_dtypes,
+    check_product,
+    check_shapes,
+    with_tensors,
+)
 from ssblast_gemm.gemm.selection.targets import FAMILY_SETTING, arch_target
 from ssblast_gemm.gemm.selection.widening import feed_for
 from ssblast_gemm.runtime import CompileError, CudaError, current_stream
@@ -100,6 +106,7 @@ def read_pair(path: Path) -> tuple[bytes, bytes]:
 def _checked(tag: Tag, path: Path, call: Call) -> Product:
     fmt, a = DTYPES[tag.name], call.a
     check_dtypes(a, call.b, fmt)
+    check_shapes(a, call.b, fmt)
     atype, btype = (fmt.name, fmt.name) if fmt.block else (fmt.a_element, fmt.b_element)
     product = check_product(call._replace(atype=atype, btype=btype))
     found, expected = (product.m, product.n, product.k), (tag.m, tag.n, tag.k)

@@ -5,20 +5,29 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from ssblast_gemm.gemm.descriptors.instantiate import Constants, element_constants, instantiate
+from ssblast_gemm.gemm.descriptors.instantiate import Constants, instantiate, type_constants
 from ssblast_gemm.gemm.descriptors.operands import (
     DIGIT_TYPES,
     FP8_TYPES,
     OPERAND_BYTES,
     OUTPUT_BYTES,
+    WEIGHT_TYPES,
     Arguments,
+    Operand,
     Output,
     operand_bits,
-    planes,
+    sides_of,
+    stage_planes,
+    values_per_microscale,
 )
-from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, Types
-from ssblast_gemm.gemm.descriptors.tensor_map import DATA_TYPES, TensorMapDesc
+from ssblast_gemm.gemm.descriptors.records import SQUARE, GemmDesc, KernelDesc, Types
+from ssblast_gemm.gemm.descriptors.tensor_map import BYTES, DATA_TYPES, WORDS, TensorMapDesc
+from ssblast_gemm.gemm.formats.table import SCALE_TILE_COLUMNS, SCALE_TILE_ROWS
 from ssblast_gemm.runtime import KernelSource
+from ssblast_gemm.runtime.integers import ceil_div
+
+#: Of one chunk of the blocked scale layout.
+CHUNK_BYTES = SCALE_TILE_ROWS * SCALE_TILE_COLUMNS
 
 
 class Rates(NamedTuple):
@@ -34,11 +43,6 @@ class Rates(NamedTuple):
     split_cycles: float
     #: The extra for starting and ending a cluster that shares its loads.
     cluster_cycles: float = 400.0
-
-
-def stage_planes(dtype: str) -> int:
-    """Counts an operand's planes in one stage. Digits pass through a pair at a time."""
-    return 1 if dtype in DIGIT_TYPES else planes(dtype)
 
 
 def passes(dtype: str) -> int:
@@ -57,16 +61,65 @@ def is_promoted(dtype: str) -> bool:
     return dtype in FP8_TYPES or dtype == "f16x2"
 
 
-def map_columns(desc: GemmDesc) -> int:
-    """Counts the values in a row of an operand's tensor map. One map covers all of its digits."""
-    return desc.k * DIGIT_TYPES.get(desc.dtype, 1)
+def _layers(desc: GemmDesc, member_stride: int, pitch: int) -> tuple[int, int] | None:
+    if not desc.features.stacking:
+        return None
+    return (desc.members, member_stride) if member_stride else (1, pitch)
 
 
-def output_map(desc: GemmDesc, c: Output, box_rows: int) -> TensorMapDesc:
-    """Describes C for the boxes that the epilogue stages: rows of 128 bytes, swizzled."""
-    size = OUTPUT_BYTES[desc.out]
-    shape = (desc.n, desc.m), c.row_stride * size, (128 // size, box_rows)
-    return TensorMapDesc(DATA_TYPES[desc.out], c.address, *shape, 128)
+def operand_map(
+    desc: GemmDesc, operand: Operand, rows: int, tile_rows: int, sharers: int = 1
+) -> TensorMapDesc:
+    """Describes an operand whose tiles have rows of 128 bytes. Each sharer loads a part."""
+    side = sides_of(desc.dtype)[0]
+    data_type = DATA_TYPES.get(side, BYTES)
+    if operand.transposed:
+        sizes, box = (rows, desc.k), (SQUARE, SQUARE // sharers)
+    else:
+        # One map covers all of a row's digits.
+        columns = desc.k * DIGIT_TYPES.get(side, 1) * operand_bits(side) // data_type.bits
+        sizes, box = (columns, rows), (8 * 128 // data_type.bits, tile_rows // sharers)
+    layers = _layers(desc, operand.member_stride, operand.pitch)
+    return TensorMapDesc(data_type, operand.address, sizes, operand.pitch, box, 128, layers)
+
+
+def scale_chunks(k: int, dtype: str) -> int:
+    """Counts the chunks of the blocked layout that hold the scales of 128 rows by ``k`` values."""
+    block = values_per_microscale(sides_of(dtype)[1])
+    return ceil_div(k, block * SCALE_TILE_COLUMNS) if block else 0
+
+
+def microscale_map(
+    desc: GemmDesc, operand: Operand, rows: int, tile_rows: int, tile_k: int
+) -> TensorMapDesc:
+    """Describes block scales, 128 rows' to a row, in 8-byte words so that a box holds 4 chunks."""
+    row_bytes = scale_chunks(desc.k, desc.dtype) * CHUNK_BYTES
+    pitch = operand.microscale_pitch or row_bytes
+    sizes = row_bytes // 8, ceil_div(rows, SCALE_TILE_ROWS)
+    box = scale_chunks(tile_k, desc.dtype) * CHUNK_BYTES // 8, ceil_div(tile_rows, SCALE_TILE_ROWS)
+    layers = _layers(desc, operand.microscale_stride, pitch)
+    return TensorMapDesc(WORDS, operand.microscales, sizes, pitch, box, 0, layers)
+
+
+def output_map(desc: GemmDesc, c: Output, box_rows: int, warp_columns: int) -> TensorMapDesc:
+    """Describes C for the swizzled boxes in which a warp stages its columns of a tile."""
+    size, row_bytes = OUTPUT_BYTES[desc.out], 64 if desc.output_bytes(warp_columns) % 128 else 128
+    sizes, pitch = (desc.output_bytes(desc.n) // size, desc.m), c.row_stride * size
+    box, layers = (row_bytes // size, box_rows), _layers(desc, c.member_stride * size, pitch)
+    return TensorMapDesc(DATA_TYPES[desc.out], c.address, sizes, pitch, box, row_bytes, layers)
+
+
+def stage_bytes(kernel: KernelDesc, dtype: str) -> int:
+    """Counts the bytes of one stage in shared memory, for wgmma and mma.sync."""
+    if dtype not in WEIGHT_TYPES:
+        return (kernel.tile_m + kernel.tile_n) * kernel.row_bytes * stage_planes(dtype)
+    codes = kernel.tile_n * kernel.row_bytes * operand_bits(sides_of(dtype)[1]) // 16
+    return kernel.tile_m * kernel.row_bytes + codes + 2 * CHUNK_BYTES
+
+
+def promotes_weights(types: Types) -> bool:
+    """Tells whether the scales of quantised weights are applied to sums, which limits the tile."""
+    return types.scales_along_k or types.dtype == "f16xmxfp4"
 
 
 class Family(ABC):
@@ -81,11 +134,13 @@ class Family(ABC):
     shared_limit: int
     rates: Rates
     #: The operand types that it loads.
-    dtypes: frozenset[str] = frozenset((*OPERAND_BYTES, *DIGIT_TYPES))
+    dtypes: frozenset[str] = frozenset((*OPERAND_BYTES, *DIGIT_TYPES, *WEIGHT_TYPES))
     uses_tensor_cores = True
     #: Whether the kernels are persistent, add up a split K within a cluster, and may be launched
     #: with programmatic stream serialization.
     uses_clusters = False
+    #: Whether they load 16-bit operands whose columns are contiguous.
+    reads_transposed = False
     #: The family that takes the types that this one lacks, or its place if it fails its check.
     fallback = "simt"
     #: Whether the kernels have never run on real hardware: see first_use.py.
@@ -124,10 +179,6 @@ class Family(ABC):
         # Stores by TMA and deferred ones partly overlap the next tile; others do not.
         return 0.6 if kernel.boxes or kernel.deferred else 2.2
 
-    def type_constants(self, dtype: str) -> Constants:
-        """Gives those that the operand type fixes."""
-        return {}
-
     def variant(self, kernel: KernelDesc) -> str:
         """Gives the word in a name that tells kernels of one tile apart."""
         return f"w{kernel.warps_m}x{kernel.warps_n}"
@@ -144,21 +195,19 @@ class Family(ABC):
 
     def source(self, kernel: KernelDesc, types: Types) -> KernelSource:
         """Writes the kernel, named after its types and tiling."""
-        dtype, out, scales_along_k = types
+        dtype, out, scales_along_k, features = types
         words = [
             self.prefix,
             "digits" if dtype in DIGIT_TYPES else dtype + "_scaled" * scales_along_k,
             out,
+            *features.words,
             f"{kernel.tile_m}x{kernel.tile_n}x{self.tile_k(kernel, dtype)}",
             self.variant(kernel),
             f"s{kernel.stages}" + (f"_tma{kernel.boxes}" if kernel.boxes else ""),
             *([f"d{kernel.deferred}"] if kernel.deferred else []),
         ]
         constants: Constants = {
-            **element_constants(types),
-            **self.type_constants(dtype),
-            "kPlanes": stage_planes(dtype),
-            "kDigits": dtype in DIGIT_TYPES,
+            **type_constants(types),
             "kTileM": kernel.tile_m,
             "kTileN": kernel.tile_n,
             **self.constants(kernel),

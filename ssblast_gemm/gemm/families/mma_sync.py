@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ssblast_gemm.gemm.descriptors.instantiate import Constants
-from ssblast_gemm.gemm.descriptors.operands import DIGIT_TYPES
+from ssblast_gemm.gemm.descriptors.operands import DIGIT_TYPES, WEIGHT_TYPES, stage_planes
 from ssblast_gemm.gemm.descriptors.records import KernelDesc, Types
-from ssblast_gemm.gemm.families.base import Family, Rates, is_promoted, products, stage_planes
+from ssblast_gemm.gemm.families.base import Family, Rates, is_promoted, products, stage_bytes
 
 _MAX_SPLITS = 32
 
@@ -14,6 +14,10 @@ _WIDE_TILES = ((128, 256, 3, 2, 4), (128, 128, 3, 2, 2))
 _PROMOTED_TILES = ((128, 128, 3, 2, 4),)
 _SMALL_TILES = ((64, 64, 4, 2, 2), (64, 16, 4, 4, 1))
 _TURING_TILES = ((128, 128, 2, 2, 4), (64, 64, 2, 2, 2), (64, 16, 2, 4, 1))
+# With quantised weights: rows, and the stages from Ampere on. Eight warps take 16 columns each.
+_WEIGHT_TILES = ((64, 3), (32, 3), (16, 4))
+#: To decode one stage of them.
+_DECODE_CYCLES = 700
 
 
 class MmaSync(Family):
@@ -35,12 +39,22 @@ class MmaSync(Family):
         self.generation = generation
         self.shared_limit = shared_limit
         if generation < 80:
-            self.dtypes = self.dtypes - {"bf16", "tf32"}
+            self.dtypes = frozenset(
+                name for name in self.dtypes if name[:4] not in ("bf16", "tf32")
+            )
 
     def runs_on(self, capability: int) -> bool:
         return capability >= self.generation
 
     def kernels(self, types: Types) -> tuple[KernelDesc, ...]:
+        if types.dtype in WEIGHT_TYPES:
+            turing = self.generation < 80
+            return tuple(
+                KernelDesc(
+                    self.name, rows, 128, 256, 2 if turing else stages, 1, 8, max_splits=_MAX_SPLITS
+                )
+                for rows, stages in _WEIGHT_TILES
+            )
         is_digits = types.dtype in DIGIT_TYPES
         # Both keep a second register for each sum.
         large = _PROMOTED_TILES if is_promoted(types.dtype) or is_digits else _WIDE_TILES
@@ -61,12 +75,14 @@ class MmaSync(Family):
         return 32 * kernel.warps_m * kernel.warps_n
 
     def shared_bytes(self, kernel: KernelDesc, types: Types) -> int:
-        return kernel.stages * (kernel.tile_m + kernel.tile_n) * 128
+        return kernel.stages * stage_bytes(kernel, types.dtype)
 
     def step_cycles(self, kernel: KernelDesc, types: Types) -> float:
         row_bytes = kernel.row_bytes * products(types.dtype)
         multiply = kernel.tile_m * kernel.tile_n * row_bytes / 2048
         fragment_rows = kernel.tile_m * kernel.warps_n + kernel.tile_n * kernel.warps_m
+        if types.dtype in WEIGHT_TYPES:
+            return multiply + _DECODE_CYCLES
         return max(multiply, fragment_rows * row_bytes / 96) + 100
 
     def constants(self, kernel: KernelDesc) -> Constants:

@@ -7,27 +7,27 @@ from ssblast_gemm.gemm.descriptors.operands import (
     BLACKWELL_TYPES,
     DIGIT_TYPES,
     INTEGER_TYPES,
+    WEIGHT_TYPES,
     Arguments,
-    Operand,
     operand_bits,
+    stage_planes,
     values_per_microscale,
 )
 from ssblast_gemm.gemm.descriptors.params import A_MAP, B_MAP, C_MAP
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, Types
 from ssblast_gemm.gemm.descriptors.tensor_map import (
-    BYTES,
-    DATA_TYPES,
     PADDED_DATA_TYPES,
-    WORDS,
     TensorMapDesc,
 )
 from ssblast_gemm.gemm.families.base import (
+    CHUNK_BYTES,
     Family,
     Rates,
-    map_columns,
+    microscale_map,
+    operand_map,
     output_map,
     products,
-    stage_planes,
+    scale_chunks,
 )
 from ssblast_gemm.gemm.formats.table import SCALE_TILE_COLUMNS, SCALE_TILE_ROWS
 from ssblast_gemm.runtime.integers import ceil_div, round_up
@@ -35,9 +35,9 @@ from ssblast_gemm.runtime.integers import ceil_div, round_up
 _TILE_M, _ROW_BYTES = 128, 128
 _TENSOR_COLUMNS = 512
 _WRITER_WARPS, _BOX_ROWS = 8, 32
-_CHUNK_BYTES = SCALE_TILE_ROWS * SCALE_TILE_COLUMNS
+_MAX_CLUSTER = 8
 # The tile's width, and the CTAs that work as one.
-_TILES = ((256, 2), (256, 1), (128, 1))
+_TILES = ((256, 2), (256, 1), (128, 1), (64, 1), (32, 1))
 # Digits keep two registers for each sum, and TMA cannot add float64.
 _DIGIT_TILES = ((128, 2), (128, 1))
 _STAGES = range(8, 2, -1)
@@ -49,22 +49,23 @@ class Tcgen05(Family):
     prefix = "tcgen05"
     function = "tcgen05_gemm"
     shared_limit = 227 * 1024
-    # Estimates, not measurements: they only rank the three tiles.
+    # Estimates, not measurements: they only rank the tiles.
     rates = Rates(
         clock_hz=1.8e9,
         memory_bytes=24.0,
         load_bytes=64.0,
         store_bytes=64.0,
         start_cycles=4000.0,
-        split_cycles=0.0,
+        split_cycles=4500.0,
     )
     uses_clusters = True
+    reads_transposed = True
     fallback = "ada"
     needs_first_use_check = True
 
     def __init__(self, name: str, capability: int) -> None:
         self.name, self.capability = name, capability
-        self.dtypes = self.dtypes | frozenset(BLACKWELL_TYPES)
+        self.dtypes = self.dtypes.difference(WEIGHT_TYPES).union(BLACKWELL_TYPES)
         if capability == 103:
             self.dtypes -= {*INTEGER_TYPES, *DIGIT_TYPES}
 
@@ -75,8 +76,14 @@ class Tcgen05(Family):
         kernels = []
         is_digits = types.dtype in DIGIT_TYPES
         for tile_n, ctas in _DIGIT_TILES if is_digits else _TILES:
-            for boxes in (0,) if is_digits else (1, 0):
-                shape = KernelDesc(self.name, _TILE_M, tile_n, _ROW_BYTES, 0, 4, 2, boxes, ctas)
+            # An instruction can start on half a chunk of scales, but not on a quarter.
+            if tile_n < 64 and values_per_microscale(types.dtype):
+                continue
+            splits = _MAX_CLUSTER if tile_n <= 128 and not is_digits else 1
+            for boxes in (0,) if is_digits or tile_n < 128 else (1, 0):
+                shape = KernelDesc(
+                    self.name, _TILE_M, tile_n, _ROW_BYTES, 0, 4, 2, boxes, ctas, 1, splits
+                )
                 deepest_first = (shape._replace(stages=stages) for stages in _STAGES)
                 kernels += [k for k in deepest_first if self._fits(k, types)][:1]
         return tuple(kernels)
@@ -95,8 +102,8 @@ class Tcgen05(Family):
     def shared_bytes(self, kernel: KernelDesc, types: Types) -> int:
         # An array that a kernel does not use has a small size in place of none.
         operands = _rows_in_stage(kernel) * _ROW_BYTES * stage_planes(types.dtype)
-        microscales = self._chunks_in_stage(kernel, types.dtype) * _CHUNK_BYTES
-        stage = operands + (microscales or 16 * (kernel.tile_m + kernel.tile_n) // SCALE_TILE_ROWS)
+        microscales = self._chunks_in_stage(kernel, types.dtype) * CHUNK_BYTES
+        stage = operands + (microscales or 16 * _chunk_rows(kernel))
         boxes = kernel.boxes * _WRITER_WARPS * _BOX_ROWS * 128 or 128
         column_scales = _WRITER_WARPS * 4 * (kernel.tile_n // 2 if types.scales_along_k else 4)
         barriers = 16 * (kernel.stages + self._accumulators(kernel, types.dtype)) + 4
@@ -115,36 +122,29 @@ class Tcgen05(Family):
     def constants(self, kernel: KernelDesc) -> Constants:
         return {"kCtas": kernel.cluster_m, "kStages": kernel.stages, "kBoxes": kernel.boxes}
 
-    def type_constants(self, dtype: str) -> Constants:
-        return {"kValuesPerMicroscale": values_per_microscale(dtype)}
-
     def tensor_maps(
         self, kernel: KernelDesc, desc: GemmDesc, arguments: Arguments
     ) -> dict[int, TensorMapDesc]:
-        bits, tile_k = operand_bits(desc.dtype), self.tile_k(kernel, desc.dtype)
-        if _is_padded(desc.dtype):
-            data_type, columns, box_columns = PADDED_DATA_TYPES[bits], desc.k, tile_k
-        elif bits == 4:
-            data_type, columns, box_columns = BYTES, desc.k // 2, tile_k // 2
-        else:
-            data_type = DATA_TYPES.get(desc.dtype, BYTES)
-            columns, box_columns = map_columns(desc), tile_k
-        maps = {C_MAP: output_map(desc, arguments.c, _BOX_ROWS)} if kernel.boxes else {}
+        maps = {}
+        if kernel.boxes:
+            maps[C_MAP] = output_map(desc, arguments.c, _BOX_ROWS, kernel.tile_n // 2)
         for index, operand, rows, tile_rows, sharers in (
             (A_MAP, arguments.a, desc.m, kernel.tile_m, 1),
             (B_MAP, arguments.b, desc.n, kernel.tile_n, kernel.cluster_m),
         ):
-            shape = (columns, rows), operand.pitch, (box_columns, tile_rows // sharers)
-            maps[index] = TensorMapDesc(data_type, operand.address, *shape, _ROW_BYTES)
-            if desc.dtype == "f16x2":
+            maps[index] = operand_map(desc, operand, rows, tile_rows // sharers)
+            if _is_padded(desc.dtype):
+                padded = PADDED_DATA_TYPES[operand_bits(desc.dtype)]
+                maps[index] = maps[index]._replace(data_type=padded, sizes=(desc.k, rows))
+            elif desc.dtype == "f16x2":
                 maps[index + 1] = maps[index]._replace(address=operand.low)
             elif values_per_microscale(desc.dtype):
-                maps[index + 1] = _scale_map(desc, operand, rows, tile_rows, tile_k)
+                tile_k = self.tile_k(kernel, desc.dtype)
+                maps[index + 1] = microscale_map(desc, operand, rows, tile_rows, tile_k)
         return maps
 
     def _chunks_in_stage(self, kernel: KernelDesc, dtype: str) -> int:
-        chunk_rows = (kernel.tile_m + kernel.tile_n) // SCALE_TILE_ROWS
-        return chunk_rows * _chunks_along(self.tile_k(kernel, dtype), dtype)
+        return _chunk_rows(kernel) * scale_chunks(self.tile_k(kernel, dtype), dtype)
 
     def _accumulators(self, kernel: KernelDesc, dtype: str) -> int:
         scale_columns = kernel.stages * self._chunks_in_stage(kernel, dtype) * SCALE_TILE_COLUMNS
@@ -160,25 +160,9 @@ def _is_padded(dtype: str) -> bool:
     return operand_bits(dtype) < 8 and not values_per_microscale(dtype)
 
 
+def _chunk_rows(kernel: KernelDesc) -> int:
+    return 1 + ceil_div(kernel.tile_n, SCALE_TILE_ROWS)
+
+
 def _rows_in_stage(kernel: KernelDesc) -> int:
     return kernel.tile_m + kernel.tile_n // kernel.cluster_m
-
-
-def _chunks_along(k: int, dtype: str) -> int:
-    block = values_per_microscale(dtype)
-    return ceil_div(k, block * SCALE_TILE_COLUMNS) if block else 0
-
-
-def _scale_map(
-    desc: GemmDesc, operand: Operand, rows: int, tile_rows: int, tile_k: int
-) -> TensorMapDesc:
-    """Describes block scales, 128 rows' to a row, in 8-byte words so that a box holds 4 chunks."""
-    row_bytes = _chunks_along(desc.k, desc.dtype) * _CHUNK_BYTES
-    return TensorMapDesc(
-        WORDS,
-        operand.microscales,
-        (row_bytes // 8, ceil_div(rows, SCALE_TILE_ROWS)),
-        operand.microscale_pitch or row_bytes,
-        (_chunks_along(tile_k, desc.dtype) * _CHUNK_BYTES // 8, tile_rows // SCALE_TILE_ROWS),
-        0,
-    )

@@ -5,20 +5,29 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ssblast_gemm.gemm.descriptors.instantiate import Constants
-from ssblast_gemm.gemm.descriptors.operands import DIGIT_TYPES, FP8_TYPES, Arguments
+from ssblast_gemm.gemm.descriptors.operands import (
+    DIGIT_TYPES,
+    FP8_TYPES,
+    WEIGHT_TYPES,
+    Arguments,
+    operand_bits,
+    sides_of,
+)
 from ssblast_gemm.gemm.descriptors.params import A_MAP, B_MAP, C_MAP
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, Types
-from ssblast_gemm.gemm.descriptors.tensor_map import BYTES, DATA_TYPES, TensorMapDesc
+from ssblast_gemm.gemm.descriptors.tensor_map import BYTES, TensorMapDesc
 from ssblast_gemm.gemm.families.base import (
     Family,
     Rates,
     is_promoted,
-    map_columns,
+    microscale_map,
+    operand_map,
     output_map,
     products,
-    stage_planes,
+    promotes_weights,
+    stage_bytes,
 )
-from ssblast_gemm.runtime.integers import round_up
+from ssblast_gemm.runtime.integers import ceil_div, round_up
 
 _BOX_ROWS, _BOX_ROW_BYTES = 16, 128
 _MAX_STAGES = 12
@@ -71,9 +80,17 @@ _DIGIT_TILINGS = (
     _Tiling(128, 128, 2, deferred=3),
     _Tiling(64, 64, 1, deferred=2),
 )
+# Quantised weights are the instruction's 64 rows, so it is the tile's height that can vary.
+_WEIGHT_TILINGS = tuple(_Tiling(rows, 128, 2) for rows in (256, 192, 128, 64, 32, 16))
+#: What decoding one stage of them adds to its products.
+_DECODE_CYCLES = 600
 
 
-def _tilings(dtype: str) -> tuple[_Tiling, ...]:
+def _tilings(types: Types) -> tuple[_Tiling, ...]:
+    dtype = types.dtype
+    if dtype in WEIGHT_TYPES:
+        # Promotion takes twice the registers, and 256 rows leave e4m3 only two stages.
+        return _WEIGHT_TILINGS[2 if promotes_weights(types) else dtype.endswith("e4m3") :]
     if dtype in DIGIT_TYPES:
         return _DIGIT_TILINGS
     if dtype == "f16x2":
@@ -99,22 +116,27 @@ class Wgmma(Family):
         cluster_cycles=2500.0,
     )
     uses_clusters = True
+    reads_transposed = True
 
     def runs_on(self, capability: int) -> bool:
         return capability == 90
 
     def kernels(self, types: Types) -> tuple[KernelDesc, ...]:
-        kernels = []
-        for tile_m, tile_n, warpgroups, boxes, deferred in _tilings(types.dtype):
-            direct = KernelDesc(self.name, tile_m, tile_n, 128, 0, 4 * warpgroups)
+        kernels, has_weights = [], types.dtype in WEIGHT_TYPES
+        for tile_m, tile_n, warpgroups, boxes, deferred in _tilings(types):
+            direct = KernelDesc(
+                self.name, tile_m, tile_n, 256 if has_weights else 128, 0, 4 * warpgroups
+            )
             best = direct._replace(boxes=boxes, deferred=deferred)
             # Boxes cannot write every C.
             for shallow in (best, direct) if boxes else (best,):
                 kernel = self._with_most_stages(shallow, types)
                 splittable = tile_m * tile_n <= 128 * 128 and types.dtype not in DIGIT_TYPES
                 kernels.append(kernel._replace(max_splits=_MAX_CLUSTER if splittable else 1))
-                if tile_n >= 64:
-                    kernels += [kernel._replace(cluster_m=2), kernel._replace(cluster_n=2)]
+                if tile_n >= 64 and not has_weights:
+                    kernels.append(kernel._replace(cluster_m=2))
+                if min(tile_m, tile_n) >= 64:
+                    kernels.append(kernel._replace(cluster_n=2))
         return tuple(kernels)
 
     def _with_most_stages(self, kernel: KernelDesc, types: Types) -> KernelDesc:
@@ -134,13 +156,16 @@ class Wgmma(Family):
 
     def shared_bytes(self, kernel: KernelDesc, types: Types) -> int:
         rows = kernel.tile_m + kernel.tile_n
-        operands = kernel.stages * rows * kernel.row_bytes * stage_planes(types.dtype)
+        operands = kernel.stages * stage_bytes(kernel, types.dtype)
         boxes = kernel.warps_m * kernel.boxes * _BOX_ROWS * _BOX_ROW_BYTES or 16
-        scales = 4 * rows * (kernel.stages if types.scales_along_k else 1)
+        holds_scales = types.scales_along_k and types.dtype not in WEIGHT_TYPES
+        scales = 4 * rows * (kernel.stages if holds_scales else 1)
         barriers = 16 * kernel.stages
-        return round_up(operands + boxes + scales + barriers, 1024)
+        return round_up(operands + boxes + scales + barriers + 4, 1024)
 
     def step_cycles(self, kernel: KernelDesc, types: Types) -> float:
+        if types.dtype in WEIGHT_TYPES:
+            return 8 * kernel.tile_m + _DECODE_CYCLES
         slab_bytes = kernel.tile_m // 64 * kernel.row_bytes * products(types.dtype)
         # Every slab reads all of B from shared memory, so thin tiles are bound by that.
         multiply = slab_bytes * max(kernel.tile_n / 64, (64 + kernel.tile_n) / 128)
@@ -170,19 +195,25 @@ class Wgmma(Family):
     def tensor_maps(
         self, kernel: KernelDesc, desc: GemmDesc, arguments: Arguments
     ) -> dict[int, TensorMapDesc]:
-        data_type = DATA_TYPES.get(desc.dtype, BYTES)
-        row_bytes = kernel.row_bytes
-        tile_k = self.tile_k(kernel, desc.dtype)
-        maps = {}
-        for index, operand, rows, box_rows in (
-            (A_MAP, arguments.a, desc.m, kernel.tile_m // kernel.cluster_n),
-            (B_MAP, arguments.b, desc.n, kernel.tile_n // kernel.cluster_m),
-        ):
-            shape = (map_columns(desc), rows), operand.pitch, (tile_k, box_rows), row_bytes
-            maps[index] = TensorMapDesc(data_type, operand.address, *shape)
-            if desc.dtype == "f16x2":
-                maps[index + 1] = TensorMapDesc(data_type, operand.low, *shape)
+        a, b = arguments.a, arguments.b
+        maps = {
+            A_MAP: operand_map(desc, a, desc.m, kernel.tile_m, kernel.cluster_n),
+            B_MAP: operand_map(desc, b, desc.n, kernel.tile_n, kernel.cluster_m),
+        }
+        if desc.dtype == "f16x2":
+            for index, operand in ((A_MAP, a), (B_MAP, b)):
+                maps[index + 1] = maps[index]._replace(address=operand.low)
+        if desc.dtype in WEIGHT_TYPES:
+            bits, tile_k = operand_bits(sides_of(desc.dtype)[1]), self.tile_k(kernel, desc.dtype)
+            maps[B_MAP] = maps[B_MAP]._replace(
+                data_type=BYTES,
+                sizes=(ceil_div(desc.k * bits, 8), desc.n),
+                box=(tile_k * bits // 8, kernel.tile_n),
+                swizzle_bytes=tile_k * bits // 8,
+            )
+            if b.microscales:
+                maps[B_MAP + 1] = microscale_map(desc, b, desc.n, kernel.tile_n, tile_k)
         # The digit kernels prefetch C through its map.
         if kernel.boxes or desc.dtype in DIGIT_TYPES:
-            maps[C_MAP] = output_map(desc, arguments.c, _BOX_ROWS)
+            maps[C_MAP] = output_map(desc, arguments.c, _BOX_ROWS, kernel.tile_n)
         return maps

@@ -10,6 +10,7 @@ import math
 
 import torch
 
+from ssblast_gemm.gemm.formats.product import SCALE_BLOCK
 from ssblast_gemm.gemm.formats.table import (
     SCALE_TILE_COLUMNS,
     SCALE_TILE_ROWS,
@@ -18,6 +19,9 @@ from ssblast_gemm.gemm.formats.table import (
     Format,
 )
 from ssblast_gemm.runtime.integers import ceil_div, round_up
+
+#: The rows and columns under one float32 scale. None stands for all of them.
+Block = tuple[int, int | None] | None
 
 _EXPONENT_MASK = 0x7F800000
 _UE8M0_NAN = 0xFF
@@ -144,7 +148,45 @@ def block_scales(scales: torch.Tensor) -> torch.Tensor:
 
 
 def unblock_scales(blocked: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    """Undoes `block_scales`."""
+    """Undoes `block_scales`, along the last axis."""
     height, width = round_up(rows, SCALE_TILE_ROWS), round_up(columns, SCALE_TILE_COLUMNS)
-    tiles = blocked.flatten()[: height * width].reshape(height // 128, width // 4, 32, 4, 4)
-    return tiles.permute(0, 3, 2, 1, 4).reshape(height, width)[:rows, :columns]
+    lead = blocked.shape[:-1]
+    tiles = blocked[..., : height * width].reshape(*lead, height // 128, width // 4, 32, 4, 4)
+    return tiles.transpose(-4, -2).reshape(*lead, height, width)[..., :rows, :columns]
+
+
+def block_counts(values: torch.Tensor, block: Block) -> tuple[int, int]:
+    """Counts the blocks down and across a matrix."""
+    (rows, k), (height, width) = values.shape, block or (None, None)
+    return ceil_div(rows, height) if height else 1, ceil_div(k, width) if width else 1
+
+
+def float_scales(values: torch.Tensor, element: str, block: Block) -> torch.Tensor:
+    """Computes each block's float32 scale, which takes its largest magnitude to the element's.
+
+    The result is 2-D. A scale is at least the least normal number, and NaN unless it is finite.
+    """
+    (height, width), (down, across) = block or (None, None), block_counts(values, block)
+    if values.numel() == 0:
+        return values.new_ones((down, across), dtype=torch.float32)
+    blocks = _padded(values, width or 1, height or 1).reshape(
+        down, height or len(values), across, -1
+    )
+    largest = torch.linalg.vector_norm(blocks, math.inf, dim=(1, 3)).float()
+    ratio = largest / largest.new_full((), SMALL_FLOATS[element].largest)
+    least = torch.finfo(torch.float32).smallest_normal
+    return torch.where(ratio.isfinite(), ratio.clamp(min=least), math.nan).contiguous()
+
+
+def spread_scales(scales: torch.Tensor, rows: int, k: int) -> torch.Tensor:
+    """Repeats float32 scales that each serve 128 rows or 128 of K, so that they broadcast."""
+    for axis, size in ((-2, rows), (-1, k)):
+        if scales.shape[axis] not in (1, size):
+            scales = scales.repeat_interleave(SCALE_BLOCK, dim=axis).narrow(axis, 0, size)
+    return scales
+
+
+def encode_over(values: torch.Tensor, scales: torch.Tensor, element: str) -> torch.Tensor:
+    """Rounds float32 values over their `float_scales` to codes, which are 0 under a NaN scale."""
+    spread = spread_scales(scales, *values.shape)
+    return encode(torch.where(spread > 0, values / spread, 0.0), element)

@@ -1,8 +1,8 @@
-"""Defines the 14 GEMM formats and their element types, and finds the format of operands."""
+"""Defines the GEMM formats and their element types, and finds the format of operands."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -88,6 +88,13 @@ class Format:
     b_element: str
     scale_element: str | None
     block: int  # values per scale; 0 when dense
+    #: If b is quantised weights, the format that they are in. The fields above are then a's.
+    weights: Format | None = None
+
+    @property
+    def sides(self) -> tuple[Format, Format]:
+        """Gives the formats that describe how a and b are stored."""
+        return self, self.weights or self
 
     def columns(self, k: int) -> int:
         """Counts the columns of a tensor that stores `k` values per row."""
@@ -135,6 +142,22 @@ DTYPES: dict[str, Format] = {
     )
 }
 BLOCK_SCALED = {name: fmt for name, fmt in DTYPES.items() if fmt.block}
+
+
+def _with_weights(a: str, b: str) -> Format:
+    weights = DTYPES[b]
+    layer = replace(DTYPES[a], name=f"{a}x{b}", out=STORAGE[a])
+    return replace(layer, b=weights.b, b_element=weights.b_element, weights=weights)
+
+
+#: All that `gemm` multiplies. `DTYPES` is public, and keeps the keys that it was released with.
+FORMATS = DTYPES | {
+    fmt.name: fmt
+    for fmt in (
+        _dense("e5m2", "e4m3"),
+        *(_with_weights(a, b) for a in ("bf16", "f16") for b in ("e4m3", "nvfp4", "mxfp4")),
+    )
+}
 
 # uint8 is left out: it stores four different elements, so it names none.
 _ELEMENT_OF_DTYPE = {dtype: name for name, dtype in STORAGE.items() if dtype != torch.uint8}

@@ -6,35 +6,54 @@ import torch
 from torch import Tensor
 
 from ssblast_gemm.gemm.formats import reference
-from ssblast_gemm.gemm.formats.product import Product
+from ssblast_gemm.gemm.formats.product import MATRIX_AXES, Product
 from ssblast_gemm.gemm.frontend import recent
-from ssblast_gemm.gemm.frontend.steps import addressable, plan_steps
+from ssblast_gemm.gemm.frontend.steps import multiply
 from ssblast_gemm.gemm.frontend.validation import Call, check_product
+from ssblast_gemm.gemm.frontend.warning import warn_caller
 
-_INPUTS = ("a", "b", "sfa", "sfb", "scale_a", "scale_b")
+_INPUTS = (*MATRIX_AXES, "ends")
 
 
 def gemm_on_tensors(call: Call, signature: recent.Signature | None = None) -> Tensor:
     """Runs the product. If `signature` is given, `recent.repeat` can then run it again."""
-    checked = product = check_product(call)
-    out = call.out
+    product, out = check_product(call), call.out
     if out is None:
-        out = call.a.new_empty((product.m, product.n), dtype=product.out_dtype)
+        out = call.a.new_empty(product.out_shape, dtype=product.out_dtype)
     else:
         product = apart_from(product, out)
         torch.autograd.graph.increment_version(out)
-    if out.is_cuda and out.numel():
-        product = addressable(product, out.get_device())
-        steps, workspace = plan_steps(product, out, out.get_device())
-        steps.queue(tune=True)
-        # If an input was copied, the steps point at memory that is about to be freed.
-        if signature is not None and product is checked:
-            recent.remember(signature, steps, out, workspace)
-    elif out.is_cpu:
+    if out.is_cpu:
+        _warn_of_bad_ends(product)
         reference.multiply(product, out)
     elif not (out.is_cuda or out.is_meta):
         raise ValueError(f"gemm runs on NVIDIA GPUs and on the CPU, not on {out.device}")
+    elif product.ends is not None and len(product.ends) == 0:
+        return out.zero_() if product.clears_rest else out
+    elif out.is_cuda and out.numel():
+        queued = multiply(product, out, out.get_device(), tune=True)
+        # If an array was copied, the steps point at memory that is about to be freed.
+        if signature is not None and queued.is_direct and _is_in_place(queued.product, call):
+            recent.remember(signature, queued.steps, out, queued.workspace)
     return out
+
+
+def _is_in_place(product: Product, call: Call) -> bool:
+    return all(
+        (array := getattr(product, name)) is None
+        or array.data_ptr() == getattr(call, name).data_ptr()
+        for name in _INPUTS
+    )
+
+
+def _warn_of_bad_ends(product: Product) -> None:
+    """Gives the signal that a GPU cannot, as the host never reads its `ends`."""
+    ends = [] if product.ends is None else product.ends.tolist()
+    if ends != [rows.stop for rows in reference.group_rows(ends, product.m)]:
+        warn_caller(
+            f"ends should rise from 0 to at most M = {product.m}; each is taken as at least the "
+            "one before, and at most M"
+        )
 
 
 def apart_from(product: Product, out: Tensor) -> Product:

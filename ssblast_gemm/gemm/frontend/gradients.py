@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
 
 from ssblast_gemm.gemm.frontend.validation import ARRAYS, Call
+from ssblast_gemm.gemm.frontend.warning import warn_caller
 
 
 def needs_gradient(arrays: tuple[Any, ...]) -> bool:
@@ -31,10 +31,9 @@ def dropped_gradients(call: Call) -> str:
 
 
 def warn_of(names: str) -> None:
-    """Warns whoever called this function's caller that these inputs get no gradient."""
+    """Warns that these inputs get no gradient."""
     if names:
-        warnings.warn(
+        warn_caller(
             f"no gradient flows from this product to {names}; for inference, detach the inputs or "
-            "call under torch.no_grad(), and for training, call it in a torch.autograd.Function",
-            stacklevel=3,
+            "call under torch.no_grad(), and for training, call it in a torch.autograd.Function"
         )

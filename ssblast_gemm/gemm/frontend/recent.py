@@ -22,8 +22,8 @@ _OPTION_TYPES = frozenset({int, float, str, torch.dtype, type(None)})
 
 
 class _Remembered(NamedTuple):
-    shape: tuple[int, int]
-    strides: tuple[int, int]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
     out_dtype: torch.dtype
     device: torch.device
     device_index: int
@@ -45,6 +45,8 @@ def signature_of(arrays: tuple[Any, ...], options: tuple[Any, ...]) -> Signature
             facts.append(None)
         elif type(x) in _PLAIN and x.layout is torch.strided and not x.is_neg():
             facts.append((x.data_ptr(), x.shape, x.stride(), x.dtype, x.get_device()))
+        elif type(x) in (int, float):
+            facts.append(x)
         else:
             return None
     return tuple(facts)
@@ -80,8 +82,9 @@ def remember(signature: Signature, steps: Steps, out: Tensor, workspace: Tensor 
     if product is None:
         return
     address, size = (0, 0) if workspace is None else (workspace.data_ptr(), workspace.numel())
-    m, n = out.shape
-    fresh = _Remembered((m, n), (n, 1), out.dtype, out.device, steps.device, size, {})
+    fresh = _Remembered(
+        tuple(out.shape), out.stride(), out.dtype, out.device, steps.device, size, {}
+    )
     launches = _calls.keep(signature, fresh).launches
     if len(launches) >= _MAX_PLACEMENTS:
         launches.clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +11,23 @@ from torch import Tensor
 from ssblast_gemm.gemm.backend.first_use import checked_target
 from ssblast_gemm.gemm.conversion import launches
 from ssblast_gemm.gemm.conversion.launches import DecodeJob, Rows
-from ssblast_gemm.gemm.descriptors.operands import ALIGNMENT, Arguments, Operand, Output, Scale
-from ssblast_gemm.gemm.descriptors.records import GemmDesc, Types
+from ssblast_gemm.gemm.descriptors.operands import (
+    ALIGNMENT,
+    Arguments,
+    Bias,
+    Operand,
+    Output,
+    Scale,
+    Stack,
+    member_stride_of,
+)
+from ssblast_gemm.gemm.descriptors.records import GemmDesc
+from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.formats.product import Product
-from ssblast_gemm.gemm.formats.table import TYPE_NAMES
+from ssblast_gemm.gemm.formats.table import SCALE_TILE_ROWS, TYPE_NAMES, Format
 from ssblast_gemm.gemm.frontend.launch import launch_gemm
-from ssblast_gemm.gemm.selection.widening import CACHE_LINE, Feed, feed_for
+from ssblast_gemm.gemm.frontend.stacks import flattened
+from ssblast_gemm.gemm.selection.widening import CACHE_LINE, Feed, feeds_for
 from ssblast_gemm.runtime import Launch, current_stream
 from ssblast_gemm.runtime.integers import ceil_div, round_up
 
@@ -37,74 +49,158 @@ class Steps(NamedTuple):
         return launch_gemm(device, desc, arguments, tune=tune)
 
 
-def multiply(product: Product, out: Tensor, device: int, tune: bool) -> str:
-    """Queues the product, and names its GEMM kernel."""
-    # Both stay alive until the launches are queued; torch then reuses memory in stream order.
-    product = addressable(product, device)
-    steps, _workspace = plan_steps(product, out, device)
-    return steps.queue(tune)
+class Queued(NamedTuple):
+    """A product that has been queued."""
+
+    kernel: str
+    steps: Steps
+    workspace: Tensor | None
+    #: As the steps read it. It may hold copies, which are freed with it.
+    product: Product
+    #: Whether the steps write to the output itself.
+    is_direct: bool
 
 
-def addressable(product: Product, device: int) -> Product:
-    """Copies the unusual views that no step can read; without any, returns the product itself."""
-    copies: dict[str, Any] = {}
-    for name in ("a", "b") if product.fmt.bits < 8 or product.fmt.block else ():
-        if (matrix := getattr(product, name)).stride(1) != 1:
-            copies[name] = launches.with_contiguous_columns(device, matrix)
-    for name in ("sfa", "sfb") if product.fmt.block else ():
-        if not (scales := getattr(product, name)).is_contiguous() or scales.data_ptr() % ALIGNMENT:
-            copies[name] = scales.view(torch.uint8).clone(memory_format=torch.contiguous_format)
-    for name in ("scale_a", "scale_b"):
-        # The kernels take a stride of 0 to mean a single value.
-        if (scale := getattr(product, name)) is not None and 0 in scale.stride():
-            copies[name] = scale.detach().clone(memory_format=torch.contiguous_format)
-    return product._replace(**copies) if copies else product
+def multiply(product: Product, out: Tensor, device: int, tune: bool) -> Queued:
+    """Queues a product whose output is not empty."""
+    # Copies stay alive until the launches are queued; torch then reuses memory in stream order.
+    product, target = flattened(product, out)
+    product = _addressable(product, device)
+    steps, workspace = _plan_steps(product, target, device)
+    kernel, is_direct = steps.queue(tune), target.data_ptr() == out.data_ptr()
+    if not is_direct:
+        out.detach().copy_(target.view(out.shape))
+    return Queued(kernel, steps, workspace, product, is_direct)
 
 
-def plan_steps(product: Product, out: Tensor, device: int) -> tuple[Steps, Tensor | None]:
-    """Plans the steps of an addressable product, and allocates the workspace that they use."""
-    fmt, m, n, k, a, b, sfa, sfb, scale_a, scale_b, alpha, beta, out_dtype = product
-    feed = feed_for(fmt, k, checked_target(device, Types(fmt.name, TYPE_NAMES[out_dtype])))
-    a_bytes, b_bytes = _copy_bytes(a, feed), _copy_bytes(b, feed)
-    workspace = out.new_empty(a_bytes + b_bytes, dtype=torch.uint8) if a_bytes + b_bytes else None
-    start = 0 if workspace is None else workspace.data_ptr()
+class _Side(NamedTuple):
+    """One operand, or a stack of them, with its scales."""
 
-    operands, conversions, jobs = [], [], []
-    for matrix, block_scales, scale, copy in (
-        (a, sfa, scale_a, start if a_bytes else None),
-        (b, sfb, scale_b, start + a_bytes if b_bytes else None),
-    ):
-        microscales = 0 if block_scales is None else block_scales.data_ptr()
+    fmt: Format
+    matrix: Tensor
+    block_scales: Tensor | None
+    scale: Tensor | None
+
+    @property
+    def members(self) -> int:
+        """Counts the different matrices that its values and block scales make."""
+        arrays = ((self.matrix, 2), (self.block_scales, 1))
+        return max(
+            len(x) if x is not None and member_stride_of(x, axes) else 1 for x, axes in arrays
+        )
+
+    def operand(self, k: int, may_transpose: bool) -> Operand:
+        """Describes it where it is: a 16-bit one with contiguous columns perhaps as transposed."""
+        matrix, size = self.matrix, self.matrix.itemsize
+        rows, (row_stride, column_stride) = matrix.shape[-2], matrix.stride()[-2:]
+        operand = Operand(0, 0, Scale.of(self.scale, rows))
         if k == 0:
-            operands.append(Operand(0, 0, Scale.of(scale)))
-        elif copy is None:
-            operands.append(Operand(*Rows.of(matrix)[:2], Scale.of(scale), 0, microscales))
-        elif feed.widened:
-            scales = Rows.blocked(microscales, ceil_div(k, fmt.block)) if fmt.block else Rows()
-            values = Rows(copy, feed.pitch, feed.row_bytes)
-            jobs.append(DecodeJob(Rows.of(matrix), values, scales, matrix.shape[0]))
-            operands.append(Operand(copy, feed.pitch, Scale.of(scale)))
-        else:
-            conversions.append(launches.align(device, matrix, Rows(copy, feed.pitch, feed.pitch)))
-            operands.append(Operand(copy, feed.pitch, Scale.of(scale), 0, microscales))
-    if jobs:
-        conversions.append(launches.decode(device, fmt, feed.dtype, *jobs))
+            return operand
+        if self.block_scales is not None:
+            operand = operand._replace(
+                microscales=self.block_scales.data_ptr(),
+                microscale_pitch=self.fmt.blocked_scale_count(SCALE_TILE_ROWS, k),
+                microscale_stride=member_stride_of(self.block_scales, 1),
+            )
+        is_turned = size == 2 and row_stride == 1 and column_stride >= max(rows, 2)
+        stride = member_stride_of(matrix) * size
+        is_aligned = (matrix.data_ptr() | column_stride * size | stride) % ALIGNMENT == 0
+        transposed = may_transpose and is_turned and is_aligned
+        return operand._replace(
+            address=matrix.data_ptr(),
+            pitch=size * (column_stride if transposed else row_stride),
+            member_stride=stride,
+            transposed=transposed,
+        )
 
-    row_stride, column_stride = out.stride()
-    c = Output(out.data_ptr(), row_stride, column_stride, TYPE_NAMES[out_dtype])
-    arguments = Arguments(operands[0], operands[1], c, alpha, beta)
-    desc = GemmDesc.of(feed.dtype, (m, n, k), arguments)
+    def copy_bytes(self, feed: Feed) -> int:
+        """Counts the bytes of its widened or aligned copy; 0 if it is loaded where it is."""
+        address, pitch, _, stride = Rows.of(self.matrix)
+        is_aligned = (address | pitch | stride) % feed.alignment == 0
+        if (
+            self.matrix.stride(-1) == 1
+            and pitch >= feed.row_bytes
+            and is_aligned
+            and not feed.widened
+        ):
+            return 0
+        return round_up(self.members * self.matrix.shape[-2] * feed.pitch, CACHE_LINE)
+
+
+def _addressable(product: Product, device: int) -> Product:
+    """Copies the unusual views that no step can read."""
+    copies: dict[str, Any] = {}
+    for name, fmt in zip("ab", product.fmt.sides, strict=True):
+        # Whatever may be widened.
+        if fmt.bits < 8 or fmt.block or fmt is product.fmt.weights:
+            copies[name] = launches.with_contiguous_columns(device, getattr(product, name))
+    for name, alignment in (("sfa", ALIGNMENT), ("sfb", ALIGNMENT), ("bias", 1), ("ends", 1)):
+        array = getattr(product, name)
+        if array is not None and (
+            array.stride(-1) != 1 or (array.data_ptr() | member_stride_of(array, 1)) % alignment
+        ):
+            copies[name] = array.detach().clone(memory_format=torch.contiguous_format)
+    return product._replace(**copies)
+
+
+def _plan_steps(product: Product, out: Tensor, device: int) -> tuple[Steps, Tensor | None]:
+    """Plans the steps of an addressable product, and allocates the workspace that they use."""
+    fmt, m, n, k, a, b, sfa, sfb, scale_a, scale_b = product[:10]
+    sides = _Side(fmt.sides[0], a, sfa, scale_a), _Side(fmt.sides[1], b, sfb, scale_b)
+    # TMA cannot start a transposed tile at any row, as a group does.
+    may_transpose_a = product.ends is None and not fmt.weights
+    operands = [sides[0].operand(k, may_transpose_a), sides[1].operand(k, True)]
+    in_place = _arguments(product, operands, out)
+    desc = GemmDesc.of(fmt.name, (m, n, k), in_place)
+    target = checked_target(device, desc.types)
+    feeds = feeds_for(fmt, desc, target)
+    reads_transposed = FAMILIES[target.family].reads_transposed
+    sizes = [
+        0 if operand.transposed and reads_transposed else side.copy_bytes(feed)
+        for side, feed, operand in zip(sides, feeds, operands, strict=True)
+    ]
+    if not any(sizes):
+        return Steps(device, (), desc._replace(dtype=feeds[0].dtype), in_place), None
+
+    workspace = out.new_empty(sum(sizes), dtype=torch.uint8)
+    conversions, jobs = [], []
+    for index, (side, feed) in enumerate(zip(sides, feeds, strict=True)):
+        if not sizes[index]:
+            continue
+        operand, rows, members = operands[index], side.matrix.shape[-2], side.members
+        address = workspace.data_ptr() + sum(sizes[:index])
+        copy = Rows(address, feed.pitch, feed.pitch, rows * feed.pitch if members > 1 else 0)
+        if feed.widened:
+            per_row = ceil_div(k, side.fmt.block) if side.fmt.block else 0
+            scales = Rows.blocked(operand.microscales, per_row, operand.microscale_stride)
+            job = DecodeJob(Rows.of(side.matrix), copy._replace(bytes=feed.row_bytes), scales, rows)
+            jobs.append((job, members))
+            operand = Operand(0, 0, operand.scale)
+        else:
+            stack = side.matrix.expand(members, -1, -1) if side.matrix.ndim == 2 else side.matrix
+            conversions += launches.align(device, stack[:members], copy)
+        operands[index] = operand._replace(
+            address=address, pitch=feed.pitch, member_stride=copy.member_stride, transposed=False
+        )
+    conversions += launches.decode_all(device, fmt.sides[1], feeds[1].dtype, jobs)
+    arguments = _arguments(product, operands, out)
+    desc = GemmDesc.of(feeds[0].dtype, (m, n, k), arguments)
     return Steps(device, tuple(conversions), desc, arguments), workspace
 
 
-def _copy_bytes(matrix: Tensor, feed: Feed) -> int:
-    """Counts the bytes of the matrix's widened or aligned copy; 0 if it is loaded where it is."""
-    address, pitch, _ = Rows.of(matrix)
-    loadable = (
-        matrix.stride(1) == 1
-        and pitch >= feed.row_bytes
-        and (address | pitch) % feed.alignment == 0
+def _arguments(product: Product, operands: list[Operand], out: Tensor) -> Arguments:
+    out_type, bias, ends = TYPE_NAMES[product.out_dtype], product.bias, product.ends
+    return Arguments(
+        operands[0],
+        operands[1],
+        Output(out.data_ptr(), out.stride(-2), out.stride(-1), out_type, member_stride_of(out)),
+        product.alpha,
+        product.beta,
+        Bias()
+        if bias is None
+        else Bias(bias.data_ptr(), member_stride_of(bias, 1), dtype=TYPE_NAMES[bias.dtype]),
+        product.activation,
+        Stack(members=math.prod(product.batch))
+        if ends is None
+        else Stack(ends.data_ptr(), len(ends), product.clears_rest),
     )
-    if loadable and not feed.widened:
-        return 0
-    return round_up(matrix.shape[0] * feed.pitch, CACHE_LINE)

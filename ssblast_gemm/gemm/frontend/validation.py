@@ -2,35 +2,38 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
-import warnings
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ssblast_gemm.gemm.conversion.exchange import as_tensor, check_writable
-from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES
-from ssblast_gemm.gemm.formats.product import SCALE_BLOCK, Product, Shape, ShapeError, check_sizes
-from ssblast_gemm.gemm.formats.table import (
-    DTYPES,
-    FLOAT_OUTPUTS,
-    SCALE_TILE_COLUMNS,
-    SCALE_TILE_ROWS,
-    Format,
-    dtype_name,
+from ssblast_gemm.gemm.formats.product import (
+    ACTIVATIONS,
+    GATE,
+    Product,
+    Shape,
+    ShapeError,
+    check_sizes,
 )
-from ssblast_gemm.runtime.integers import ceil_div
+from ssblast_gemm.gemm.formats.table import DTYPES, FLOAT_OUTPUTS, FORMATS, Format, dtype_name
+from ssblast_gemm.gemm.frontend.scales import checked_block_scales, checked_scale
 
-#: The arguments of `gemm` that are arrays.
-ARRAYS = ("a", "b", "sfa", "sfb", "out", "scale_a", "scale_b")
+#: The arguments of `gemm` and `grouped_gemm` that are arrays. The scales may be numbers too.
+ARRAYS = ("a", "b", "sfa", "sfb", "out", "scale_a", "scale_b", "bias", "ends")
 #: The least number that rounds to infinity.
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
+#: The formats outside `DTYPES`, which the types of a, b and b's block scales identify.
+_MIXED = {
+    (fmt.a, fmt.b, fmt.sides[1].sf): fmt for name, fmt in FORMATS.items() if name not in DTYPES
+}
 
 
 class Call(NamedTuple):
-    """The arguments of `gemm`, in its order and not yet checked."""
+    """The arguments of `gemm` in its order, then the `ends` of `grouped_gemm`; not yet checked."""
 
     a: Any
     b: Any
@@ -44,59 +47,92 @@ class Call(NamedTuple):
     scale_a: Any = None
     scale_b: Any = None
     out_dtype: torch.dtype | None = None
+    bias: Any = None
+    activation: str | None = None
+    ends: Any = None
 
 
 def with_tensors(call: Call) -> Call:
     """Replaces each of the call's arrays by a plain tensor, on the same memory where it can."""
     check_writable(call.out)
-    given = (name for name in ARRAYS if name in ("a", "b") or getattr(call, name) is not None)
-    tensors: dict[str, Any] = {name: as_tensor(getattr(call, name), name) for name in given}
+    tensors: dict[str, Any] = {}
+    for name in ARRAYS:
+        value = getattr(call, name)
+        is_number = name in ("scale_a", "scale_b") and isinstance(value, numbers.Real)
+        if name in ("a", "b") or not (value is None or is_number):
+            tensors[name] = as_tensor(value, name)
     return call._replace(**tensors)
 
 
 def check_product(call: Call) -> Product:
     """Checks a call whose arrays are tensors, and works out its format, shape and output type."""
-    a, b, sfa, sfb, out, _, _, alpha, beta, scale_a, scale_b, out_dtype = call
-    if (sfa is None) != (sfb is None):
-        raise TypeError("a block-scaled format takes both sfa and sfb, and a dense one neither")
-    fmt = check_format(call)
-    m, n, k = check_shapes(a, b, fmt)
-    device = a.device
-    if b.device != device:
-        raise ValueError(f"a is on {device} but b is on {b.device}")
-    if sfa is not None and sfb is not None:
-        _check_block_scales(sfa, "sfa", a, fmt)
-        _check_block_scales(sfb, "sfb", b, fmt)
-
-    if out is not None:
-        _check_out(out, m, n, out_dtype, device)
-        out_dtype = out.dtype
-    if out_dtype is None:
-        out_dtype = fmt.out
-    elif out_dtype is not fmt.out and out_dtype not in FLOAT_OUTPUTS:
-        allowed = ", ".join(map(str, dict.fromkeys((fmt.out, *FLOAT_OUTPUTS))))
-        raise ValueError(f"the output of {fmt.name} must be one of {allowed}, not {out_dtype}")
+    a, b, fmt = call.a, call.b, check_format(call)
+    m, n, k = check_shapes(a, b, fmt, stacked=True)
+    for name in ARRAYS:
+        if isinstance(array := getattr(call, name), Tensor) and array.device != a.device:
+            raise ValueError(f"a is on {a.device} but {name} is on {array.device}")
+    batch, out_dtype = checked_batch(a, b, call.ends), _checked_output_type(call, fmt)
+    _check_epilogue(call.bias, call.activation, b)
 
     integer = out_dtype is torch.int32
-    alpha, beta = check_factor(alpha, "alpha", integer), check_factor(beta, "beta", integer)
-    if beta != 0 and out is None:
+    alpha, beta = (
+        check_factor(call.alpha, "alpha", integer),
+        check_factor(call.beta, "beta", integer),
+    )
+    if beta != 0 and call.out is None:
         raise ValueError("beta multiplies out, so pass out= too")
-    for name, scale in (("scale_a", scale_a), ("scale_b", scale_b)):
-        if integer and scale is not None:
-            raise ValueError(f"{name} needs a floating-point output: pass out_dtype=torch.float32")
-    if scale_a is not None:
-        scale_a = _checked_scale(scale_a, "scale_a", a, fmt)
-    if scale_b is not None:
-        scale_b = _checked_scale(scale_b, "scale_b", b, fmt)
-    return Product(fmt, m, n, k, a, b, sfa, sfb, scale_a, scale_b, alpha, beta, out_dtype)
+    scales = dict.fromkeys(("sfa", "sfb", "scale_a", "scale_b"))
+    for letter, operand, side in zip("ab", (a, b), fmt.sides, strict=True):
+        if side.block:
+            name = f"sf{letter}"
+            scales[name] = checked_block_scales(getattr(call, name), name, operand, side)
+        name = f"scale_{letter}"
+        if isinstance(scale := getattr(call, name), Tensor):
+            scales[name] = checked_scale(scale, name, operand, side)
+        elif scale is not None:
+            alpha *= check_factor(scale, name, integer)
+    alpha = check_factor(alpha, "alpha times the scales that are numbers", integer)
+
+    sfa, sfb, scale_a, scale_b = scales.values()
+    product = Product(
+        *(fmt, m, n, k, a, b, sfa, sfb, scale_a, scale_b, alpha, beta, out_dtype),
+        bias=call.bias,
+        activation=call.activation or "",
+        batch=batch,
+        ends=call.ends,
+        clears_rest=call.ends is not None and call.out is None,
+    )
+    if call.out is not None:
+        _check_out(call.out, product.out_shape)
+    return product
 
 
 def check_format(call: Call) -> Format:
     """Finds the format that the operands are in."""
+    if mixed := [fmt for key, fmt in _MIXED.items() if key[:2] == (call.a.dtype, call.b.dtype)]:
+        return _checked_mixed_format(call, mixed)
+    if (call.sfa is None) != (call.sfb is None):
+        raise TypeError("a block-scaled format takes both sfa and sfb, and a dense one neither")
     fmt = DTYPES[dtype_name(call.a, call.b, call.sfa, call.atype, call.btype)]
     check_dtypes(call.a, call.b, fmt)
     if fmt.block and call.sfa is None:
         raise TypeError(f"{fmt.name} is block-scaled: pass its scales as sfa and sfb")
+    return fmt
+
+
+def _checked_mixed_format(call: Call, candidates: list[Format]) -> Format:
+    a, b = call.a.dtype, call.b.dtype
+    fmt = _MIXED.get((a, b, None if call.sfb is None else call.sfb.dtype))
+    if fmt is None or call.sfa is not None:
+        known = [
+            f"{side.sf} for {side.name}" for _, side in (c.sides for c in candidates) if side.sf
+        ]
+        expected = f"sfb= alone, in {' or '.join(known)}" if known else "scale_a and scale_b"
+        raise TypeError(f"a in {a} with b in {b} takes its scales as {expected}")
+    if call.atype not in (None, fmt.a_element):
+        raise TypeError(f"a is {fmt.a_element}, not {call.atype!r}")
+    if call.btype not in (None, fmt.b_element, fmt.sides[1].name):
+        raise TypeError(f"b is {fmt.b_element}, not {call.btype!r}")
     return fmt
 
 
@@ -107,22 +143,27 @@ def check_dtypes(a: Tensor, b: Tensor, fmt: Format) -> None:
             raise TypeError(f"for {fmt.name}, {argument} must be {expected}, not {found}")
 
 
-def check_shapes(a: Tensor, b: Tensor, fmt: Format) -> Shape:
-    """Checks that the operands fit together, and returns M, N and K."""
-    a_shape, b_shape = a.shape, b.shape
-    if len(a_shape) != 2 or len(b_shape) != 2 or a_shape[1] != b_shape[1]:
-        transposed = len(a_shape) == len(b_shape) == 2 and a_shape[1] == b_shape[0]
-        raise ShapeError(
-            f"expected a of shape (M, K) and b of shape (N, K), not {tuple(a_shape)} and "
-            f"{tuple(b_shape)}" + ("; for a @ b, pass b.T" if transposed else "")
-        )
-    m, n, k = a_shape[0], b_shape[0], fmt.k_of(a_shape[1])
+def check_shapes(a: Tensor, b: Tensor, fmt: Format, *, stacked: bool = False) -> Shape:
+    """Checks that the operands' matrices fit together, and returns M, N and K."""
+    shapes = f"{tuple(a.shape)} and {tuple(b.shape)}"
+    expected = "expected a of shape (M, K) and b of shape (N, K)"
+    if min(a.ndim, b.ndim) < 2 or (not stacked and max(a.ndim, b.ndim) > 2):
+        raise ShapeError(f"{expected}, not {shapes}")
+    (m, a_columns), (n, b_columns) = a.shape[-2:], b.shape[-2:]
+    k = fmt.k_of(a_columns)
+    if fmt.weights and fmt.weights.bits < 8:
+        if b_columns != fmt.weights.columns(k):
+            stored = f"{fmt.weights.columns(k)} bytes a row"
+            raise ShapeError(f"{expected}, packed in {stored}, not {shapes}")
+    elif b_columns != a_columns:
+        cure = f"; for a @ b, pass b.{'T' if b.ndim == 2 else 'mT'}" if a_columns == n else ""
+        raise ShapeError(f"{expected}, not {shapes}{cure}")
     check_sizes(m, n, k)
     return m, n, k
 
 
 def check_factor(value: Any, argument: str, integer: bool) -> float:
-    """Converts `alpha` or `beta` to a Python float, or to an int for an int32 output."""
+    """Converts a factor to a Python float, or to an int for an int32 output."""
     is_real = type(value) in (int, float) or isinstance(value, numbers.Real)
     if not is_real:
         raise TypeError(
@@ -143,88 +184,75 @@ def check_factor(value: Any, argument: str, integer: bool) -> float:
     return int(value)
 
 
-def _check_block_scales(scales: Tensor, argument: str, operand: Tensor, fmt: Format) -> None:
-    rows, k, device = len(operand), fmt.k_of(operand.shape[1]), operand.device
-    if scales.dtype is not fmt.sf:
-        raise TypeError(f"for {fmt.name}, {argument} must be {fmt.sf}, not {scales.dtype}")
-    if scales.device != device:
-        raise ValueError(f"a is on {device} but {argument} is on {scales.device}")
-    expected = fmt.blocked_scale_count(rows, k)
-    if scales.numel() < expected:
-        raise ValueError(
-            f"{argument} must hold {expected} scales in the 128x4 blocked layout, not "
-            f"{scales.numel()}; to_blocked() makes that layout"
+def _checked_output_type(call: Call, fmt: Format) -> torch.dtype:
+    out_dtype = call.out_dtype
+    if call.out is not None:
+        if out_dtype is not None and out_dtype is not call.out.dtype:
+            raise ValueError(f"out is {call.out.dtype} but out_dtype is {out_dtype}")
+        out_dtype = call.out.dtype
+    if out_dtype is None:
+        out_dtype = fmt.out
+    elif out_dtype is not fmt.out and out_dtype not in FLOAT_OUTPUTS:
+        allowed = ", ".join(map(str, dict.fromkeys((fmt.out, *FLOAT_OUTPUTS))))
+        raise ValueError(f"the output of {fmt.name} must be one of {allowed}, not {out_dtype}")
+    for name in ("scale_a", "scale_b", "bias", "activation") if out_dtype is torch.int32 else ():
+        if getattr(call, name) is not None:
+            raise ValueError(f"{name} needs a floating-point output: pass out_dtype=torch.float32")
+    return out_dtype
+
+
+def checked_batch(a: Tensor, b: Tensor, ends: Tensor | None) -> tuple[int, ...]:
+    """Works out the result's leading axes, of which groups have none."""
+    shapes = f"{tuple(a.shape)} and {tuple(b.shape)}"
+    if ends is None:
+        axes = list(itertools.zip_longest(a.shape[-3::-1], b.shape[-3::-1], fillvalue=1))[::-1]
+        if any(x != y and 1 not in (x, y) for x, y in axes):
+            raise ShapeError(f"the leading axes of a and b must broadcast, but they are {shapes}")
+        return tuple(y if x == 1 else x for x, y in axes)
+    if (a.ndim, b.ndim) != (2, 3):
+        raise ShapeError(f"expected a of shape (M, K) and b of shape (G, N, K), not {shapes}")
+    if ends.dtype is not torch.int32:
+        raise TypeError(f"ends must be torch.int32, not {ends.dtype}")
+    if ends.shape != b.shape[:1]:
+        raise ShapeError(
+            f"ends must have shape {(len(b),)}, with the row at which each of b's groups ends, not "
+            f"{tuple(ends.shape)}"
         )
-    if expected and scales.numel() > expected and not _start_with_its_own(scales, operand, fmt):
-        raise ValueError(
-            f"{argument} holds {scales.numel()} scales, not the {expected} of {rows} x {k} values. "
-            "If the operand was cut along K, cut its scales likewise before to_blocked(); if its "
-            f"own come first, pass {argument}.flatten()[:{expected}]"
-        )
-    if expected and scales.shape == (rows, ceil_div(k, fmt.block)):
-        warnings.warn(
-            f"{argument} has the shape of scales that are not blocked yet, but is read as blocked: "
-            f"pass to_blocked({argument}), or flatten it if it is blocked already",
-            stacklevel=5,
-        )
+    return ()
 
 
-def _start_with_its_own(scales: Tensor, operand: Tensor, fmt: Format) -> bool:
-    """Tells whether blocked scales that are too many cannot be those of a longer K.
-
-    Such scales would be misread from the second tile of rows on. Any other surplus comes after the
-    operand's own scales, and OpenGEMM programs may pass it with a contiguous operand.
-    """
-    rows, columns = operand.shape
-    row_tiles = ceil_div(rows, SCALE_TILE_ROWS)
-    own = fmt.blocked_scale_count(1, fmt.k_of(columns))  # for one tile of rows
-    if not operand.is_contiguous():
-        return False
-    stored_rows = (operand.untyped_storage().nbytes() - operand.storage_offset()) // columns
-    if row_tiles == 1 or scales.numel() == own * ceil_div(stored_rows, SCALE_TILE_ROWS):
-        return True  # One tile, or the first rows of a matrix with all of that matrix's scales.
-    tile = SCALE_TILE_ROWS * SCALE_TILE_COLUMNS
-    longer = range(own + tile, scales.numel() // row_tiles + 1, tile)
-    return all(scales.numel() % count for count in longer)
+def _check_epilogue(bias: Tensor | None, activation: Any, b: Tensor) -> None:
+    n = b.shape[-2]
+    if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
+        names = ", ".join(map(repr, ACTIVATIONS))
+        raise ValueError(f"activation must be None or one of {names}, not {activation!r}")
+    if activation == GATE and n % 2:
+        raise ShapeError(f"{GATE} takes the rows of b in pairs, so N must be even, not {n}")
+    if bias is None:
+        return
+    if bias.dtype not in FLOAT_OUTPUTS:
+        raise TypeError(f"bias must be float32, bfloat16 or float16, not {bias.dtype}")
+    shapes = dict.fromkeys([(n,), tuple(b.shape[:-1])])
+    if tuple(bias.shape) not in shapes:
+        expected = " or ".join(map(str, shapes))
+        raise ShapeError(f"bias must have shape {expected}, not {tuple(bias.shape)}")
 
 
-def _check_out(
-    out: Tensor, m: int, n: int, out_dtype: torch.dtype | None, device: torch.device
-) -> None:
-    if out.shape != (m, n):
-        raise ShapeError(f"out must have shape {(m, n)}, not {tuple(out.shape)}")
-    if out.device != device:
-        raise ValueError(f"a is on {device} but out is on {out.device}")
-    if out_dtype is not None and out_dtype is not out.dtype:
-        raise ValueError(f"out is {out.dtype} but out_dtype is {out_dtype}")
-    if not out.is_contiguous() and _elements_overlap(m, n, *out.stride()):
+def _check_out(out: Tensor, shape: tuple[int, ...]) -> None:
+    if out.shape != shape:
+        raise ShapeError(f"out must have shape {shape}, not {tuple(out.shape)}")
+    if not out.is_contiguous() and _elements_overlap(out):
         raise ValueError(f"elements of out share memory: its strides are {out.stride()}")
 
 
-def _elements_overlap(m: int, n: int, row_stride: int, column_stride: int) -> bool:
-    if row_stride == 0 or column_stride == 0:
-        return (row_stride == 0 and m > 1) or (column_stride == 0 and n > 1)
-    # The nearest pair with one address is lcm(strides) along a column and along a row.
-    common = math.lcm(row_stride, column_stride)
-    return common // row_stride < m and common // column_stride < n
-
-
-def _checked_scale(scale: Tensor, argument: str, operand: Tensor, fmt: Format) -> Tensor:
-    rows, k, device = len(operand), fmt.k_of(operand.shape[1]), operand.device
-    if scale.dtype is not torch.float32:
-        raise TypeError(f"{argument} must be torch.float32, not {scale.dtype}")
-    if scale.device != device:
-        raise ValueError(f"a is on {device} but {argument} is on {scale.device}")
-    shape = scale.shape
-    if scale.numel() == 1 or shape == (rows,) or shape == (rows, 1):
-        return scale
-    blocked = (rows, ceil_div(k, SCALE_BLOCK))
-    if fmt.name in FP8_TYPES and shape == blocked:
-        return scale
-    if shape == (1, rows):
-        return scale.T
-    per_block = f", or one per row and 128 of K {blocked}" if fmt.name in FP8_TYPES else ""
-    raise ShapeError(
-        f"{argument} must hold one value, or one per row {(rows,)}{per_block}; "
-        f"its shape is {tuple(shape)}"
+def _elements_overlap(out: Tensor) -> bool:
+    """Tells whether two have one address. With over two axes, any that interleave count as such."""
+    axes = sorted(
+        (step, size) for step, size in zip(out.stride(), out.shape, strict=True) if size > 1
     )
+    if len(axes) == 2 and axes[0][0]:
+        # The nearest pair with one address is lcm(strides) along a column and along a row.
+        common = math.lcm(axes[0][0], axes[1][0])
+        return all(common // step < size for step, size in axes)
+    spans = itertools.accumulate((step * (size - 1) for step, size in axes), initial=0)
+    return any(step <= span for (step, _), span in zip(axes, spans, strict=False))

@@ -7,7 +7,8 @@ namespace conversion {
 
 struct AlignParams {
   const unsigned char* source;
-  long long row_stride;  // in elements, like the next
+  long long member_stride;  // in elements, like the next two
+  long long row_stride;
   long long column_stride;
   long long rows;
   long long columns;
@@ -35,7 +36,8 @@ __device__ void align_rows(const AlignParams& params) {
   if (row >= params.rows) return;
 
   const auto* source = reinterpret_cast<const typename Word<kElementBytes>::Type*>(params.source) +
-                       row * params.row_stride + index * kValues * params.column_stride;
+                       blockIdx.y * params.member_stride + row * params.row_stride +
+                       index * kValues * params.column_stride;
   const long long remaining = params.columns - index * kValues;
   unsigned values[kValues];
 #pragma unroll
@@ -44,7 +46,7 @@ __device__ void align_rows(const AlignParams& params) {
   Fragment<kValues, 8 * kElementBytes> fragment;
 #pragma unroll
   for (int i = 0; i < kValues; ++i) fragment.set(i, values[i]);
-  fragment.store(params.destination, row, index);
+  fragment.store(params.destination.of_member(), row, index);
 }
 
 }  // namespace conversion

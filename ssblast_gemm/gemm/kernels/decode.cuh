@@ -124,8 +124,10 @@ template <class Element, class Scale, class Output>
 __device__ void decode_rows(const DecodeParams& params) {
   const long long first_blocks = decode_blocks(params.first);
   const bool first = blockIdx.x < first_blocks;
-  decode_job<Element, Scale, Output>(first ? params.first : params.second,
-                                     first ? blockIdx.x : blockIdx.x - first_blocks);
+  const DecodeJob& job = first ? params.first : params.second;
+  decode_job<Element, Scale, Output>(
+      {job.codes.of_member(), job.values.of_member(), job.scales.of_member(), job.rows},
+      first ? blockIdx.x : blockIdx.x - first_blocks);
 }
 
 }  // namespace conversion

@@ -3,7 +3,7 @@
 
 namespace gemm {
 
-enum class Element { f16, bf16, tf32, s8, u8, e4m3, e5m2, e3m2, e2m3, e2m1, f32, s32, f64 };
+enum class Element { f16, bf16, tf32, s8, u8, e4m3, e5m2, e3m2, e2m3, e2m1, f32, s32, f64, none };
 
 __host__ __device__ constexpr bool is_fp8(Element element) {
   return element == Element::e4m3 || element == Element::e5m2;
@@ -24,6 +24,10 @@ __host__ __device__ constexpr int bits_of(Element element) {
   if (element == Element::e3m2 || element == Element::e2m3) return 6;
   return element == Element::e2m1 ? 4 : 8 * bytes_of(element);
 }
+
+// Whether B is quantised weights, which are decoded to A's 16 bits: see weights.cuh.
+template <class Config>
+constexpr bool kHasWeights = bits_of(Config::kA) == 16 && bits_of(Config::kB) < 16;
 
 template <bool kCondition, class IfTrue, class IfFalse>
 struct Choose {

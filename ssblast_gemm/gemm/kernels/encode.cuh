@@ -13,9 +13,21 @@ constexpr int kEncodeValues = 16;
 struct EncodeParams {
   Rows values;
   Rows codes;
-  Rows scales;  // one byte for each block, not in the blocked layout
+  Rows scales;  // one for each block, not in the blocked layout
   long long rows;
   long long fragments_per_row;  // of kEncodeValues, covering whole scale blocks
+};
+
+// Stands in for the scale type where float32 scales are given: one for each row or for each 128 of
+// them, and in it one in all or one for each 128 values. A pitch of 0 makes all rows share theirs.
+template <int kRows>
+struct GivenScales {
+  static constexpr int kBlock = -1;
+
+  __device__ static float at(const Rows& scales, long long row, long long first_value) {
+    const auto* own = reinterpret_cast<const float*>(scales.address + row / kRows * scales.pitch);
+    return own[scales.bytes > 4 ? first_value / 128 : 0];
+  }
 };
 
 struct FromFloat32 {
@@ -55,6 +67,11 @@ __device__ void encode_rows(const EncodeParams& params) {
     for (int i = 0; i < kValues; ++i) {
       codes.set(i, Element::encode(values[i] == values[i] ? values[i] : 0.0f));
     }
+  } else if constexpr (Scale::kBlock < 0) {
+    const float scale = inside ? Scale::at(params.scales, row, index * kValues) : 1.0f;
+#pragma unroll
+    for (int i = 0; i < kValues; ++i)
+      codes.set(i, small_floats::encode_over<Element>(values[i], scale));
   } else {
     // Compared as integers, so that a NaN is the largest.
     unsigned largest = 0;
@@ -63,14 +80,16 @@ __device__ void encode_rows(const EncodeParams& params) {
       largest = max(largest, __float_as_uint(values[i]) & 0x7FFFFFFFu);
     }
     constexpr int kThreadsPerBlock = Scale::kBlock / kValues;
-    if constexpr (kThreadsPerBlock == 2) {
-      largest = max(largest, __shfl_xor_sync(0xFFFFFFFFu, largest, 1));
+#pragma unroll
+    for (int flip = 1; flip < kThreadsPerBlock; flip *= 2) {
+      largest = max(largest, __shfl_xor_sync(0xFFFFFFFFu, largest, flip));
     }
     const small_floats::BlockQuantizer<Element, Scale> quantizer(__uint_as_float(largest));
 #pragma unroll
     for (int i = 0; i < kValues; ++i) codes.set(i, quantizer.encode(values[i]));
     if (inside && index % kThreadsPerBlock == 0) {
-      params.scales.address[row * params.scales.pitch + index / kThreadsPerBlock] =
+      auto* scales = params.scales.address + row * params.scales.pitch;
+      reinterpret_cast<typename Scale::Code*>(scales)[index / kThreadsPerBlock] =
           quantizer.scale_code();
     }
   }

@@ -1,32 +1,15 @@
-// Turns sums held in registers into elements of C: alpha, scales, beta, rounding and edges.
-//
-// A Layout says where a thread's values lie: value i is row(i) rows and column(i) columns from the
-// first, and they come in runs of kRun consecutive columns. The last value is the farthest in both.
+// Turns sums held in registers into elements of C: alpha, scales, bias, activation, beta, rounding
+// and edges.
 #pragma once
 
+#include "gemm/kernels/activation.cuh"
 #include "gemm/kernels/digits.cuh"
-#include "gemm/kernels/elements.cuh"
-#include "gemm/kernels/params.cuh"
+#include "gemm/kernels/layouts.cuh"
+#include "gemm/kernels/ptx/async_copy.cuh"
 #include "gemm/kernels/ptx/convert.cuh"
+#include "gemm/kernels/scheduler.cuh"
 
 namespace gemm {
-
-// The accumulators of mma.sync and wgmma: 16 rows to a warp, four values to 8 columns.
-struct MmaLayout {
-  static constexpr int kRun = 2;
-  __host__ __device__ static constexpr int row(int i) { return i / 2 % 2 * 8; }
-  __host__ __device__ static constexpr int column(int i) { return i / 4 * 8 + i % 2; }
-  __device__ static int first_row(int lane) { return lane / 4; }
-  __device__ static int first_column(int lane) { return lane % 4 * 2; }
-};
-
-// Consecutive columns of one row.
-template <int kRunLength>
-struct RowLayout {
-  static constexpr int kRun = kRunLength;
-  __host__ __device__ static constexpr int row(int) { return 0; }
-  __host__ __device__ static constexpr int column(int i) { return i; }
-};
 
 // kCount consecutive elements of C, moved as one.
 template <Element kOut, int kCount>
@@ -62,26 +45,42 @@ struct alignas(kCount* bytes_of(kOut)) Run {
   }
 };
 
-// kAppliesScales is false where the main loop has applied scale_a and scale_b already.
+// Rows and columns are those of the sums throughout. A gate makes C only half as wide.
 //
 // A float64 C takes the fixed-point sums of digits.cuh. Beta is then 1, alpha and the scales, one
 // for each row, are powers of two, and the rows of C are whole, aligned pairs of elements.
-template <Element kOut, bool kAppliesScales>
+template <class Config>
 class Epilogue {
  public:
+  static constexpr Element kOut = Config::kOut;
   using Value = Sum<kOut>;
+  // The sums that make one element of C.
+  static constexpr int kFold = Config::kActivation == Activation::silu_gate ? 2 : 1;
+  static constexpr bool kGroups = Config::kStacking == Stacking::groups;
 
   // `first_row` shifts C down: each split of K has its own matrix of partial sums.
   __device__ explicit Epilogue(const Product& product, long long first_row = 0)
       : product_(product),
-        c_(static_cast<Single*>(product.c.data) + first_row * product.c.row_stride) {
-    if constexpr (kInteger) {
-      factor_ = product.integer_alpha;
-    } else if constexpr (kAppliesScales && !kDigits) {
-      factor_ = product.alpha * uniform_part(product.a.scale) * uniform_part(product.b.scale);
-    } else {
-      factor_ = product.alpha;
+        c_(static_cast<Single*>(product.c.data) + first_row * product.c.row_stride),
+        factor_(uniform_factor()) {}
+
+  // Must come before the first use for a tile.
+  __device__ __forceinline__ void move_to(const Tile& tile) {
+    if constexpr (Config::kStacking != Stacking::none) {
+      member_ = tile.member;
+      end_row_ = tile.end_row;
+      factor_ = uniform_factor();
     }
+  }
+
+  // Brings a tile's bias into the L1 cache, as a miss would queue behind the next tile's operands.
+  // A warp copies a word of each sector to `sink`, since PTX's own prefetch gains nothing.
+  __device__ __forceinline__ void prefetch_bias(const Tile& tile, int lane, unsigned* sink) const {
+    constexpr int kInWord = 4 / bytes_of(Config::kBias);
+    const int offset = lane * 8 * kInWord;
+    const bool is_inside = offset < Config::kTileN && tile.column + offset + kInWord <= product_.n;
+    const auto* own = bias(tile.member) + tile.column + offset;
+    if (!product_.bias.along_rows && is_inside && is_aligned(own, 4)) ptx::copy_4_async(sink, own);
   }
 
   __device__ Value beta() const {
@@ -92,11 +91,129 @@ class Epilogue {
     }
   }
 
+  __device__ int end_row() const { return kGroups ? end_row_ : product_.m; }
+
   __device__ bool contains(int row, int column) const {
-    return row < product_.m && column < product_.n;
+    return row < end_row() && column < product_.n;
   }
 
-  // Applies alpha and the scales to sums, of which the first belongs at (row, column).
+  // Where the box that starts at these sums starts in C's tensor map.
+  __device__ Corner<Config::kStacking> corner(int row, int column) const {
+    return {column / kFold, row, kGroups ? 0 : member_};
+  }
+
+  // Does all but beta's part to sums, of which the first belongs at (row, column).
+  template <class Layout, int kCount, class Accumulator>
+  __device__ __forceinline__ void finish(Value (&values)[kCount], const Accumulator* sums, int row,
+                                         int column) const {
+    Value scaled[kCount * kFold];
+    scale<Layout>(scaled, sums, row, column);
+    if constexpr (Config::kBias != Element::none) add_bias<Layout>(scaled, row, column);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = scaled[i * kFold];
+      if constexpr (Config::kActivation != Activation::none) {
+        values[i] = activate<Config::kActivation>(values[i]);
+      }
+      if constexpr (kFold == 2) values[i] *= scaled[2 * i + 1];
+    }
+  }
+
+  // Updates C from kCount sums.
+  template <class Layout, int kCount, class Accumulator>
+  __device__ __forceinline__ void store(const Accumulator* sums, int row, int column) const {
+    Value values[kCount / kFold];
+    finish<Layout>(values, sums, row, column);
+    store_finished<Layout, kCount / kFold>(values, row, column);
+  }
+
+  // The same, from kCount results of `finish`, which it overwrites.
+  template <class Layout, int kCount>
+  __device__ __forceinline__ void store_finished(Value* values, int row, int column) const {
+    if constexpr (kDigits) {
+      add<Layout, kCount>(values, row, column);
+    } else if (contains(row, column)) {
+      update_from<Folded<Layout, kFold>, kCount>(values, row, column / kFold);
+    }
+  }
+
+  // Writes results of `finish` to a box for TMA to store: swizzled rows of kRowBytes.
+  template <class Layout, int kCount, int kRowBytes>
+  __device__ __forceinline__ static void stage(const Value* values, unsigned char* box, int box_row,
+                                               int box_column) {
+    using Place = Folded<Layout, kFold>;
+    using Stored = Run<kOut, Place::kRun>;
+#pragma unroll
+    for (int i = 0; i < kCount; i += Place::kRun) {
+      const int byte = (box_column / kFold + Place::column(i)) * bytes_of(kOut);
+      *reinterpret_cast<Stored*>(in_box<kRowBytes>(box, box_row + Place::row(i), byte)) =
+          Stored::rounded_from(values + i);
+    }
+  }
+
+  // In TMA's place, a warp stores those rows of a box that lie in the group. Beta must be 0.
+  template <int kRowBytes>
+  __device__ __forceinline__ void store_box(const unsigned char* box, int row, int column,
+                                            int first_line, int lines) const {
+    constexpr int kUnits = kRowBytes / 16;
+    const int lane = threadIdx.x % 32, byte = lane % kUnits * 16;
+    const int own_column = column / kFold + byte / bytes_of(kOut);
+    const int end_line = own_column < product_.n / kFold ? min(lines, end_row_ - row) : 0;
+#pragma unroll 1
+    for (int line = first_line + lane / kUnits; line < end_line; line += 32 / kUnits) {
+      *reinterpret_cast<uint4*>(c_ + (row + line) * product_.c.row_stride + own_column) =
+          *reinterpret_cast<const uint4*>(in_box<kRowBytes>(box, line, byte));
+    }
+  }
+
+  // One warp of every CTA calls this, to clear the rows of a new C that no group has.
+  __device__ __forceinline__ static void clear_rest(const Product& product, int lane) {
+    if (!kGroups || !product.stack.clears_rest) return;
+    int end = 0;
+    for (int i = lane; i < product.stack.members; i += 32) end = max(end, product.stack.ends[i]);
+    for (int flip = 1; flip < 32; flip *= 2) end = max(end, __shfl_xor_sync(~0u, end, flip));
+    for (long long row = 1ll * end + blockIdx.x; row < product.m; row += gridDim.x) {
+      Single* first = static_cast<Single*>(product.c.data) + row * product.c.row_stride;
+      for (int i = lane; i < product.n / kFold; i += 32) first[i * product.c.column_stride] = {};
+    }
+  }
+
+ private:
+  using Single = Run<kOut, 1>;
+  static constexpr bool kInteger = is_integer(kOut), kDigits = kOut == Element::f64;
+  // With scales along K, the main loop has applied those of each fp8 operand.
+  static constexpr bool kScalesB = !Config::kScalesAlongK && !kInteger && !kDigits;
+  static constexpr bool kScalesA = kScalesB || kHasWeights<Config>;
+
+  template <int kRowBytes, class Byte>
+  __device__ static Byte* in_box(Byte* box, int line, int byte) {
+    return box + line * kRowBytes + (byte ^ (kRowBytes == 128 ? line & 7 : line >> 1 & 3) * 16);
+  }
+
+  __device__ static bool is_aligned(const void* address, int bytes) {
+    return reinterpret_cast<unsigned long long>(address) % bytes == 0;
+  }
+
+  __device__ static const float* factors(const Scale& scale, int member) {
+    return scale.data + member * scale.member_stride;
+  }
+
+  __device__ const Run<Config::kBias, 1>* bias(int member) const {
+    return static_cast<const Run<Config::kBias, 1>*>(product_.bias.data) +
+           member * product_.bias.member_stride;
+  }
+
+  __device__ Value uniform_factor() const {
+    if constexpr (kInteger) return product_.integer_alpha;
+    const auto part = [&](const Scale& scale) {
+      return scale.data && !scale.row_stride ? *factors(scale, member_) : 1.0f;
+    };
+    float factor = product_.alpha;
+    if constexpr (kScalesA) factor *= part(product_.a.scale);
+    if constexpr (kScalesB) factor *= part(product_.b.scale);
+    return factor;
+  }
+
   template <class Layout, int kCount, class Accumulator>
   __device__ __forceinline__ void scale(Value (&values)[kCount], const Accumulator* sums, int row,
                                         int column) const {
@@ -113,60 +230,44 @@ class Epilogue {
         values[i] = static_cast<float>(sums[i]) * factor_;
       }
     }
-    if constexpr (kAppliesScales && !kInteger && !kDigits) {
-      if (const Scale& a = product_.a.scale; a.row_stride) {
+    if (const Scale& a = product_.a.scale; kScalesA && a.row_stride) {
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) {
-          values[i] *= a.data[min(row + Layout::row(i), product_.m - 1) * a.row_stride];
-        }
-      }
-      if (const Scale& b = product_.b.scale; b.row_stride) {
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) {
-          values[i] *= b.data[min(column + Layout::column(i), product_.n - 1) * b.row_stride];
-        }
+      for (int i = 0; i < kCount; ++i) {
+        values[i] *= factors(a, member_)[min(row + Layout::row(i), product_.m - 1) * a.row_stride];
       }
     }
-  }
-
-  // Updates C from kCount sums.
-  template <class Layout, int kCount, class Accumulator>
-  __device__ __forceinline__ void store(const Accumulator* sums, int row, int column) const {
-    Value values[kCount];
-    scale<Layout>(values, sums, row, column);
-    store_scaled<Layout, kCount>(values, row, column);
-  }
-
-  // The same, from the results of `scale`, which it overwrites.
-  template <class Layout, int kCount>
-  __device__ __forceinline__ void store_scaled(Value* values, int row, int column) const {
-    if constexpr (kDigits) {
-      add<Layout, kCount>(values, row, column);
-    } else if (contains(row, column)) {
-      update_from<Layout, kCount>(values, row, column);
-    }
-  }
-
-  // Writes results of `scale` to a box for TMA to store: rows of 128 bytes, swizzled.
-  template <class Layout, int kCount>
-  __device__ __forceinline__ static void stage(const Value* values, unsigned char* box, int box_row,
-                                               int box_column) {
-    using Stored = Run<kOut, Layout::kRun>;
+    if (const Scale& b = product_.b.scale; kScalesB && b.row_stride) {
 #pragma unroll
-    for (int i = 0; i < kCount; i += Layout::kRun) {
-      const int line = box_row + Layout::row(i);
-      const int byte = (box_column + Layout::column(i)) * bytes_of(kOut);
-      *reinterpret_cast<Stored*>(box + line * 128 + (byte ^ (line & 7) * 16)) =
-          Stored::rounded_from(values + i);
+      for (int i = 0; i < kCount; ++i) {
+        const int own_column = min(column + Layout::column(i), product_.n - 1);
+        values[i] *= factors(b, member_)[own_column * b.row_stride];
+      }
     }
   }
 
- private:
-  using Single = Run<kOut, 1>;
-  static constexpr bool kInteger = is_integer(kOut), kDigits = kOut == Element::f64;
-
-  __device__ static float uniform_part(const Scale& scale) {
-    return scale.data && !scale.row_stride ? *scale.data : 1.0f;
+  template <class Layout, int kCount>
+  __device__ __forceinline__ void add_bias(float (&values)[kCount], int row, int column) const {
+    using Pair = Run < Config::kBias, Layout::kRun<2 ? 1 : 2>;
+    constexpr int kWidth = sizeof(Pair) / bytes_of(Config::kBias);
+    const auto* all = bias(member_);
+    const bool is_inside = column + Layout::column(kCount - 1) < product_.n;
+    if (product_.bias.along_rows) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        values[i] += all[min(row + Layout::row(i), product_.m - 1)][0];
+    } else if (is_inside && is_aligned(all, sizeof(Pair))) {
+#pragma unroll
+      for (int i = 0; i < kCount; i += kWidth) {
+        const Pair pair = *reinterpret_cast<const Pair*>(all + column + Layout::column(i));
+#pragma unroll
+        for (int j = 0; j < kWidth; ++j) values[i + j] += pair[j];
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        values[i] += all[min(column + Layout::column(i), product_.n - 1)][0];
+      }
+    }
   }
 
   // Adds to a float64 C, in a converged warp.
@@ -195,15 +296,15 @@ class Epilogue {
     }
   }
 
+  // From here on, layouts and columns are those of C.
   template <class Layout, int kCount>
   __device__ __forceinline__ void update_from(Value* values, int row, int column) const {
     const Output& c = product_.c;
-    Single* first = c_ + row * c.row_stride + column * c.column_stride;
-    const int rows = product_.m - row, columns = product_.n - column;
+    Single* first = c_ + member_ * c.member_stride + row * c.row_stride + column * c.column_stride;
+    const int rows = end_row() - row, columns = product_.n / kFold - column;
     const bool inside = Layout::row(kCount - 1) < rows && Layout::column(kCount - 1) < columns;
-    const bool aligned =
-        c.column_stride == 1 && c.row_stride % Layout::kRun == 0 &&
-        reinterpret_cast<unsigned long long>(first) % sizeof(Run<kOut, Layout::kRun>) == 0;
+    const bool aligned = c.column_stride == 1 && c.row_stride % Layout::kRun == 0 &&
+                         is_aligned(first, sizeof(Run<kOut, Layout::kRun>));
     if (inside && aligned) {
       update<Layout, kCount, Layout::kRun>(values, first, 1, [](int) { return true; });
     } else {
@@ -241,6 +342,7 @@ class Epilogue {
 
   const Product& product_;
   Single* c_;
+  int member_ = 0, end_row_ = 0;
   Value factor_;
 };
 

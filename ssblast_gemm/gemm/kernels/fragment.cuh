@@ -9,7 +9,10 @@ constexpr int kThreads = 256;
 struct Rows {
   unsigned char* address;
   long long pitch;
-  long long bytes;  // in each row
+  long long bytes;          // in each row
+  long long member_stride;  // to the next matrix of a stack, which has a row of the grid for each
+
+  __device__ Rows of_member() const { return {address + blockIdx.y * member_stride, pitch, bytes}; }
 };
 
 template <int kBytes>

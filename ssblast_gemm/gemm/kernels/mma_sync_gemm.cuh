@@ -1,15 +1,9 @@
 // The GEMM of Turing, Ampere, Ada and RTX 50: a software pipeline around mma.sync.
 //
-// Config gives, as constants:
-//   kA, kB, kOut       the element types
-//   kPlanes            2 for f16x2, else 1
-//   kDigits            whether the operands are in digits; see digits.cuh
-//   kScalesAlongK       whether scales change every 128 of K
-//   kTileM, kTileN     the tile of C
-//   kWarpsM, kWarpsN   how the warps divide it
+// Beside what params.cuh lists, Config gives:
+//   kWarpsM, kWarpsN   how the warps divide the tile
 //   kStages            the stages in shared memory; 2 on Turing, which has no cp.async
 //   kGeneration        see MmaSync
-//   kSharedBytes       the dynamic shared memory of a launch
 #pragma once
 
 #include "gemm/kernels/epilogue.cuh"
@@ -34,6 +28,7 @@ class MmaSyncGemm {
 
   // A CTA does one tile: the state of a loop over tiles would not fit in the registers.
   __device__ __forceinline__ void run() {
+    if (threadIdx.x < 32) Epilogue<Config>::clear_rest(product_, lane_);
     if (Tile tile; scheduler_.next(tile)) {
       if constexpr (Config::kDigits) {
         long long sums[kSlabs][kWarpN / 2];
@@ -41,7 +36,7 @@ class MmaSyncGemm {
         write(sums, tile);
       } else {
         Sums sums = {};
-        if constexpr (kAsync && !kPromotes) {
+        if constexpr (kAsync && !kPromotes && !kWeights) {
           multiply_ahead(sums, tile);
         } else {
           multiply(sums, tile, [](const Walk&) {});
@@ -56,7 +51,9 @@ class MmaSyncGemm {
   static constexpr int kWarpM = Config::kTileM / Config::kWarpsM;
   static constexpr int kWarpN = Config::kTileN / Config::kWarpsN;
   static constexpr int kSlabs = kWarpM / 16, kStrips = kWarpN / 16;
-  static constexpr int kTileK = 128 / Config::kPlanes / bytes_of(Config::kA);
+  static constexpr bool kWeights = kHasWeights<Config>;
+  static constexpr int kChunksOfA = kWeights ? 16 : 8;
+  static constexpr int kTileK = 16 * kChunksOfA / Config::kPlanes / bytes_of(Config::kA);
   static constexpr int kStages = Config::kStages;
   static constexpr bool kAsync = Config::kGeneration >= 80;
   // As on Hopper, these types sum each stage from zero and add the stages up in float32.
@@ -64,26 +61,28 @@ class MmaSyncGemm {
   static_assert(kAsync || kStages == 2);
   static_assert(!Config::kScalesAlongK || kTileK == kScaleBlock);
 
-  using Instruction = MmaSync<Config::kGeneration, Config::kA, Config::kB>;
+  using Instruction = MmaSync<Config::kGeneration, Config::kA, kWeights ? Config::kA : Config::kB>;
   using Walk = StepWalk<kTileK, Config::kDigits>;
   using Sums = Sum<Config::kA>[kSlabs][kWarpN / 2];
-  template <int kRows>
-  using Loader = TileLoader<kRows, kThreads, Config::kPlanes, kAsync>;
+  using LoaderA = TileLoader<Config::kTileM, kThreads, Config::kPlanes, kAsync, kChunksOfA>;
+  using LoaderB =
+      typename Choose<kWeights, WeightLoader<Config, kThreads, kAsync>,
+                      TileLoader<Config::kTileN, kThreads, Config::kPlanes, kAsync, 8>>::Type;
   struct Stage {
-    ChunkedTile<Config::kTileM> a;
-    ChunkedTile<Config::kTileN> b;
+    typename LoaderA::Stored a;
+    typename LoaderB::Stored b;
   };
   static_assert(sizeof(Stage[kStages]) == Config::kSharedBytes);
 
   struct Loaders {
-    Loader<Config::kTileM> a;
-    Loader<Config::kTileN> b;
+    LoaderA a;
+    LoaderB b;
   };
 
   // Where this thread's first sum belongs in C.
   __device__ Tile first_element(Tile tile) const {
     return {tile.row + warp_row_ + MmaLayout::first_row(lane_),
-            tile.column + warp_column_ + MmaLayout::first_column(lane_)};
+            tile.column + warp_column_ + MmaLayout::first_column(lane_), tile.member};
   }
 
   // The next stage is then complete, and every warp has left the one that is refilled next.
@@ -95,31 +94,35 @@ class MmaSyncGemm {
   template <class Accumulator>
   __device__ __forceinline__ void write(const Accumulator (&sums)[kSlabs][kWarpN / 2],
                                         Tile tile) const {
-    const Epilogue<Config::kOut, !Config::kScalesAlongK> epilogue(
-        product_, 1ll * scheduler_.split * product_.m);
-    const Tile first = first_element(tile);
-    constexpr int kWidth = kWarpN < 32 ? kWarpN : 32;
+    Epilogue<Config> epilogue(product_, 1ll * scheduler_.split * product_.m);
+    epilogue.move_to(tile);
+    if constexpr (kWeights) {
+      decoder().store(epilogue, sums[0], tile);
+    } else {
+      const Tile first = first_element(tile);
+      constexpr int kWidth = kWarpN < 32 ? kWarpN : 32;
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
+      for (int slab = 0; slab < kSlabs; ++slab) {
 #pragma unroll
-      for (int offset = 0; offset < kWarpN; offset += kWidth) {
-        epilogue.template store<MmaLayout, kWidth / 2>(
-            sums[slab] + offset / 2, first.row + 16 * slab, first.column + offset);
+        for (int offset = 0; offset < kWarpN; offset += kWidth) {
+          epilogue.template store<MmaLayout, kWidth / 2>(
+              sums[slab] + offset / 2, first.row + 16 * slab, first.column + offset);
+        }
       }
     }
   }
 
   __device__ __forceinline__ Loaders loaders_at(Tile tile, int a_step, int b_step) const {
-    const long long row_bytes =
-        Config::kDigits ? kEndlessK : 1ll * product_.k * bytes_of(Config::kA);
-    return {{product_.a, tile.row, product_.m, row_bytes, a_step},
-            {product_.b, tile.column, product_.n, row_bytes, b_step}};
+    const long long a_bytes = Config::kDigits ? kEndlessK : 1ll * product_.k * bytes_of(Config::kA);
+    const long long b_bytes = kWeights ? (1ll * product_.k * bits_of(Config::kB) + 7) / 8 : a_bytes;
+    return {{product_.a, tile.member, tile.row, product_.m, a_bytes, a_step},
+            {product_.b, tile.member, tile.column, product_.n, b_bytes, b_step}};
   }
 
   // Calls after_step(walk) when each step has been added.
   template <class Work>
   __device__ __forceinline__ void multiply(Sums& sums, Tile tile, Work after_step) const {
-    Walk walk = scheduler_.template walk<Config::kDigits>(params_), loading = walk;
+    Walk walk = scheduler_.walk(params_), loading = walk;
     const int first = scheduler_.first_step, end = walk.end();
     Loaders loaders = loaders_at(tile, walk.a_step(), walk.b_step());
     RingPosition<kStages> filling, reading;
@@ -149,7 +152,9 @@ class MmaSyncGemm {
       wait_for_stage();
       Stage& stage = stages_[reading.stage];
       start_loads(step + kStages - 1);
-      if constexpr (kPromotes) {
+      if constexpr (kWeights) {
+        multiply_weights(sums, stage, tile, step);
+      } else if constexpr (kPromotes) {
         multiply_and_promote(sums, stage, first_element(tile), step);
       } else {
         multiply_chunks<8>(sums, stage, 0, 0);
@@ -241,7 +246,8 @@ class MmaSyncGemm {
   __device__ __forceinline__ void load_a(unsigned (&a)[kSlabs][4], Stage& stage, int chunk) const {
     const uint4* rows = stage.a.at(warp_row_ + lane_ % 16, chunk + lane_ / 16);
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) ptx::load_matrices(a[slab], rows + slab * 16 * 8);
+    for (int slab = 0; slab < kSlabs; ++slab)
+      ptx::load_matrices(a[slab], rows + slab * 16 * kChunksOfA);
   }
   __device__ __forceinline__ void load_b(unsigned (&b)[4], Stage& stage, int chunk,
                                          int strip) const {
@@ -275,9 +281,41 @@ class MmaSyncGemm {
     }
   }
 
-  __device__ static float block_scale(const Scale& scale, int row, int rows, int block) {
-    if (!Config::kScalesAlongK || !scale.data) return 1.0f;
-    return scale.data[min(row, rows - 1) * scale.row_stride + block * scale.block_stride];
+  __device__ auto decoder() const {
+    return WeightDecoder<Config>(product_, warp_column_ / 16, lane_);
+  }
+
+  // The weights are the instruction's first operand, and each 8 rows of A its second.
+  __device__ __forceinline__ void multiply_weights(Sums& sums, Stage& stage, const Tile& tile,
+                                                   int step) const {
+    using Decoder = WeightDecoder<Config>;
+    static_assert(Config::kWarpsM == 1 && kWarpN == 16);
+    const auto scales = decoder().scales_of(stage.b, tile, step);
+#pragma unroll
+    for (int span = 0; span < Decoder::kSpans; ++span) {
+      typename Decoder::Fragments weights;
+      decoder().decode(weights, stage.b, scales, span);
+      Sums partial = {};
+      Sums& target = Decoder::kPromotes ? partial : sums;
+#pragma unroll
+      for (int i = 0; i < Decoder::kSlices; ++i) {
+        unsigned a[kSlabs][4];
+        load_a(a, stage, 2 * (span * Decoder::kSlices + i));
+#pragma unroll
+        for (int slab = 0; slab < kSlabs; ++slab) {
+          Instruction::multiply(target[slab], weights[i], a[slab][0], a[slab][2]);
+          Instruction::multiply(target[slab] + 4, weights[i], a[slab][1], a[slab][3]);
+        }
+      }
+      if constexpr (Decoder::kPromotes) {
+        Decoder::promote(sums[0], partial[0], scales, span);
+      }
+    }
+  }
+
+  __device__ static float block_scale(const Scale& scale, int member, int row, int rows,
+                                      int block) {
+    return Config::kScalesAlongK ? scale.at(member, row, rows, block) : 1.0f;
   }
 
   __device__ __forceinline__ void multiply_and_promote(Sums& sums, Stage& stage, Tile first,
@@ -285,12 +323,13 @@ class MmaSyncGemm {
     float row_scales[2 * kSlabs], column_scales[kWarpN / 4];
 #pragma unroll
     for (int i = 0; i < 2 * kSlabs; ++i) {
-      row_scales[i] = block_scale(product_.a.scale, first.row + 8 * i, product_.m, step);
+      row_scales[i] =
+          block_scale(product_.a.scale, first.member, first.row + 8 * i, product_.m, step);
     }
 #pragma unroll
     for (int i = 0; i < kWarpN / 4; ++i) {
-      column_scales[i] =
-          block_scale(product_.b.scale, first.column + i / 2 * 8 + i % 2, product_.n, step);
+      column_scales[i] = block_scale(product_.b.scale, first.member,
+                                     first.column + i / 2 * 8 + i % 2, product_.n, step);
     }
     Sums partial = {};
     if constexpr (Config::kPlanes == 2) {
@@ -313,7 +352,7 @@ class MmaSyncGemm {
   const Params& params_;
   const Product& product_;
   Stage* const stages_;
-  TileScheduler<Config::kTileM, Config::kTileN, kTileK> scheduler_;
+  TileScheduler<Config, kTileK> scheduler_;
   const int lane_, warp_row_, warp_column_;
 };
 

@@ -3,6 +3,7 @@
 
 #include "gemm/kernels/ptx/mma_sync.cuh"
 #include "gemm/kernels/ptx/convert.cuh"
+#include "gemm/kernels/widen.cuh"
 
 namespace gemm {
 
@@ -11,7 +12,7 @@ template <int kGeneration, Element kA, Element kB>
 struct MmaSync {
   static_assert(kGeneration >= 80 || (kA != Element::bf16 && kA != Element::tf32));
   static constexpr bool kWidens = is_fp8(kA) && kGeneration < 89;
-  // What the sums must be multiplied by: see widen_odd_bytes.
+  // What the sums must be multiplied by: see widen.cuh.
   static constexpr float kCorrection =
       (kWidens && kA == Element::e4m3 ? 256 : 1) * (kWidens && kB == Element::e4m3 ? 256 : 1);
 
@@ -39,22 +40,15 @@ struct MmaSync {
   }
 
  private:
-  // Bytes 1 and 3 as two float16, exactly. An e4m3 keeps its exponent field, so it shrinks by 2^8.
-  template <Element kElement>
-  __device__ __forceinline__ static unsigned widen_odd_bytes(unsigned bytes) {
-    if constexpr (kElement == Element::e5m2) return bytes & 0xFF00FF00u;
-    const unsigned magnitudes = bytes >> 1 & 0x3F803F80u;
-    const unsigned not_a_number = (magnitudes + 0x00800080u) & 0x40004000u;
-    return (bytes & 0x80008000u) | magnitudes | not_a_number;
-  }
-
   // 16 bytes of K. They are taken out of order, but in the same order from A and from B.
   __device__ __forceinline__ static void multiply_widened(float* d, unsigned upper, unsigned lower,
                                                           unsigned b) {
-    const unsigned a[4] = {widen_odd_bytes<kA>(upper << 8), widen_odd_bytes<kA>(lower << 8),
-                           widen_odd_bytes<kA>(upper), widen_odd_bytes<kA>(lower)};
-    MmaSync<kGeneration, Element::f16, Element::f16>::multiply(d, a, widen_odd_bytes<kB>(b << 8),
-                                                               widen_odd_bytes<kB>(b));
+    constexpr Element kF16 = Element::f16;
+    const unsigned a[4] = {widen_odd_bytes<kA, kF16>(upper << 8),
+                           widen_odd_bytes<kA, kF16>(lower << 8), widen_odd_bytes<kA, kF16>(upper),
+                           widen_odd_bytes<kA, kF16>(lower)};
+    MmaSync<kGeneration, kF16, kF16>::multiply(d, a, widen_odd_bytes<kB, kF16>(b << 8),
+                                               widen_odd_bytes<kB, kF16>(b));
   }
 };
 

@@ -1,7 +1,4 @@
 // The GEMM of last resort: every element is decoded, and multiplied on the ordinary cores.
-//
-// Config gives kA, kB, kOut, kPlanes, kDigits, kScalesAlongK, kTileM, kTileN and kSharedBytes, as
-// for the other kernels.
 #pragma once
 
 #include "gemm/kernels/epilogue.cuh"
@@ -21,6 +18,8 @@ __device__ __forceinline__ Sum<kElement> decode(const unsigned char* row, int k)
     return small_floats::E4M3::decode(row[k]);
   } else if constexpr (kElement == Element::e5m2) {
     return small_floats::E5M2::decode(row[k]);
+  } else if constexpr (kElement == Element::e2m1) {
+    return small_floats::E2M1::decode(row[k / 2] >> k % 2 * 4);
   } else if constexpr (kElement == Element::tf32) {
     return __uint_as_float(ptx::round_to_tf32(reinterpret_cast<const unsigned*>(row)[k]));
   } else {
@@ -38,19 +37,29 @@ struct alignas(16) DecodedTile {
 
   // The 256 threads each take one k of every 16th row.
   __device__ __forceinline__ static void fetch(Value (&held)[kRows / 16], const Operand& operand,
-                                               int first_row, int rows, int step, int length) {
+                                               int member, int first_row, int rows, int step,
+                                               int length) {
     const int k = step * kSimtTileK + threadIdx.x % 16;
 #pragma unroll
     for (int i = 0; i < kRows / 16; ++i) {
       const int row = first_row + threadIdx.x / 16 + 16 * i;
       held[i] = 0;
       if (row >= rows || k >= length) continue;
-      held[i] = decode<kElement>(operand.data + row * operand.pitch, k);
+      held[i] =
+          decode<kElement>(operand.data + member * operand.member_stride + row * operand.pitch, k);
       if constexpr (Config::kPlanes == 2) {
         held[i] += decode<kElement>(operand.low + row * operand.pitch, k);
       }
-      if (const Scale& scale = operand.scale; Config::kScalesAlongK && scale.data) {
-        held[i] *= scale.data[row * scale.row_stride + k / kScaleBlock * scale.block_stride];
+      if constexpr (Config::kScalesAlongK && is_fp8(kElement)) {
+        held[i] *= operand.scale.at(member, row, rows, k / kScaleBlock);
+      }
+      if constexpr (kElement == Element::e2m1) {
+        using namespace small_floats;
+        using Microscale = typename Choose<Config::kValuesPerMicroscale == 16, UE4M3, UE8M0>::Type;
+        const long long offset =
+            blocked_scale_offset(row, k / Microscale::kBlock, operand.microscale_pitch / 128);
+        held[i] *=
+            Microscale::decode(operand.microscales[member * operand.microscale_stride + offset]);
       }
     }
   }
@@ -78,19 +87,22 @@ __device__ __forceinline__ void simt_gemm(const Params& params) {
   const Product& product = params.product;
   const int thread_row = threadIdx.x / 16 * 4, thread_column = threadIdx.x % 16 * 4;
 
-  TileScheduler<Config::kTileM, Config::kTileN, kSimtTileK> scheduler(product, params.schedule);
+  if (threadIdx.x < 32) Epilogue<Config>::clear_rest(product, threadIdx.x);
+  TileScheduler<Config, kSimtTileK> scheduler(product, params.schedule);
   for (Tile tile; scheduler.next(tile);) {
     Value sums[kRows][kColumns] = {}, next_a[kRows], next_b[kColumns];
     [[maybe_unused]] LowBytes<kRows, kColumns> low;
-    auto walk = scheduler.template walk<Config::kDigits>(params);
+    auto walk = scheduler.walk(params);
     if constexpr (Config::kDigits) low.start(sums, params.digits);
     const auto fetch = [&](int step) {
       if constexpr (Config::kDigits) {
-        stage.a.fetch(next_a, product.a, tile.row, product.m, walk.a_step(), kEndlessK);
-        stage.b.fetch(next_b, product.b, tile.column, product.n, walk.b_step(), kEndlessK);
+        stage.a.fetch(next_a, product.a, tile.member, tile.row, product.m, walk.a_step(),
+                      kEndlessK);
+        stage.b.fetch(next_b, product.b, tile.member, tile.column, product.n, walk.b_step(),
+                      kEndlessK);
       } else {
-        stage.a.fetch(next_a, product.a, tile.row, product.m, step, product.k);
-        stage.b.fetch(next_b, product.b, tile.column, product.n, step, product.k);
+        stage.a.fetch(next_a, product.a, tile.member, tile.row, product.m, step, product.k);
+        stage.b.fetch(next_b, product.b, tile.member, tile.column, product.n, step, product.k);
       }
     };
     const int end_step = walk.end();
@@ -130,8 +142,8 @@ __device__ __forceinline__ void simt_gemm(const Params& params) {
       }
     }
 
-    const Epilogue<Config::kOut, !Config::kScalesAlongK> epilogue(
-        product, 1ll * scheduler.split * product.m);
+    Epilogue<Config> epilogue(product, 1ll * scheduler.split * product.m);
+    epilogue.move_to(tile);
     const auto write = [&](const auto& totals) {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {

@@ -78,6 +78,7 @@ using E2M1 = SmallFloat<2, 1, 0x7>;
 // The scale of mxfp8 and mxfp4: a power of two.
 struct UE8M0 {
   static constexpr int kBlock = 32;
+  using Code = unsigned char;
 
   // The least power of two that is at least `ratio` and 2^-99; NaN unless `ratio` is finite.
   __device__ static unsigned encode(float ratio) {
@@ -97,6 +98,7 @@ struct UE8M0 {
 // The scale of nvfp4: an e4m3 with no sign.
 struct UE4M3 {
   static constexpr int kBlock = 16;
+  using Code = unsigned char;
 
   // The nearest to `ratio`; NaN if that is out of range, so that clipping cannot pass unseen.
   __device__ static unsigned encode(float ratio) {
@@ -105,6 +107,26 @@ struct UE4M3 {
 
   __device__ static float decode(unsigned code) { return E4M3::decode(code & 0x7F); }
 };
+
+// The scale of 128 values of e4m3 or e5m2.
+struct F32 {
+  static constexpr int kBlock = 128;
+  using Code = unsigned;
+
+  // `ratio`, but at least the least normal number; NaN unless it is finite.
+  __device__ static unsigned encode(float ratio) {
+    const unsigned bits = __float_as_uint(ratio);
+    return bits >= 0x7F800000u ? 0x7FC00000u : bits < 0x00800000u ? 0x00800000u : bits;
+  }
+
+  __device__ static float decode(unsigned code) { return __uint_as_float(code); }
+};
+
+// Rounds a value over any float32 scale. Under a NaN scale the code is zero.
+template <class Element>
+__device__ unsigned encode_over(float value, float scale) {
+  return scale > 0.0f ? Element::encode(value / scale) : 0;
+}
 
 // The scale of one block, chosen from its largest magnitude, and the rounding of its values.
 template <class Element, class Scale>
@@ -119,6 +141,7 @@ class BlockQuantizer {
 
   // Under a zero or NaN scale every code is zero.
   __device__ unsigned encode(float value) const {
+    if constexpr (Scale::kBlock == F32::kBlock) return encode_over<Element>(value, scale_);
     float quotient = value * reciprocal_;
     if constexpr (Scale::kBlock == UE4M3::kBlock) {
       // One Newton step makes it the correctly rounded quotient, on which ties depend.

@@ -48,6 +48,11 @@ __host__ __device__ constexpr unsigned instruction_descriptor(Element a, Element
   return common | (microscale == Microscale::ue8m0) << 23;
 }
 
+// Marks 16-bit operands as lying along M or N.
+__host__ __device__ constexpr unsigned with_transposes(unsigned instruction, bool a, bool b) {
+  return instruction | a << 15 | b << 16;
+}
+
 // Picks the byte of a tensor-memory cell at which the scales of both A and B start.
 __host__ __device__ constexpr unsigned with_scale_id(unsigned instruction, unsigned id) {
   return instruction | id << 4 | id << 29;
@@ -60,9 +65,11 @@ __host__ __device__ constexpr unsigned long long shared_descriptor(
   return swizzle_mode << 61 | kVersion << 46 | eight_rows / 16 << 32 | (address & 0x3FFFF) / 16;
 }
 
-// Rows of 128 bytes, swizzled at that width. The leading offset, unused, is set as CUTLASS sets it.
-__host__ __device__ constexpr unsigned long long operand_descriptor(unsigned address) {
-  return shared_descriptor(address, 8 * 128, 2) | 1 << 16;
+// A SwizzledTile. The leading offset is that from one square of a transposed operand to the next;
+// otherwise it is unused, and set as CUTLASS sets it.
+__host__ __device__ constexpr unsigned long long operand_descriptor(unsigned address,
+                                                                    bool transposed = false) {
+  return shared_descriptor(address, 8 * 128, 2) | (transposed ? 64 * 128 / 16 : 1) << 16;
 }
 
 // A chunk of the blocked scale layout holds four scales of 128 rows, as 32 lines of 16 bytes. In

@@ -1,17 +1,9 @@
 // Blackwell's GEMM: persistent and warp-specialised, with TMA loads and sums in tensor memory.
 //
-// Config gives, as constants:
-//   kA, kB, kOut     the element types
-//   kValuesPerMicroscale
-//                    16 for nvfp4, 32 for mxfp8 and mxfp4, else 0
-//   kPlanes          2 for f16x2, else 1
-//   kDigits          whether the operands are in digits; see digits.cuh
-//   kScalesAlongK     whether float32 scales change every 128 of K
-//   kTileN           the width of a tile of C, 128 or 256; each CTA has 128 rows of it
+// A CTA's tile is 128 rows by 32 to 256 columns. Beside what params.cuh lists, Config gives:
 //   kCtas            1, or 2 for a pair in a cluster, whose tiles lie one above the other
 //   kStages          the stages in the ring
 //   kBoxes           1 to store C by TMA, 0 to store from registers
-//   kSharedBytes     the dynamic shared memory of a launch
 #pragma once
 
 #include "gemm/kernels/tcgen05_main_loop.cuh"
@@ -26,16 +18,18 @@ __device__ __forceinline__ void tcgen05_gemm(const Params& params) {
   static_assert(sizeof(Stages<Config>) == Config::kSharedBytes);
   static_assert(!Config::kScalesAlongK || G::kTileK == kScaleBlock);
   constexpr int kCtas = Config::kCtas;
-  constexpr int kLoadWarp = 0, kMultiplyWarp = 1, kAllocateWarp = 2, kFirstWriterWarp = 4;
+  constexpr int kLoadWarp = 0, kMultiplyWarp = 1, kAllocateWarp = 2, kClearWarp = 3,
+                kFirstWriterWarp = 4;
 
   auto& shared = *reinterpret_cast<Stages<Config>*>(dynamic_shared_memory());
   // The shuffle shows the compiler that the index is the same across the warp.
   const int warp = __shfl_sync(0xFFFFFFFFu, static_cast<int>(threadIdx.x / 32), 0);
   const bool leads = blockIdx.x % kCtas == 0;
-  const auto synchronize = [] {
+  const bool is_split = kSplittable<Config> && params.schedule.splits > 1;
+  const auto synchronize = [](bool whole_cluster) {
     __syncwarp();
     fence_before_signal();
-    kCtas == 1 ? __syncthreads() : ptx::cluster_sync();
+    whole_cluster ? ptx::cluster_sync() : __syncthreads();
     fence_after_wait();
   };
 
@@ -59,7 +53,7 @@ __device__ __forceinline__ void tcgen05_gemm(const Params& params) {
   } else if (warp == kAllocateWarp) {
     allocate<kCtas>(&shared.tensor_memory, kTensorColumns);
   }
-  synchronize();
+  synchronize(kCtas == 2);
   // Up to here the kernel may run while the previous one finishes; from here the next may start.
   if (!params.overlap) {
     ptx::wait_for_previous_kernel();
@@ -73,13 +67,20 @@ __device__ __forceinline__ void tcgen05_gemm(const Params& params) {
     } else if (warp == kMultiplyWarp && ptx::elect_one()) {
       MainLoop<Config> loop(params, shared);
       leads ? loop.multiply() : loop.relay();
+    } else if (warp == kClearWarp) {
+      Epilogue<Config>::clear_rest(params.product, threadIdx.x % 32);
+    }
+    if (is_split) {
+      __syncwarp();
+      let_splits_gather();
     }
   } else {
     grow_registers<224>();
     Writer<Config>(params, shared, warp - kFirstWriterWarp, threadIdx.x % 32).run();
   }
 
-  synchronize();
+  // No CTA may exit while another can still signal it or read its sums.
+  synchronize(kCtas == 2 || is_split);
   if (warp == kAllocateWarp) deallocate<kCtas>(shared.tensor_memory, kTensorColumns);
   // Whatever waits for this kernel then also waits for the one it ran beside.
   if (params.overlap) ptx::wait_for_previous_kernel();

@@ -55,7 +55,7 @@ class MainLoop {
 
         const unsigned sums = base + G::accumulator_column(accumulator.stage);
         if constexpr (G::kMicroscaled) {
-          multiply_scaled(sums, base + G::scale_column(ring_.stage), walk.a_step());
+          multiply_scaled(sums, base + G::scale_column(ring_.stage), walk.a_step(), tile.column);
         } else if constexpr (Config::kPlanes == 2) {
           // The small products come first, while the sum is still small enough to hold them.
           multiply_planes(sums, 1, 0, false);
@@ -78,57 +78,78 @@ class MainLoop {
   using G = Geometry<Config>;
   static constexpr int kCtas = Config::kCtas;
   static constexpr int kMmaM = kCtas * kTileM;
-  static constexpr unsigned kInstruction =
-      instruction_descriptor(Config::kA, Config::kB, G::kMicroscale, kMmaM, Config::kTileN);
+  static constexpr unsigned kInstruction = with_transposes(
+      instruction_descriptor(Config::kA, Config::kB, G::kMicroscale, kMmaM, Config::kTileN),
+      Config::kTransposedA, Config::kTransposedB);
+  using At = Corner<Config::kStacking>;
 
-  __device__ auto start_walk() const { return scheduler_.template walk<Config::kDigits>(params_); }
+  __device__ auto start_walk() const { return scheduler_.walk(params_); }
+
+  template <bool kTransposed, int kRows>
+  __device__ __forceinline__ void load_rows(SwizzledTile<kRows>& tile, const TensorMap& map,
+                                            int step, int first_row, int layer) const {
+    unsigned long long* full = &shared_.full[ring_.stage];
+    const int k = step * G::kMapStep;
+    if constexpr (G::kPadded) {
+      tma_load_padded(&tile, map, At{k, first_row, layer}, full);
+    } else if constexpr (kTransposed) {
+#pragma unroll
+      for (int row = 0; row < kRows; row += kSquare) {
+        ptx::tma_load(tile.rows[row], map, At{first_row + row, k, layer}, full);
+      }
+    } else {
+      ptx::tma_load(&tile, map, At{k, first_row, layer}, full);
+    }
+  }
 
   __device__ __forceinline__ void load_stage(const Tile& tile, int a_step, int b_step) const {
     auto& stage = shared_.stages[ring_.stage];
     unsigned long long* full = &shared_.full[ring_.stage];
-    const auto load_rows = [&](void* rows, const TensorMap& map, int step, int first_row) {
-      if constexpr (G::kPadded) {
-        tma_load_padded(rows, map, step * G::kMapStep, first_row, full);
-      } else {
-        ptx::tma_load(rows, map, step * G::kMapStep, first_row, full);
-      }
-    };
+    const Operand &a = params_.product.a, &b = params_.product.b;
     ptx::arrive_expecting_bytes(full, G::kLoadedBytes);
 #pragma unroll
     for (int plane = 0; plane < Config::kPlanes; ++plane) {
-      load_rows(&stage.a[plane], params_.a_maps[plane], a_step, tile.row);
-      load_rows(&stage.b[plane], params_.b_maps[plane], b_step,
-                tile.column + scheduler_.rank_m * G::kRowsOfB);
+      load_rows<Config::kTransposedA>(stage.a[plane], params_.a_maps[plane], a_step, tile.row,
+                                      layer_of(tile.member, a.member_stride));
+      load_rows<Config::kTransposedB>(stage.b[plane], params_.b_maps[plane], b_step,
+                                      tile.column + scheduler_.rank_m * G::kRowsOfB,
+                                      layer_of(tile.member, b.member_stride));
     }
     if constexpr (G::kMicroscaled) {
       // A row of these maps is all the chunks of 128 rows, in 8-byte words so that a box holds
       // four.
       const int word = a_step * G::kChunks * kChunkBytes / 8;
       auto& scales = shared_.microscales[ring_.stage];
-      ptx::tma_load(scales[0], params_.a_maps[1], word, tile.row / 128, full);
-      ptx::tma_load(scales[1], params_.b_maps[1], word, tile.column / 128, full);
+      ptx::tma_load(scales[0], params_.a_maps[1],
+                    At{word, tile.row / 128, layer_of(tile.member, a.microscale_stride)}, full);
+      ptx::tma_load(scales[1], params_.b_maps[1],
+                    At{word, tile.column / 128, layer_of(tile.member, b.microscale_stride)}, full);
     }
   }
 
   __device__ unsigned long long a_descriptor(int plane) const {
-    return operand_descriptor(ptx::shared_address(&shared_.stages[ring_.stage].a[plane]));
+    return operand_descriptor(ptx::shared_address(&shared_.stages[ring_.stage].a[plane]),
+                              Config::kTransposedA);
   }
 
   __device__ unsigned long long b_descriptor(int plane) const {
-    return operand_descriptor(ptx::shared_address(&shared_.stages[ring_.stage].b[plane]));
+    return operand_descriptor(ptx::shared_address(&shared_.stages[ring_.stage].b[plane]),
+                              Config::kTransposedB);
   }
 
   __device__ __forceinline__ void multiply_planes(unsigned sums, int a_plane, int b_plane,
                                                   bool accumulate) const {
     const auto a = a_descriptor(a_plane), b = b_descriptor(b_plane);
 #pragma unroll
-    for (int byte = 0; byte < kRowBytes; byte += kMmaBytes) {
-      mma<kCtas, G::kKind>(sums, a + byte / 16, b + byte / 16, kInstruction,
-                           accumulate || byte > 0);
+    for (int slice = 0; slice < kRowBytes / kMmaBytes; ++slice) {
+      mma<kCtas, G::kKind>(sums, a + slice * kSliceStride<Config::kTransposedA>,
+                           b + slice * kSliceStride<Config::kTransposedB>, kInstruction,
+                           accumulate || slice > 0);
     }
   }
 
-  __device__ __forceinline__ void multiply_scaled(unsigned sums, unsigned scales, int step) const {
+  __device__ __forceinline__ void multiply_scaled(unsigned sums, unsigned scales, int step,
+                                                  int first_column) const {
     // The chunks of one step along K lie side by side: A's, then B's for each 128 rows.
     constexpr int kChunkRows = 1 + G::kChunkRowsOfB;
     const auto column = [&](int chunk, int row) {
@@ -141,15 +162,18 @@ class MainLoop {
       copy_scales<kCtas>(column(chunk, row), chunk_descriptor(address + chunk * kChunkBytes));
     }
     const auto a = a_descriptor(0), b = b_descriptor(0);
+    // A column of scales serves 32 rows of B.
+    const int b_skipped = Config::kTileN < 128 ? first_column % 128 / 32 : 0;
     const int remaining = params_.product.k - step * G::kTileK;
 #pragma unroll
     for (int byte = 0; byte < kRowBytes; byte += kMmaBytes) {
       const int k = byte * 8 / G::kBits, scale = k / G::kValuesPerScale;
       // Past K the scales may be anything, NaN included, and past a window's K the values too.
       if (k >= remaining) break;
-      mma<kCtas, G::kKind>(
-          sums, a + byte / 16, b + byte / 16, with_scale_id(kInstruction, scale % 4),
-          step > scheduler_.first_step || byte > 0, column(scale / 4, 0), column(scale / 4, 1));
+      mma<kCtas, G::kKind>(sums, a + byte / 16, b + byte / 16,
+                           with_scale_id(kInstruction, scale % 4),
+                           step > scheduler_.first_step || byte > 0, column(scale / 4, 0),
+                           column(scale / 4, 1) + b_skipped);
     }
   }
 

@@ -32,7 +32,9 @@ struct Geometry {
   static constexpr int kRowsOfB = Config::kTileN / Config::kCtas;
 
   static constexpr int kChunks = kMicroscaled ? kTileK / kValuesPerScale / 4 : 0;  // Along K.
-  static constexpr int kChunkRowsOfB = Config::kTileN / 128;
+  static constexpr int kChunkRowsOfB = ceil_div(Config::kTileN, 128);
+  // A narrower tile uses half of B's chunks, and no instruction can start on a quarter of one.
+  static_assert(!kMicroscaled || Config::kTileN % 64 == 0);
 
   static constexpr int kLoadedBytes = Config::kPlanes * (kTileM + kRowsOfB) * kTileK * kBits / 8 +
                                       (1 + kChunkRowsOfB) * kChunks * kChunkBytes;
@@ -47,7 +49,8 @@ struct Geometry {
   // every stage starts a new sum, and these are added up in registers.
   static constexpr bool kPromotes = Config::kScalesAlongK || Config::kPlanes == 2;
 
-  using Scheduler = TileScheduler<kTileM, Config::kTileN, kTileK>;
+  // A's rows must start where its chunks of scales do, even if their group starts later.
+  using Scheduler = TileScheduler<Config, kTileK, kMicroscaled ? kTileM : 1>;
 
   __device__ static unsigned accumulator_column(int index) { return index * Config::kTileN; }
   __device__ static unsigned scale_column(int stage) {
@@ -63,8 +66,8 @@ struct Stages {
   static constexpr int kScaleBytes = G::kChunks * kChunkBytes;
 
   struct Stage {
-    SwizzledTile<kTileM, kRowBytes> a[Config::kPlanes];
-    SwizzledTile<G::kRowsOfB, kRowBytes> b[Config::kPlanes];
+    SwizzledTile<kTileM> a[Config::kPlanes];
+    SwizzledTile<G::kRowsOfB> b[Config::kPlanes];
   };
 
   Stage stages[Config::kStages];

@@ -1,7 +1,7 @@
 // The warps of the Blackwell kernel that take the sums from tensor memory and write C.
 #pragma once
 
-#include "gemm/kernels/epilogue.cuh"
+#include "gemm/kernels/gather_splits.cuh"
 #include "gemm/kernels/ptx/tcgen05.cuh"
 #include "gemm/kernels/tcgen05_stages.cuh"
 
@@ -18,17 +18,17 @@ class Writer {
 
   __device__ __forceinline__ void run() {
     typename G::Scheduler scheduler(params_.product, params_.schedule);
-    const Output epilogue(params_.product);
+    Output epilogue(params_.product);
     for (Tile tile; scheduler.next(tile);) {
-      const int row = tile.row + first_row(), column = tile.column + first_column();
+      epilogue.move_to(tile);
       if constexpr (Config::kDigits) {
         long long sums[1][kSums];
         add_diagonals(sums);
-        write(epilogue, sums[0], row, column);
+        write(epilogue, sums[0], tile);
       } else {
         Accumulator sums[kSums] = {};
         if constexpr (Config::kScalesAlongK) {
-          add_scaled_blocks(sums, row + lane_, column, scheduler.first_step, scheduler.end_step);
+          add_scaled_blocks(sums, tile, scheduler.first_step, scheduler.end_step);
         } else if constexpr (G::kPromotes) {
 #pragma unroll 1
           for (int step = scheduler.first_step; step < scheduler.end_step; ++step) {
@@ -37,7 +37,13 @@ class Writer {
         } else {
           drain([&](int i, Accumulator sum) { sums[i] = sum; });
         }
-        write(epilogue, sums, row, column);
+        if constexpr (kSplittable<Config>) {
+          const int split = scheduler.split, splits = params_.schedule.splits;
+          if (splits > 1 &&
+              !gather_splits<Config>(sums, shared_.stages, warp_, lane_, split, splits))
+            continue;
+        }
+        write(epilogue, sums, tile);
       }
     }
     if (Config::kBoxes > 0 && ptx::elect_one()) ptx::wait_for_tma_reads<0>();
@@ -46,9 +52,11 @@ class Writer {
  private:
   using G = Geometry<Config>;
   using Accumulator = Sum<Config::kA>;
-  using Output = Epilogue<Config::kOut, !Config::kScalesAlongK>;
+  using Output = Epilogue<Config>;
   static constexpr int kSums = Config::kTileN / 2;
   static constexpr int kPiece = 16;  // The columns that are moved at a time; more would spill.
+  static constexpr int kFold = Output::kFold;
+  static constexpr int kRowBytes = kSums / kFold * bytes_of(Config::kOut) < 128 ? 64 : 128;
 
   __device__ int first_row() const { return warp_ % 4 * 32; }
   __device__ int first_column() const { return warp_ / 4 * kSums; }
@@ -96,23 +104,20 @@ class Writer {
     low.join(whole, sums);
   }
 
-  // Rows past the edge take the last row's scale; their sums are never stored.
-  __device__ static float scale_of(const Scale& scale, int row, int rows, int block) {
-    if (!scale.data) return 1.0f;
-    return scale.data[min(row, rows - 1) * scale.row_stride + block * scale.block_stride];
-  }
-
-  __device__ __forceinline__ void add_scaled_blocks(float (&sums)[kSums], int row, int column,
+  __device__ __forceinline__ void add_scaled_blocks(float (&sums)[kSums], const Tile& tile,
                                                     int first_block, int end_block) {
+    constexpr int kShares = ceil_div(kSums, 32);
     const Product& product = params_.product;
+    const int row = tile.row + first_row() + lane_, column = tile.column + first_column();
+    const int own = lane_ % kSums;
     float* column_scales = shared_.column_scales[warp_];
     // Each block's scales are fetched while the one before is added.
-    float next_a, next_b[kSums / 32];
+    float next_a, next_b[kShares];
     const auto fetch = [&](int block) {
-      next_a = scale_of(product.a.scale, row, product.m, block);
+      next_a = product.a.scale.at(tile.member, row, product.m, block);
 #pragma unroll
-      for (int i = 0; i < kSums / 32; ++i) {
-        next_b[i] = scale_of(product.b.scale, column + 32 * i + lane_, product.n, block);
+      for (int i = 0; i < kShares; ++i) {
+        next_b[i] = product.b.scale.at(tile.member, column + 32 * i + own, product.n, block);
       }
     };
     fetch(first_block);
@@ -120,23 +125,27 @@ class Writer {
     for (int block = first_block; block < end_block; ++block) {
       const float row_scale = next_a;
 #pragma unroll
-      for (int i = 0; i < kSums / 32; ++i) column_scales[32 * i + lane_] = next_b[i];
+      for (int i = 0; i < kShares; ++i) column_scales[32 * i + own] = next_b[i];
       if (block + 1 < end_block) fetch(block + 1);
       // The warp meets at both ends of drain, which orders the uses of column_scales.
       drain([&](int i, float sum) { sums[i] = fmaf(sum, row_scale * column_scales[i], sums[i]); });
     }
   }
 
-  // Writes this warp's 32 rows, which start at (row, column) of C.
+  // Writes this warp's 32 rows of a tile.
   template <class Total>
-  __device__ __forceinline__ void write(const Output& epilogue, const Total (&sums)[kSums], int row,
-                                        int column) const {
-    using Layout = RowLayout<16 / bytes_of(Config::kOut)>;
-    constexpr int kBoxWidth = 128 / bytes_of(Config::kOut);
+  __device__ __forceinline__ void write(const Output& epilogue, const Total (&sums)[kSums],
+                                        const Tile& tile) const {
+    using Layout = RowLayout<16 / bytes_of(Config::kOut) * kFold>;
+    constexpr int kBoxWidth = kRowBytes / bytes_of(Config::kOut) * kFold;
+    const int row = tile.row + first_row(), column = tile.column + first_column();
+    // The rows before its group's first, at which a block-scaled tile may start.
+    const int skipped = Output::kGroups ? max(tile.first_row - row, 0) : 0;
     unsigned char* box = shared_.boxes + Config::kBoxes * warp_ * shared_.kBoxBytes;
 #pragma unroll
     for (int offset = 0; offset < kSums; offset += kPiece) {
       if constexpr (Config::kBoxes == 0) {
+        if (Output::kGroups && lane_ < skipped) return;
         epilogue.template store<Layout, kPiece>(sums + offset, row + lane_, column + offset);
       } else {
         const int in_box = offset % kBoxWidth;
@@ -144,24 +153,32 @@ class Writer {
           if (ptx::elect_one()) ptx::wait_for_tma_reads<0>();
           __syncwarp();
         }
-        typename Output::Value values[kPiece];
-        epilogue.template scale<Layout>(values, sums + offset, row + lane_, column + offset);
-        Output::template stage<Layout, kPiece>(values, box, lane_, in_box);
-        if (in_box + kPiece == kBoxWidth) send(epilogue, box, row, column + offset - in_box);
+        typename Output::Value values[kPiece / kFold];
+        epilogue.template finish<Layout>(values, sums + offset, row + lane_, column + offset);
+        Output::template stage<Layout, kPiece / kFold, kRowBytes>(values, box, lane_, in_box);
+        if (in_box + kPiece == kBoxWidth) {
+          send(epilogue, box, row, column + offset - in_box, skipped);
+        }
       }
     }
   }
 
-  // The host picks boxes only when beta is 0, or 1 with a 32-bit C.
-  __device__ void send(const Output& epilogue, const unsigned char* box, int row,
-                       int column) const {
+  // The host picks boxes only when beta is 0, or 1 with a 32-bit C. TMA knows the edges of C, but
+  // not those of a group.
+  __device__ void send(const Output& epilogue, const unsigned char* box, int row, int column,
+                       int skipped) const {
     ptx::fence_async_proxy();
     __syncwarp();
+    if (Output::kGroups && (skipped > 0 || row + 32 > epilogue.end_row())) {
+      epilogue.template store_box<kRowBytes>(box, row, column, skipped, 32);
+      __syncwarp();
+      return;
+    }
     if (!ptx::elect_one() || !epilogue.contains(row, column)) return;
     if (epilogue.beta() != 0) {
-      ptx::tma_add(params_.c_map, column, row, box);
+      ptx::tma_add(params_.c_map, epilogue.corner(row, column), box);
     } else {
-      ptx::tma_store(params_.c_map, column, row, box);
+      ptx::tma_store(params_.c_map, epilogue.corner(row, column), box);
     }
     ptx::commit_tma_stores();
   }

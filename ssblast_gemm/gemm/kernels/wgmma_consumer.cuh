@@ -1,8 +1,7 @@
 // The warpgroups of the Hopper kernel that multiply the stages.
 #pragma once
 
-#include "gemm/kernels/ptx/wgmma.cuh"
-#include "gemm/kernels/wgmma_producer.cuh"
+#include "gemm/kernels/wgmma_reader.cuh"
 #include "gemm/kernels/wgmma_writer.cuh"
 
 namespace gemm {
@@ -13,8 +12,6 @@ class WgmmaConsumer {
  public:
   static constexpr int kSlabs = Config::kTileM / 64 / Config::kConsumers;
   static constexpr int kSums = Config::kTileN / 2;  // In each slab, for each thread.
-  // Wider tiles have no registers to spare for gathering another CTA's sums.
-  static constexpr bool kSplittable = Config::kTileM * Config::kTileN <= 128 * 128;
 
   // `warp` counts from the first consumer warp.
   __device__ WgmmaConsumer(const Params& params, WgmmaStages<Config>& shared, int warp, int lane)
@@ -22,9 +19,7 @@ class WgmmaConsumer {
         shared_(shared),
         warp_(warp),
         lane_(lane),
-        signals_(lane < params.schedule.cluster_m * params.schedule.cluster_n),
-        // A cluster shares either its loads or its K, never both.
-        signalled_rank_(lane + blockIdx.x % params.schedule.splits),
+        reader_(params.schedule, shared, lane),
         a_start_(descriptor_start(shared.stages[0].a[0].rows[slab_row(0)])),
         b_start_(descriptor_start(shared.stages[0].b[0].rows)),
         writer_(params, shared, warp, lane, warp_row(0)) {}
@@ -33,6 +28,11 @@ class WgmmaConsumer {
     WgmmaScheduler<Config> scheduler(params_.product, params_.schedule);
     const int steps = scheduler.end_step - scheduler.first_step;
     for (Tile tile; scheduler.next(tile);) {
+      if (Config::kStacking == Stacking::groups && tile.row + slab_row(0) >= tile.end_row) {
+        pass(steps);
+        continue;
+      }
+      writer_.prefetch(tile, lane_);
       if constexpr (Config::kDigits) {
         long long sums[kSlabs][kSums];
         multiply_digits(sums, steps);
@@ -44,8 +44,11 @@ class WgmmaConsumer {
         } else {
           multiply<true>(sums, steps);
         }
-        if constexpr (kSplittable) {
-          if (params_.schedule.splits > 1 && !gather_splits(sums[0], scheduler.split)) continue;
+        if constexpr (kSplittable<Config>) {
+          const int split = scheduler.split, splits = params_.schedule.splits;
+          if (splits > 1 &&
+              !gather_splits<Config>(sums[0], shared_.stages, warp_, lane_, split, splits))
+            continue;
         }
         writer_.write(sums, tile);
       }
@@ -55,7 +58,7 @@ class WgmmaConsumer {
 
  private:
   using Accumulator = Sum<Config::kA>;
-  static constexpr int kRowBytes = Config::kRowBytes;
+  static constexpr bool kTransposedA = Config::kTransposedA, kTransposedB = Config::kTransposedB;
   // The tensor cores truncate their sums, to about 14 bits for fp8. Where that would cost more
   // than the operands' own rounding, each stage starts from zero and is added up in float32.
   static constexpr bool kPromotes = is_fp8(Config::kA) || Config::kPlanes == 2;
@@ -66,41 +69,38 @@ class WgmmaConsumer {
   __device__ int slab_row(int slab) const { return (warp_ / 4 * kSlabs + slab) * 64; }
   __device__ int warp_row(int slab) const { return slab_row(slab) + warp_ % 4 * 16; }
 
-  __device__ static void pin(Accumulator (&sums)[kSums]) {
-#pragma unroll
-    for (int i = 0; i < kSums; ++i) ptx::pin_register(sums[i]);
-  }
-
   // Starts sums (+)= one plane of the slab's A times one plane of B, over the current stage.
   __device__ __forceinline__ void issue(Accumulator (&sums)[kSums], int slab, int a_plane,
                                         int b_plane, bool accumulate) const {
-    const unsigned a = a_start_ + (a_plane * Config::kTileM + slab * 64) * kRowBytes / 16;
-    const unsigned b = b_start_ + b_plane * Config::kTileN * kRowBytes / 16;
+    const unsigned a = a_start_ + (a_plane * Config::kTileM + slab * 64) * 128 / 16;
+    const unsigned b = b_start_ + b_plane * Config::kTileN * 128 / 16;
 #pragma unroll
-    for (int byte = 0; byte < kRowBytes; byte += 32) {
-      ptx::wgmma<Config::kTileN, Config::kA, Config::kB>(
-          sums, wgmma_descriptor<kRowBytes>(a + byte / 16),
-          wgmma_descriptor<kRowBytes>(b + byte / 16), accumulate || byte > 0);
+    for (int slice = 0; slice < 4; ++slice) {
+      ptx::wgmma<Config::kTileN, Config::kA, Config::kB, kTransposedA, kTransposedB>(
+          sums, wgmma_descriptor<kTransposedA>(a + slice * kSliceStride<kTransposedA>),
+          wgmma_descriptor<kTransposedB>(b + slice * kSliceStride<kTransposedB>),
+          accumulate || slice > 0);
     }
-  }
-
-  __device__ void wait_for_stage() const {
-    ptx::wait_for_phase(&shared_.full[ring_.stage], ring_.phase);
   }
 
   // The starts move by addition. The compiler would put a product off until the next wgmma needs
   // it.
   __device__ void advance() {
     constexpr int kStride = sizeof shared_.stages[0] / 16;
-    ring_.advance();
-    const int move = ring_.stage > 0 ? kStride : (1 - Config::kStages) * kStride;
+    reader_.advance();
+    const int move = reader_.stage() > 0 ? kStride : (1 - Config::kStages) * kStride;
     a_start_ += move;
     b_start_ += move;
   }
 
-  // Tells every CTA that loads into this one's stages that this warp is done with `stage`.
-  __device__ void release(int stage) const {
-    if (signals_) ptx::arrive_in_cta(&shared_.empty[stage], signalled_rank_);
+  // Lets a tile go by whose rows, for this warpgroup, all lie past the end of their group.
+  __device__ __forceinline__ void pass(int steps) {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, advance()) {
+      reader_.wait();
+      __syncwarp();
+      reader_.release(reader_.stage());
+    }
   }
 
   // Adds the next `steps` stages. With kWrites, the last tile's deferred pieces leave meanwhile,
@@ -113,21 +113,21 @@ class WgmmaConsumer {
     for (int slab = 0; slab < kSlabs; ++slab) pin(sums[slab]);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, advance()) {
-      wait_for_stage();
+      reader_.wait();
       ptx::wgmma_fence();
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) issue(sums[slab], slab, 0, 0, true);
       ptx::wgmma_commit();
       // One stage stays in flight, so the tensor cores never wait for this thread.
       ptx::wgmma_wait<1>();
-      if (step > 0) release(previous_stage);
-      previous_stage = ring_.stage;
+      if (step > 0) reader_.release(previous_stage);
+      previous_stage = reader_.stage();
       if constexpr (kWrites) writer_.continue_at(step + lead, steps);
     }
     ptx::wgmma_wait<0>();
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) pin(sums[slab]);
-    release(previous_stage);
+    reader_.release(previous_stage);
   }
 
   // `steps` are those of one pair of planes. While one warpgroup shifts, another multiplies.
@@ -152,11 +152,11 @@ class WgmmaConsumer {
   // While one warpgroup promotes, the tensor cores work for another.
   __device__ __forceinline__ void multiply_and_promote(float (&sums)[kSlabs][kSums], int steps) {
     float partial[kSums];
-    if constexpr (kWaitsEarly) wait_for_stage();
+    if constexpr (kWaitsEarly) reader_.wait();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      if constexpr (!kWaitsEarly) wait_for_stage();
-      const int stage = ring_.stage;
+      if constexpr (!kWaitsEarly) reader_.wait();
+      const int stage = reader_.stage();
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         pin(partial);
@@ -171,14 +171,14 @@ class WgmmaConsumer {
         if (slab == 0) writer_.continue_at(step, steps);
         if (slab == kSlabs - 1) {
           advance();
-          if (kWaitsEarly && step + 1 < steps) wait_for_stage();
+          if (kWaitsEarly && step + 1 < steps) reader_.wait();
         }
         if constexpr (Config::kScalesAlongK) {
           promote_scaled(sums[slab], partial, slab, stage);
         } else {
           ptx::wgmma_wait<0>();
           pin(partial);
-          if (slab == kSlabs - 1) release(stage);
+          if (slab == kSlabs - 1) reader_.release(stage);
 #pragma unroll
           for (int i = 0; i < kSums; ++i) sums[slab][i] += partial[i];
         }
@@ -214,43 +214,14 @@ class WgmmaConsumer {
     }
     if (slab == kSlabs - 1) {
       __syncwarp();
-      release(stage);
+      reader_.release(stage);
     }
-  }
-
-  // Adds up the cluster's splits of K in a fixed order. Each warp's rows are finished by one CTA;
-  // returns whether it is this one. The cluster has no other tile, so the stages are free to use.
-  __device__ __forceinline__ bool gather_splits(Accumulator (&sums)[kSums], int split) const {
-    using Four = Run<is_integer(Config::kA) ? Element::s32 : Element::f32, 4>;
-    static_assert(sizeof shared_.stages >= Config::kTileM * Config::kTileN * sizeof(Accumulator));
-    Four* slots = reinterpret_cast<Four*>(shared_.stages) + warp_ * kSums * 8 + lane_;
-    const int splits = params_.schedule.splits;
-    const bool finishes = warp_ % splits == split;
-    ptx::cluster_sync();
-    if (!finishes) {
-#pragma unroll
-      for (int i = 0; i < kSums; i += 4) slots[8 * i] = Four::rounded_from(sums + i);
-    }
-    ptx::cluster_sync();
-    for (int peer = 0; finishes && peer < splits; ++peer) {
-      if (peer == split) continue;
-      const Four* theirs = ptx::in_cta(slots, peer);
-#pragma unroll
-      for (int i = 0; i < kSums; i += 4) {
-        const Four four = theirs[8 * i];
-#pragma unroll
-        for (int j = 0; j < 4; ++j) sums[i + j] = wrapping_add(sums[i + j], four[j]);
-      }
-    }
-    return finishes;
   }
 
   const Params& params_;
   WgmmaStages<Config>& shared_;
   const int warp_, lane_;
-  const bool signals_;
-  const unsigned signalled_rank_;
-  RingPosition<Config::kStages> ring_;
+  StageReader<Config> reader_;
   // Of this warpgroup's operands in the current stage.
   unsigned a_start_, b_start_;
   WgmmaWriter<Config> writer_;

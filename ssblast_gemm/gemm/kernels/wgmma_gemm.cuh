@@ -1,29 +1,25 @@
 // Hopper's GEMM: persistent and warp-specialised, with TMA loads and wgmma.
 //
-// Config gives, as constants:
-//   kA, kB, kOut     the element types
-//   kPlanes          2 for f16x2, else 1
-//   kDigits          whether the operands are in digits; see digits.cuh
-//   kScalesAlongK     whether scales change every 128 of K
-//   kTileM, kTileN   the tile of C
-//   kRowBytes        the bytes of K in one stage, 64 or 128
+// Beside what params.cuh lists, Config gives:
+//   kRowBytes        the bytes of A's K in one stage: 128, or 256 with quantised weights
 //   kStages          the stages in the ring
 //   kConsumers       the warpgroups that multiply; one more loads
 //   kBoxes           each warp's buffers for TMA stores, or 0 to store from registers
 //   kDeferred        the pieces of C that wait in registers; see WgmmaWriter
-//   kSharedBytes     the dynamic shared memory of a launch
 #pragma once
 
 #include "gemm/kernels/wgmma_consumer.cuh"
+#include "gemm/kernels/wgmma_weights.cuh"
 
 namespace gemm {
 
 template <class Config>
 __device__ __forceinline__ void wgmma_gemm(const Params& params) {
   using Stages = WgmmaStages<Config>;
-  using Consumer = WgmmaConsumer<Config>;
+  using Consumer = typename Choose<kHasWeights<Config>, WgmmaWeightsConsumer<Config>,
+                                   WgmmaConsumer<Config>>::Type;
   static_assert(sizeof(Stages) == Config::kSharedBytes);
-  static_assert(!Config::kScalesAlongK || (is_fp8(Config::kA) && Config::kRowBytes == kScaleBlock));
+  static_assert(!Config::kScalesAlongK || (is_fp8(Config::kB) && Stages::kTileK == kScaleBlock));
   // The loaders hand most of their registers over: an SM has 512 for each lane of a warpgroup.
   constexpr int kLoaderRegisters = Config::kConsumers == 2 ? 40 : 32;
   constexpr int kConsumerRegisters = (512 - kLoaderRegisters) / Config::kConsumers / 8 * 8;
@@ -40,9 +36,10 @@ __device__ __forceinline__ void wgmma_gemm(const Params& params) {
       ptx::prefetch_tensor_map(params.a_maps[plane]);
       ptx::prefetch_tensor_map(params.b_maps[plane]);
     }
+    if constexpr (Config::kValuesPerMicroscale > 0) ptx::prefetch_tensor_map(params.b_maps[1]);
     if constexpr (Config::kBoxes > 0 || Config::kDigits) ptx::prefetch_tensor_map(params.c_map);
   } else if (warp == 1 && lane < Config::kStages) {
-    ptx::initialize_barrier(&shared.full[lane], Config::kScalesAlongK ? 1 + 2 * 32 : 1);
+    ptx::initialize_barrier(&shared.full[lane], Stages::kHoldsScales ? 1 + 2 * 32 : 1);
     ptx::initialize_barrier(&shared.empty[lane], Stages::kConsumerWarps * sharers);
     ptx::fence_barrier_initialization();
   }
@@ -68,16 +65,13 @@ __device__ __forceinline__ void wgmma_gemm(const Params& params) {
   if (warp < 4) {
     if constexpr (Config::kConsumers > 1) ptx::shrink_registers<kLoaderRegisters>();
     if (warp == 0 && ptx::elect_one()) load_operands(params, shared);
-    if constexpr (Config::kScalesAlongK) {
+    if constexpr (Stages::kHoldsScales) {
       if (warp == 1) load_scales<Config, true>(params, shared, lane);
       if (warp == 2) load_scales<Config, false>(params, shared, lane);
     }
+    if (warp == 3) Epilogue<Config>::clear_rest(params.product, lane);
     __syncwarp();
-    if (schedule.splits > 1) {
-      // The two barriers of gather_splits count every thread of the cluster.
-      ptx::cluster_sync();
-      ptx::cluster_sync();
-    }
+    if (schedule.splits > 1) let_splits_gather();
     leave();
   } else {
     if constexpr (Config::kConsumers > 1) ptx::grow_registers<kConsumerRegisters>();

@@ -9,29 +9,54 @@
 namespace gemm {
 
 template <class Config>
-using WgmmaScheduler =
-    TileScheduler<Config::kTileM, Config::kTileN, Config::kRowBytes / bytes_of(Config::kA)>;
+using WgmmaScheduler = TileScheduler<Config, WgmmaStages<Config>::kTileK>;
 
-// This CTA's slice of an operand's tile, which it loads for all the CTAs that share the tile.
+// This CTA's slice of an operand's tile, which it loads for all the CTAs that share the tile. Of a
+// transposed operand, that is some lines of each square.
+template <class Config, int kRows, bool kTransposed>
 struct SharedSlice {
-  int first_row;
+  int first_line;
   unsigned short ranks;  // Zero if no other CTA shares it.
 
-  __device__ SharedSlice(int tile_rows, int sharers, int index, int first_rank, int rank_stride)
-      : first_row(tile_rows / sharers * index), ranks(0) {
+  __device__ SharedSlice(int sharers, int index, int first_rank, int rank_stride)
+      : first_line((kTransposed ? kSquare : kRows) / sharers * index), ranks(0) {
     for (int i = 0; sharers > 1 && i < sharers; ++i) ranks |= 1 << (first_rank + i * rank_stride);
   }
 
-  template <class TileStorage>
-  __device__ void load(TileStorage& tile, const TensorMap& map, int k, int tile_row,
-                       unsigned long long* barrier) const {
-    if (ranks) {
-      ptx::tma_load_multicast(tile.rows[first_row], map, k, tile_row + first_row, barrier, ranks);
-    } else {
-      ptx::tma_load(tile.rows, map, k, tile_row, barrier);
+  __device__ void load(SwizzledTile<kRows>& tile, const TensorMap& map, int k, int tile_row,
+                       int layer, unsigned long long* barrier) const {
+    using At = Corner<Config::kStacking>;
+#pragma unroll
+    for (int row = 0; row < kRows; row += kTransposed ? kSquare : kRows) {
+      const int x = kTransposed ? tile_row + row : k, y = kTransposed ? k : tile_row;
+      if (ranks) {
+        ptx::tma_load_multicast(tile.rows[row + first_line], map, At{x, y + first_line, layer},
+                                barrier, ranks);
+      } else {
+        ptx::tma_load(tile.rows[row], map, At{x, y, layer}, barrier);
+      }
     }
   }
 };
+
+// Loads a stage of quantised weights, which no other CTA shares. Their maps count bytes, and those
+// of their scales are as Blackwell's.
+template <class Config>
+__device__ __forceinline__ void load_weights(const Params& params, WeightTile<Config>& stored,
+                                             const Tile& tile, int step,
+                                             unsigned long long* barrier) {
+  using At = Corner<Config::kStacking>;
+  using Stored = WeightTile<Config>;
+  const Operand& b = params.product.b;
+  const At codes = {step * Stored::kRowChunks * 16, tile.column,
+                    layer_of(tile.member, b.member_stride)};
+  ptx::tma_load(&stored.codes, params.b_maps[0], codes, barrier);
+  if constexpr (Stored::kScalePieces > 0) {
+    const At scales = {step * Stored::kScalePieces * 512 / 8, tile.column / 128,
+                       layer_of(tile.member, b.microscale_stride)};
+    ptx::tma_load(stored.microscales, params.b_maps[1], scales, barrier);
+  }
+}
 
 // Brings the tile of C that will be added to into L2 during the last steps, 16 rows at a time.
 template <class Config>
@@ -47,7 +72,8 @@ class OutputPrefetcher {
     if (kHasMap && params.product.beta != 0 && row < Config::kTileM) {
 #pragma unroll 1
       for (int column = 0; column < kColumns; column += 128 / bytes_of(Config::kOut)) {
-        ptx::tma_prefetch(params.c_map, tile.column + column, tile.row + row);
+        const int x = tile.column / kFold + column;
+        ptx::tma_prefetch(params.c_map, Corner<Config::kStacking>{x, tile.row + row, tile.member});
       }
     }
   }
@@ -57,7 +83,8 @@ class OutputPrefetcher {
   static constexpr int kBands = Config::kTileM / 16;
   // More than this of each row, from every SM, would crowd the operands out of the cache.
   static constexpr int kMostColumns = 1024 / bytes_of(Config::kOut);
-  static constexpr int kColumns = Config::kTileN < kMostColumns ? Config::kTileN : kMostColumns;
+  static constexpr int kFold = Epilogue<Config>::kFold, kWidth = Config::kTileN / kFold;
+  static constexpr int kColumns = kWidth < kMostColumns ? kWidth : kMostColumns;
 
   const int pause_bits_;
 };
@@ -65,30 +92,47 @@ class OutputPrefetcher {
 // Run by one thread.
 template <class Config>
 __device__ __forceinline__ void load_operands(const Params& params, WgmmaStages<Config>& shared) {
-  constexpr int kTileK = Config::kRowBytes / bytes_of(Config::kA);
+  constexpr int kTileK = WgmmaStages<Config>::kTileK;
+  constexpr bool kGroups = Config::kStacking == Stacking::groups;
+  const Product& product = params.product;
   const int cluster_m = params.schedule.cluster_m, cluster_n = params.schedule.cluster_n;
-  WgmmaScheduler<Config> scheduler(params.product, params.schedule);
-  const SharedSlice a(Config::kTileM, cluster_n, scheduler.rank_n, scheduler.rank_m, cluster_m);
-  const SharedSlice b(Config::kTileN, cluster_m, scheduler.rank_m, scheduler.rank_n * cluster_m, 1);
+  WgmmaScheduler<Config> scheduler(product, params.schedule);
+  const SharedSlice<Config, Config::kTileM, Config::kTransposedA> a(cluster_n, scheduler.rank_n,
+                                                                    scheduler.rank_m, cluster_m);
+  const SharedSlice<Config, Config::kTileN, Config::kTransposedB> b(
+      cluster_m, scheduler.rank_m, scheduler.rank_n * cluster_m, 1);
 
+  // Only with groups may a CTA have no tile, and finding one read what the last kernel wrote.
   Tile tile;
-  scheduler.next(tile);  // No launch has more CTAs than tiles.
+  if constexpr (!kGroups) scheduler.next(tile);
   if (!params.overlap) ptx::wait_for_previous_kernel();
+  if (kGroups && !scheduler.next(tile)) return;
 
   RingPosition<Config::kStages> ring;
   do {
-    auto walk = scheduler.template walk<Config::kDigits>(params);
+    auto walk = scheduler.walk(params);
     const OutputPrefetcher<Config> c(walk.to_come() + 1);
+    const int a_layer = layer_of(tile.member, product.a.member_stride);
+    const int b_layer = layer_of(tile.member, product.b.member_stride);
 #pragma unroll 1
     for (; !walk.is_done(); walk.advance(), ring.advance()) {
       auto& stage = shared.stages[ring.stage];
       unsigned long long* full = &shared.full[ring.stage];
+      const int a_k = walk.a_step() * kTileK, b_k = walk.b_step() * kTileK;
       ptx::wait_for_phase(&shared.empty[ring.stage], ring.phase ^ 1);
-      ptx::arrive_expecting_bytes(full, sizeof stage);
+      if constexpr (kHasWeights<Config>) {
+        constexpr int kScaleBytes = WeightTile<Config>::kScalePieces * 512;
+        ptx::arrive_expecting_bytes(full, sizeof stage.a + sizeof stage.b.codes + kScaleBytes);
+        load_weights(params, stage.b, tile, walk.b_step(), full);
+        a.load(stage.a[0], params.a_maps[0], a_k, tile.row, a_layer, full);
+        a.load(stage.a[1], params.a_maps[0], a_k + kTileK / 2, tile.row, a_layer, full);
+      } else {
+        ptx::arrive_expecting_bytes(full, sizeof stage);
 #pragma unroll
-      for (int plane = 0; plane < Config::kPlanes; ++plane) {
-        a.load(stage.a[plane], params.a_maps[plane], walk.a_step() * kTileK, tile.row, full);
-        b.load(stage.b[plane], params.b_maps[plane], walk.b_step() * kTileK, tile.column, full);
+        for (int plane = 0; plane < Config::kPlanes; ++plane) {
+          a.load(stage.a[plane], params.a_maps[plane], a_k, tile.row, a_layer, full);
+          b.load(stage.b[plane], params.b_maps[plane], b_k, tile.column, b_layer, full);
+        }
       }
       c.continue_at(params, tile, walk.to_come());
     }
@@ -111,7 +155,8 @@ __device__ __forceinline__ void load_scales(const Params& params, WgmmaStages<Co
     const int row = (kOfA ? tile.row : tile.column) + lane;
     const int rows =
         min((kOfA ? product.m : product.n) - row, (kOfA ? Config::kTileM : Config::kTileN) - lane);
-    const float* source = (scale.data ? scale.data : &kUnitScale) + row * scale.row_stride +
+    const float* source = (scale.data ? scale.data : &kUnitScale) +
+                          tile.member * scale.member_stride +
                           scheduler.first_step * scale.block_stride;
 #pragma unroll 1
     for (int step = scheduler.first_step; step < scheduler.end_step; ++step, ring.advance()) {
@@ -120,7 +165,7 @@ __device__ __forceinline__ void load_scales(const Params& params, WgmmaStages<Co
       // Slots of rows outside C keep stale values, which reach only sums that are never stored.
 #pragma unroll 1
       for (int i = 0; i < rows; i += 32) {
-        ptx::copy_4_async(target + i, source + i * scale.row_stride);
+        ptx::copy_4_async(target + i, source + ((row + i) >> scale.row_shift) * scale.row_stride);
       }
       ptx::arrive_after_copies(&shared.full[ring.stage]);
       source += scale.block_stride;

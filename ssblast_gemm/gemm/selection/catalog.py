@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from ssblast_gemm.gemm.descriptors.instantiate import element_constants, instantiate
+from ssblast_gemm.gemm.descriptors.instantiate import instantiate, type_constants
 from ssblast_gemm.gemm.descriptors.operands import DIGIT_TYPES, INTEGER_TYPES
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, Types
 from ssblast_gemm.gemm.families import FAMILIES
@@ -53,9 +53,9 @@ def kernel_source(kernel: KernelDesc, types: Types) -> KernelSource:
 @functools.cache
 def sum_splits_source(types: Types) -> KernelSource:
     """Writes the kernel that finishes a split K whose partial sums are in global memory."""
-    summed = types._replace(dtype=sum_type(types.dtype))
-    name = f"sum_splits_{summed.dtype}_{types.out}" + ("_scaled" if types.scales_along_k else "")
-    return instantiate(name, "sum_splits", SUM_SPLITS_THREADS, element_constants(summed))
+    summed = types._replace(dtype=sum_type(types.dtype), scales_along_k=False)
+    name = "_".join(["sum_splits", summed.dtype, types.out, *types.features.words])
+    return instantiate(name, "sum_splits", SUM_SPLITS_THREADS, type_constants(summed))
 
 
 def sources_for(target: Target, types: Types, core: bool = False) -> list[KernelSource]:
@@ -64,7 +64,7 @@ def sources_for(target: Target, types: Types, core: bool = False) -> list[Kernel
     With ``core``, lists those that a ``WindowedGemm`` may run on an aligned C with beta 0 or 1.
     """
     family = family_for(target, types.dtype)
-    desc = GemmDesc(types.dtype, 0, 0, 0, types.out, types.scales_along_k)
+    desc = GemmDesc(types.dtype, 0, 0, 0, types.out, types.scales_along_k, features=types.features)
     kernels = [k for k in kernels_for(target, family, types, core) if k.serves(desc)]
     sources = [kernel_source(kernel, types) for kernel in kernels]
     if not (core or family.uses_clusters) and any(kernel.max_splits > 1 for kernel in kernels):

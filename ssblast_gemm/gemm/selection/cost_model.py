@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
-from ssblast_gemm.gemm.descriptors.operands import DIGIT_TYPES, OUTPUT_BYTES, operand_bits
+from ssblast_gemm.gemm.descriptors.operands import operand_bits, sides_of, stage_planes
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, LaunchSpec
-from ssblast_gemm.gemm.families.base import Family, passes, stage_planes
+from ssblast_gemm.gemm.families.base import Family, passes
 from ssblast_gemm.gemm.selection.catalog import family_for, kernels_for
 from ssblast_gemm.gemm.selection.targets import Target
 
@@ -99,7 +100,9 @@ def _costed_kernels(
     costed = []
     for kernel in usable:
         if kernel.boxes or (kernel.tile_m, kernel.tile_n) not in staged:
-            rows = kernel.tile_m / kernel.cluster_n + kernel.tile_n / kernel.cluster_m
+            a_bits, b_bits = map(operand_bits, sides_of(dtype))
+            rows = kernel.tile_m / kernel.cluster_n
+            rows += kernel.tile_n / kernel.cluster_m * b_bits / a_bits
             load = rows * kernel.row_bytes * stage_planes(dtype) / family.rates.load_bytes
             load *= _STRADDLING_LOADS if straddles else 1
             multiply = family.step_cycles(kernel, types)
@@ -117,8 +120,7 @@ def _costed_kernels(
 def _options(desc: GemmDesc, target: Target, limits: Limits) -> list[_Option]:
     family = family_for(target, desc.dtype, desc.k)
     options = _oriented_options(desc, False, family, target, limits)
-    may_swap = not limits.core and desc.dtype not in DIGIT_TYPES
-    if may_swap and desc.m <= _SWAP_ROWS and desc.m < desc.n:
+    if desc.can_swap and not limits.core and desc.m <= _SWAP_ROWS and desc.m < desc.n:
         options += _oriented_options(desc.swapped(), True, family, target, limits)
     return options
 
@@ -126,38 +128,56 @@ def _options(desc: GemmDesc, target: Target, limits: Limits) -> list[_Option]:
 def _oriented_options(
     desc: GemmDesc, swapped: bool, family: Family, target: Target, limits: Limits
 ) -> list[_Option]:
-    dtype, m, n, k, out, _, _, accumulates = desc
+    dtype, m, n, k, _, _, _, accumulates, features, members = desc
+    is_grouped = features.stacking == "groups"
     clock, memory_bytes, _, store_bytes, start_cycles, split_cycles, cluster_cycles = family.rates
     sms = limits.sm_count(target)
-    element_bytes = OUTPUT_BYTES[out] * (1 + accumulates)
+    element_bytes = desc.output_bytes(n) / max(n, 1) * (1 + accumulates)
     traffic = desc.operand_bytes + m * n * element_bytes
+    if is_grouped:
+        traffic += desc.with_shape(0, n, k).operand_bytes * (_spans_in_groups(desc, math.inf) - 1)
+    else:
+        traffic *= members
     memory_cycles = traffic / (memory_bytes * target.sm_count)
     straddles = k * operand_bits(dtype) // 8 % _SECTOR_BYTES != 0
     pass_count = passes(dtype)
-    may_split = family.uses_clusters or limits.workspace
+    # The number of a group's tiles is not known here, and a workspace holds one matrix.
+    may_split = not is_grouped and (family.uses_clusters or (limits.workspace and members == 1))
 
     options = []
     for kernel, tile_k, step_cycles, exposure, span_m, span_n, sharers in _costed_kernels(
-        target, family, desc.with_shape(0, 0, 0), limits.core, straddles
+        target, family, desc.with_shape(0, 0, 0)._replace(members=1), limits.core, straddles
     ):
         if sharers > sms:
             continue
         tile_m, tile_n = kernel.tile_m, kernel.tile_n
-        groups, steps = -(-m // span_m) * -(-n // span_n), -(-k // tile_k) * pass_count
+        steps, across = -(-k // tile_k) * pass_count, -(-n // span_n)
+        teams = members * -(-m // span_m) * across
+        waves: float = -(-teams // (sms // sharers))
+        if is_grouped:
+            waves = max(1, _spans_in_groups(desc, span_m) * across / (sms // sharers) + 0.5)
         stored = (tile_m if tile_m < m else m) * (tile_n if tile_n < n else n)  # min() is slower
         store_cycles = stored * element_bytes / store_bytes
+        if steps < kernel.deferred + 2 and kernel.deferred and not accumulates:
+            exposure *= 2  # There are too few steps to spread the deferred pieces over.
         tile_cycles = steps * step_cycles + store_cycles * exposure + 550
-        cycles = -(-groups // (sms // sharers)) * tile_cycles
+        cycles = waves * tile_cycles
         total = start_cycles + cluster_cycles * (sharers - 1) + _overlapped(cycles, memory_cycles)
         options.append((total / clock, kernel, swapped, 1))
 
-        if 2 * groups <= sms and may_split and kernel.max_splits > 1 and steps >= 4:
-            for splits in _split_counts(min(kernel.max_splits, steps // 2), groups, sms, family):
+        if 2 * teams <= sms and may_split and kernel.max_splits > 1 and steps >= 4:
+            for splits in _split_counts(min(kernel.max_splits, steps // 2), teams, sms, family):
                 cycles = -(-steps // splits) * step_cycles + store_cycles
                 cycles += tile_m * tile_n * 4 / store_bytes
                 total = start_cycles + split_cycles + _overlapped(cycles, memory_cycles)
                 options.append((total / clock, kernel, swapped, splits))
     return options
+
+
+def _spans_in_groups(desc: GemmDesc, span: float) -> float:
+    """Estimates the spans of rows that cover all groups, if their sizes are geometric."""
+    longer = desc.m / (desc.m + desc.members)  # The chance that a group has one more row.
+    return desc.members * longer / (1 - longer**span)
 
 
 def _overlapped(first: float, second: float) -> float:

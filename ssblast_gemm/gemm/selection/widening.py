@@ -10,19 +10,23 @@ from ssblast_gemm.gemm.descriptors.operands import (
     alignment_of,
     k_multiple_of,
 )
+from ssblast_gemm.gemm.descriptors.records import GemmDesc
+from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.formats.table import Format, element_bits
 from ssblast_gemm.gemm.selection.targets import Target
 from ssblast_gemm.runtime.integers import ceil_div, round_up
 
 CACHE_LINE = 128
+#: An estimate of the rows from which writing weights out costs less than older tensor cores do.
+_TALL = 256
 
 
 class Feed(NamedTuple):
-    """The operands as the kernel loads them."""
+    """An operand as the kernel loads it."""
 
-    #: The back end's name for their type.
+    #: The back end's name for the product's type.
     dtype: str
-    #: Whether they are first decoded to that type, which holds every value exactly.
+    #: Whether it is first decoded to that type, which holds every value exactly.
     widened: bool
     row_bytes: int
     #: Of the first row's address, and of the pitch.
@@ -43,6 +47,25 @@ def feed_for(fmt: Format, k: int, target: Target) -> Feed:
         return Feed(fmt.name, False, row_bytes, alignment_of(fmt.name))
     wide = wide_type(fmt, target)
     return Feed(wide, True, k * element_bits(wide) // 8, ALIGNMENT)
+
+
+def feeds_for(fmt: Format, desc: GemmDesc, target: Target) -> tuple[Feed, Feed]:
+    """Decides how A and B are loaded.
+
+    Quantised weights are decoded in registers. Where only an older family can do that, a tall
+    product has them widened for the GPU's own, if A's type holds their values.
+    """
+    k, weights = desc.k, fmt.weights
+    if weights is None:
+        feed = feed_for(fmt, k, target)
+        return feed, feed
+    family, wide = FAMILIES[target.family], fmt.a_element
+    rows = desc.m // desc.members if desc.features.stacking == "groups" else desc.m
+    is_worth_it = rows > _TALL and fmt.name not in family.dtypes and wide in family.dtypes
+    if is_worth_it and not (desc.scales_along_k or fmt.name == "f16xmxfp4"):
+        return Feed(wide, False, 2 * k, ALIGNMENT), Feed(wide, True, 2 * k, ALIGNMENT)
+    stored = Feed(fmt.name, False, ceil_div(k * weights.bits, 8), ALIGNMENT)
+    return stored._replace(row_bytes=2 * k), stored
 
 
 def wide_type(fmt: Format, target: Target) -> str:

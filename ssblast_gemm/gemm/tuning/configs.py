@@ -21,6 +21,8 @@ _FOLDER_SETTINGS = ("SSBLAST_GEMM_CONFIGS", "OPENGEMM_CONFIGS")
 _LOCK_SECONDS = 10
 #: The fields that a file spells otherwise.
 _STORED_KEYS = {"scales_along_k": "block_scaled"}
+#: Only plain products are tuned, so these always have their defaults.
+_UNSTORED_KEYS = ("features", "members")
 _Record = TypeVar("_Record", GemmDesc, KernelDesc)
 _FIELD_TYPES = {record: get_type_hints(record) for record in (GemmDesc, KernelDesc)}
 
@@ -130,7 +132,9 @@ def _to_json(result: Tuned) -> dict[str, Any]:
     spec = result.spec
     return {
         "problem": {
-            _STORED_KEYS.get(key, key): value for key, value in result.desc._asdict().items()
+            _STORED_KEYS.get(key, key): value
+            for key, value in result.desc._asdict().items()
+            if key not in _UNSTORED_KEYS
         },
         "kernel": spec.kernel._asdict(),
         "swapped": spec.swapped,

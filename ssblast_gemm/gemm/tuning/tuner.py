@@ -9,8 +9,8 @@ import warnings
 import torch
 
 from ssblast_gemm.gemm.backend.first_use import checked_target
-from ssblast_gemm.gemm.descriptors.operands import Output
-from ssblast_gemm.gemm.descriptors.records import GemmDesc, LaunchSpec, Types, is_tma_output
+from ssblast_gemm.gemm.descriptors.operands import WEIGHT_TYPES, Output
+from ssblast_gemm.gemm.descriptors.records import PLAIN, GemmDesc, LaunchSpec, Types, is_tma_output
 from ssblast_gemm.gemm.formats.product import check_sizes
 from ssblast_gemm.gemm.formats.table import DTYPES, TYPE_NAMES
 from ssblast_gemm.gemm.selection.catalog import family_for, kernel_source
@@ -38,8 +38,8 @@ _QUICK_BINARIES = 4
 _HOPELESS = 2.0
 #: The cost model's choice stands unless it is beaten by more than the noise.
 _MARGIN = 1.01
-#: A neighbour's result is not used where the model sees it fit much worse, as by a partial wave.
-_MISFIT = 1.2
+#: A neighbour's result is not used where the model sees it fit worse than it did its own shape.
+_MISFIT = 1.02
 
 _lock = threading.Lock()
 _out_of_memory: set[configs.Key] = set()
@@ -51,17 +51,33 @@ def known_spec(desc: GemmDesc, target: Target) -> LaunchSpec:
     if tuned is None:
         return select(desc, target, WITH_WORKSPACE)
     # Only what the cost model offers for this shape is valid, whatever a file says.
+    (spec, loss), (_, own_loss) = (
+        _offered(tuned.spec, each, target) for each in (desc, tuned.desc)
+    )
+    if spec is None or loss > _MISFIT * own_loss:
+        return select(desc, target, WITH_WORKSPACE)
+    return spec._replace(swizzle=tuned.spec.swizzle, measured=tuned.spec.measured)
+
+
+def _offered(wanted: LaunchSpec, desc: GemmDesc, target: Target) -> tuple[LaunchSpec | None, float]:
+    """Finds a launch among the cost model's, with its estimate over that of the model's choice."""
     options = ranked(desc, target, WITH_WORKSPACE)
-    wanted = tuned.spec
-    for spec in options:
-        same = spec[:3] == (wanted.kernel, wanted.swapped, wanted.splits)
-        if same and (tuned.desc == desc or spec.estimated <= _MISFIT * options[0].estimated):
-            return spec._replace(swizzle=wanted.swizzle, measured=wanted.measured)
-    return options[0]
+    found = next((spec for spec in options if _stands_for(spec, wanted)), None)
+    return found, found.estimated / options[0].estimated if found else 1.0
+
+
+def _stands_for(spec: LaunchSpec, wanted: LaunchSpec) -> bool:
+    """Tells whether it is that launch, or its tile with TMA stores that it then did not have."""
+    kernel, old = spec.kernel, wanted.kernel
+    if kernel.boxes and not old.boxes:
+        kernel = kernel._replace(stages=old.stages, boxes=0, deferred=0)
+    return (kernel, spec.swapped, spec.splits) == wanted[:3]
 
 
 def needs_tuning(desc: GemmDesc, target: Target) -> bool:
     """Tells whether the product is large and unseen, and tuning on first use is on."""
+    if desc.features.stacking or desc.dtype in WEIGHT_TYPES:
+        return False
     if desc.m * desc.n * desc.k < _LARGE_PRODUCT and desc.operand_bytes < _LARGE_OPERANDS:
         return False
     setting = os.environ.get(SETTING) or "1"
@@ -77,7 +93,7 @@ def tune_on_first_use(desc: GemmDesc, target: Target, device: int) -> None:
         if not needs_tuning(desc, target):
             return
         try:
-            tune(desc, device, thorough=False)
+            tune(_plain(desc), device, thorough=False)
         except torch.OutOfMemoryError:
             _out_of_memory.add(_key(desc, target))
             message = (
@@ -148,7 +164,13 @@ def candidates(desc: GemmDesc, target: Target, *, thorough: bool) -> list[Launch
 
 
 def _key(desc: GemmDesc, target: Target) -> configs.Key:
-    return configs.key_of(target.model, family_for(target, desc.dtype).name, sample_of(desc))
+    family = family_for(target, desc.dtype).name
+    return configs.key_of(target.model, family, sample_of(_plain(desc)))
+
+
+def _plain(desc: GemmDesc) -> GemmDesc:
+    """Describes the product whose result serves this one. None serves a batch or groups."""
+    return desc if desc.features.stacking else desc._replace(features=PLAIN)
 
 
 def sample_of(desc: GemmDesc) -> GemmDesc:

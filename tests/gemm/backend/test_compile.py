@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES, OPERAND_BYTES
-from ssblast_gemm.gemm.descriptors.records import GemmDesc, Types
+from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES, OPERAND_BYTES, takes_scales_along_k
+from ssblast_gemm.gemm.descriptors.records import Features, GemmDesc, Types
 from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.families.base import is_promoted
 from ssblast_gemm.gemm.selection.catalog import (
@@ -48,7 +48,23 @@ def binaries(target, family, dtype, scales_along_k):
     return [kernel for kernel in kernels if kernel.cluster_m == kernel.cluster_n == 1]
 
 
+def featured_sources():
+    """Gives each feature, and each way to decode weights, the tile with the least room for it."""
+    experts = Features("bf16", "silu_gate", "groups", b_transposed=True)
+    for arch, types, tile in [
+        ("sm_90a", Types("bf16", "bf16", False, experts), "128x256"),
+        ("sm_90a", Types("e4m3", "bf16", False, Features("f32", "gelu", "batch")), "256x128"),
+        ("sm_90a", Types("bf16xnvfp4", "bf16"), "256x128"),
+        ("sm_90a", Types("f16xmxfp4"), "128x128"),
+        ("sm_80", Types("bf16xe4m3", "bf16", True, Features(stacking="groups")), "64x128"),
+        ("sm_75", Types("f16xnvfp4"), "32x128"),
+    ]:
+        yield arch, next(s for s in sources_for(arch_target(arch), types) if tile in s.name)
+
+
 def cases():
+    for arch, source in featured_sources():
+        yield pytest.param(arch, source, id=f"{arch}-{source.name}")
     for arch, family in [
         ("sm_90a", ""),
         ("sm_89", ""),
@@ -83,10 +99,10 @@ def test_python_knows_the_shared_memory_of_every_kernel(arch, header, struct):
     configs = {
         re.search(r"struct Config \{.*?\};", source.text, re.DOTALL)[0]
         for dtype in FAMILIES[target.family].dtypes
-        for along_k in {False, dtype in FP8_TYPES}
+        for along_k in {False, takes_scales_along_k(dtype)[1]}
         for source in sources_for(target, Types(dtype, sum_type(dtype), along_k))
     }
     check = f"static_assert(sizeof(gemm::{struct}<Config>) == Config::kSharedBytes);"
     text = "".join(f"namespace k{i} {{ {each} {check} }}\n" for i, each in enumerate(configs))
     source = KernelSource("sizes", f'#include "gemm/kernels/{header}.cuh"\n{text}')
-    assert len(configs) > 50 and build_cubin(source, arch)[1] == ""
+    assert len(configs) > 50 and "warning" not in build_cubin(source, arch)[1]

@@ -112,7 +112,7 @@ def test_blackwell_on_its_model(host, dtype, index):
 def test_the_solver_gets_them_through_its_interface():
     with emulated_gpu("sm_103a") as gpu:
         product = update("cpu", "s8x5", 32, 32, 256)
-        a, b, c, alpha, _ = product.arguments
+        a, b, c, alpha = product.arguments[:4]
         kernels = UpdateKernels(0, "s8x5", "f64", False)
         product.launch(kernels.on_windows((32, 32, 256), a, b, c, alpha).prepare(*product.whole))
         assert runs_on_tensor_cores(0, "s8x5") and product.wrong_elements() == 0

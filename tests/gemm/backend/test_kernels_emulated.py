@@ -2,28 +2,13 @@
 
 import pytest
 
-from ssblast_gemm.gemm.descriptors.records import LaunchSpec
-from ssblast_gemm.gemm.selection.catalog import family_for, kernels_for
-from ssblast_gemm.gemm.selection.targets import FAMILY_SETTING, device_target
+from ssblast_gemm.gemm.selection.targets import FAMILY_SETTING
 from tests.support.emulator import emulated_gpu
-from tests.support.operands import WINDOWED_SHAPE, WINDOWS, Product
+from tests.support.operands import WINDOWED_SHAPE, WINDOWS, Product, launches
 
 pytestmark = pytest.mark.timeout(120, method="thread")
 
 BLOCKS = {"scales": ("block", "block by row")}
-
-
-def launches(product, tile, swapped=False):
-    """Each cluster shape of the tile's kernel, whole and with K split."""
-    desc = product.desc.swapped() if swapped else product.desc
-    target = device_target(0)
-    kernels = kernels_for(target, family_for(target, desc.dtype), desc.types)
-    fitting = [k for k in kernels if (k.tile_m, k.tile_n) == tile and k.serves(desc)]
-    for kernel in fitting:
-        if kernel.boxes == fitting[0].boxes:
-            yield LaunchSpec(kernel, swapped, swizzle=2)
-            if kernel.max_splits > 1:
-                yield LaunchSpec(kernel, swapped, splits=3)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ssblast_gemm.gemm import gemm
-from ssblast_gemm.gemm.descriptors.records import GemmDesc
+from ssblast_gemm.gemm.descriptors.records import Features, GemmDesc, KernelDesc, LaunchSpec
 from ssblast_gemm.gemm.selection.cost_model import Limits, ranked, select
 from ssblast_gemm.gemm.selection.targets import arch_target, device_target
 from ssblast_gemm.gemm.tuning import configs, tuner
@@ -46,6 +46,34 @@ def test_a_saved_result_serves_nearby_shapes_on_the_same_model_only():
     assert not tuner.needs_tuning(nearby, TARGET)
     assert tuner.needs_tuning(DESC._replace(m=4096), TARGET)
     assert tuner.needs_tuning(DESC, TARGET._replace(model="another"))
+
+
+def test_a_result_gives_way_where_it_fits_worse_than_on_its_own_shape():
+    own, other = (GemmDesc("f16", size, size, size) for size in (8192, 6144))
+    spec = next(s for s in ranked(own, TARGET, LIMITS) if s.kernel.tile_n == 224)
+    configs.remember(configs.Tuned(TARGET.model, own, spec._replace(measured=1.0)))
+    assert tuner.known_spec(own, TARGET).kernel == spec.kernel
+    assert tuner.known_spec(other, TARGET) == select(other, TARGET, LIMITS)
+
+
+def test_an_epilogue_shares_the_plain_result_and_stacks_are_never_tuned():
+    result = runner_up()
+    configs.remember(result)
+    fused = DESC._replace(features=Features("f32", "relu"))
+    assert tuner.known_spec(fused, TARGET).kernel == result.spec.kernel
+    batch = DESC._replace(features=Features(stacking="batch"), members=4)
+    assert tuner.known_spec(batch, TARGET).measured is None
+    assert not any(
+        tuner.needs_tuning(x, TARGET) for x in (fused, batch, DESC._replace(dtype="f16xe4m3"))
+    )
+
+
+def test_a_result_from_before_its_tile_had_tma_stores_keeps_that_tile():
+    desc = DESC._replace(out="bf16")
+    old = LaunchSpec(KernelDesc("hopper", 128, 160, 128, 6, 8, cluster_m=2), measured=1.0)
+    configs.remember(configs.Tuned(TARGET.model, desc, old))
+    kernel = tuner.known_spec(desc, TARGET).kernel
+    assert (kernel.tile_n, kernel.cluster_m) == (160, 2) and kernel.boxes
 
 
 def test_a_result_that_names_no_valid_launch_is_not_used():

@@ -60,8 +60,10 @@ def _encode(maps, array):
             continue
         assert desc.address % 32 == 0 and desc.pitch % 32 == 0
         assert desc.sizes[0] % 128 == 0 and desc.box[0] == 128 and desc.swizzle_bytes == 128
-        fields = desc.address, desc.pitch, *desc.sizes, desc.box[1], desc.data_type.bits
-        struct.pack_into("Qq4i", array, index * MAP_BYTES, *fields)
+        strides = desc.pitch, desc.layers[1] if desc.layers else 0
+        assert strides[1] % 32 == 0
+        fields = desc.address, *strides, *desc.sizes, desc.box[1], desc.data_type.bits
+        struct.pack_into("Q2q4i", array, index * MAP_BYTES, *fields)
 
 
 @contextlib.contextmanager
@@ -107,4 +109,4 @@ def random_product(name, m, n, k, device):
     sample = random_sample(name, m, n, k, device)
     product = sample.product()
     result = torch.empty((m, n), dtype=product.out_dtype, device=device)
-    return steps.multiply(product, result, 0, tune=False), sample.error_ratio(result)
+    return steps.multiply(product, result, 0, tune=False).kernel, sample.error_ratio(result)

@@ -35,34 +35,40 @@ unsigned swizzled(unsigned address, unsigned width) {
 struct TensorMap {
   unsigned char* address;
   uint64_t marked_large;
-  int64_t columns, rows, pitch;
-  int32_t box_columns, box_rows, element_bytes, swizzle, data_type;
+  int64_t columns, rows, layers, pitch, layer_stride;
+  int32_t box_columns, box_rows, element_bytes, swizzle, data_type, rank;
   static constexpr int kFloat32 = 7, kTf32 = 11;
 
   int box_bytes() const { return box_rows * box_columns * element_bytes; }
 
   // Calls visit(shared, global) for each element of a box; global is null outside the tensor.
   template <class Visit>
-  void for_each_element(unsigned shared, int x, int y, Visit visit) const {
+  void for_each_element(unsigned shared, Corner at, Visit visit) const {
     unsigned char* box = shared_pointer(shared, box_bytes());
     unsigned next = shared;
-    for (int64_t row = y; row < y + box_rows; ++row) {
-      for (int64_t column = x; column < x + box_columns; ++column, next += element_bytes) {
-        const bool inside = 0 <= row && row < rows && 0 <= column && column < columns;
+    for (int64_t row = at.y; row < at.y + box_rows; ++row) {
+      for (int64_t column = at.x; column < at.x + box_columns; ++column, next += element_bytes) {
+        const bool inside =
+            0 <= row && row < rows && 0 <= column && column < columns && 0 <= at.z && at.z < layers;
         visit(box + static_cast<int>(swizzled(next, swizzle) - shared),
-              inside ? address + row * pitch + column * element_bytes : nullptr);
+              inside ? address + at.z * layer_stride + row * pitch + column * element_bytes
+                     : nullptr);
       }
     }
   }
 };
 
-TensorMap checked_map(const void* opaque, unsigned shared, int x) {
-  const TensorMap map = *static_cast<const TensorMap*>(opaque);
+// Maps lie in the kernel's argument, which outlives all deferred work.
+const TensorMap& checked_map(const void* opaque, unsigned shared, Corner at) {
+  const TensorMap& map = *static_cast<const TensorMap*>(opaque);
   if (!map.element_bytes) fail("the tensor map was never encoded");
-  const int64_t span = (map.rows - 1) * map.pitch + map.columns * map.element_bytes;
+  if (map.rank != at.rank) fail("a map of rank %d is used with rank %d", map.rank, at.rank);
+  const int64_t span = (map.layers - 1) * map.layer_stride + (map.rows - 1) * map.pitch +
+                       map.columns * map.element_bytes;
   if (bool(map.marked_large) != (span >= 128 << 10)) fail("bit 85 is wrong for %ld bytes", span);
   if (shared % 128) fail("TMA box 0x%x is not aligned to 128 bytes", shared);
-  if (int64_t{x} * map.element_bytes % 16) fail("TMA column %d is not a multiple of 16 bytes", x);
+  if (int64_t{at.x} * map.element_bytes % 16)
+    fail("TMA column %d is not a multiple of 16 bytes", at.x);
   return map;
 }
 
@@ -114,18 +120,47 @@ struct Row {
   }
 };
 
-// A row of the K-major matrix that a wgmma descriptor points to.
-Row described_row(Type type, uint64_t descriptor, int row) {
+// A row of the matrix that a wgmma descriptor points to.
+Row described_row(Described matrix, int row) {
   constexpr unsigned kWidths[] = {0, 128, 64, 32};
-  const auto field = [&](int bit) { return unsigned(descriptor >> bit & 0x3FFF) * 16; };
-  const unsigned width = kWidths[descriptor >> 62];
-  const unsigned start = field(0) + row / 8 * field(32) + row % 8 * (width ? width : 16);
+  const auto field = [&](int bit) { return unsigned(matrix.descriptor >> bit & 0x3FFF) * 16; };
+  const unsigned width = kWidths[matrix.descriptor >> 62];
   alignas(4) unsigned char bytes[32];
-  for (unsigned half = 0; half < 2; ++half) {
-    const unsigned address = swizzled(start + half * (width ? 16 : field(16)), width);
-    memcpy(bytes + 16 * half, shared_pointer(on_rank(address, cluster_rank()), 16), 16);
+  const auto read = [&](int first, unsigned address, int count) {
+    memcpy(bytes + first, shared_pointer(on_rank(swizzled(address, width), cluster_rank()), count),
+           count);
+  };
+  if (matrix.transposed) {
+    if (width != 128 || bytes_of(matrix.type) != 2) fail("this transposed operand is not emulated");
+    const unsigned start = field(0) + row / 64 * field(16) + row % 64 * 2;
+    for (int k = 0; k < 16; ++k) read(2 * k, start + k / 8 * field(32) + k % 8 * 128, 2);
+  } else {
+    const unsigned start = field(0) + row / 8 * field(32) + row % 8 * (width ? width : 16);
+    for (int half = 0; half < 2; ++half)
+      read(16 * half, start + half * (width ? 16 : field(16)), 16);
   }
-  return Row(type, bytes, 32);
+  return Row(matrix.type, bytes, 32);
+}
+
+void check_descriptor(Described matrix) {
+  constexpr uint64_t kKnownBits = 0xC0003FFF3FFF3FFF;
+  if (matrix.descriptor & ~kKnownBits) fail("descriptor %016llx has stray bits", matrix.descriptor);
+}
+
+// Adds this thread's two rows of A times its rows of B.
+void multiply_rows(void* sums, int n, const Row (&a_rows)[2], Described b, bool accumulates) {
+  if (!accumulates) memset(sums, 0, n / 2 * sizeof(float));
+  for (int j = 0; j < n / 4; ++j) {
+    const Row b_row = described_row(b, j / 2 * 8 + thread_rank() % 4 * 2 + j % 2);
+    for (int half = 0; half < 2; ++half) {
+      const int i = j / 2 * 4 + half * 2 + j % 2;
+      if (b.type == Type::s8 || b.type == Type::u8) {
+        accumulate(static_cast<int*>(sums)[i], a_rows[half].dot(b_row));
+      } else {
+        accumulate(static_cast<float*>(sums)[i], a_rows[half].dot(b_row));
+      }
+    }
+  }
 }
 
 }  // namespace
@@ -155,12 +190,12 @@ void mbarrier_wait(unsigned barrier, unsigned parity) {
   while (!mbarrier_test(barrier, parity)) sleep_on(&place_of(barrier), "an mbarrier");
 }
 
-void tma_load(unsigned shared, const void* opaque, int x, int y, unsigned barrier) {
-  const TensorMap map = checked_map(opaque, shared, x);
+void tma_load(unsigned shared, const void* opaque, Corner at, unsigned barrier) {
+  const TensorMap& map = checked_map(opaque, shared, at);
   // From now on the old contents may be gone.
   memset(shared_pointer(shared, map.box_bytes()), 0xFF, map.box_bytes());
-  defer([=] {
-    map.for_each_element(shared, x, y, [&](void* to, const void* from) {
+  defer([=, &map] {
+    map.for_each_element(shared, at, [&](void* to, const void* from) {
       from ? memcpy(to, from, map.element_bytes) : memset(to, 0, map.element_bytes);
       if (map.data_type == map.kTf32) round_to_tf32(*static_cast<uint32_t*>(to));
     });
@@ -168,11 +203,11 @@ void tma_load(unsigned shared, const void* opaque, int x, int y, unsigned barrie
   });
 }
 
-void tma_store(const void* opaque, int x, int y, unsigned shared, bool add) {
-  const TensorMap map = checked_map(opaque, shared, x);
+void tma_store(const void* opaque, Corner at, unsigned shared, bool add) {
+  const TensorMap& map = checked_map(opaque, shared, at);
   if (add && map.element_bytes != 4) fail("only 32-bit TMA reductions are emulated");
-  add_to_group(Engine::bulk_store, [=] {
-    map.for_each_element(shared, x, y, [&](const void* from, void* to) {
+  add_to_group(Engine::bulk_store, [=, &map] {
+    map.for_each_element(shared, at, [&](const void* from, void* to) {
       if (!to) return;
       if (!add) {
         memcpy(to, from, map.element_bytes);
@@ -216,25 +251,35 @@ double dot(Type a_type, const void* a, Type b_type, const void* b, int bytes) {
   return Row(a_type, a, bytes).dot(Row(b_type, b, bytes));
 }
 
-void wgmma(void* sums, int n, Type a_type, unsigned long long a, Type b_type, unsigned long long b,
-           bool accumulates) {
-  constexpr uint64_t kKnownBits = 0xC0003FFF3FFF3FFF;
-  if ((a | b) & ~kKnownBits) fail("wgmma descriptors %016llx, %016llx have stray bits", a, b);
+void wgmma(void* sums, int n, Described a, Described b, bool accumulates) {
+  check_descriptor(a);
+  check_descriptor(b);
   add_to_group(Engine::wgmma, [=] {
-    const int lane = thread_rank() % 32, row = thread_rank() % 128 / 32 * 16 + lane / 4;
-    const Row a_rows[] = {described_row(a_type, a, row), described_row(a_type, a, row + 8)};
-    if (!accumulates) memset(sums, 0, n / 2 * sizeof(float));
-    for (int j = 0; j < n / 4; ++j) {
-      const Row b_row = described_row(b_type, b, j / 2 * 8 + lane % 4 * 2 + j % 2);
-      for (int half = 0; half < 2; ++half) {
-        const int i = j / 2 * 4 + half * 2 + j % 2;
-        if (a_type == Type::s8 || a_type == Type::u8) {
-          accumulate(static_cast<int*>(sums)[i], a_rows[half].dot(b_row));
-        } else {
-          accumulate(static_cast<float*>(sums)[i], a_rows[half].dot(b_row));
-        }
+    const int row = thread_rank() % 128 / 32 * 16 + thread_rank() % 32 / 4;
+    multiply_rows(sums, n, {described_row(a, row), described_row(a, row + 8)}, b, accumulates);
+  });
+}
+
+void wgmma(void* sums, int n, const unsigned (&a)[4], Described b, bool accumulates) {
+  check_descriptor(b);
+  const Exchange& all = warp_exchange(~0u, a, sizeof a);
+  struct {
+    unsigned words[2][8];
+  } rows;
+  for (int word = 0; word < 8; ++word) {
+    const auto* theirs = all.lanes[thread_rank() % 32 / 4 * 4 + word % 4];
+    for (int half = 0; half < 2; ++half) {
+      memcpy(&rows.words[half][word], theirs + 4 * (word / 4 * 2 + half), 4);
+    }
+  }
+  add_to_group(Engine::wgmma, [=, &a] {
+    for (int i = 0; i < 4; ++i) {
+      if (a[i] != rows.words[i % 2][i / 2 * 4 + thread_rank() % 4]) {
+        fail("the registers of a wgmma changed while it ran");
       }
     }
+    const Row a_rows[] = {{b.type, rows.words[0], 32}, {b.type, rows.words[1], 32}};
+    multiply_rows(sums, n, a_rows, b, accumulates);
   });
 }
 

@@ -43,6 +43,33 @@ __device__ __forceinline__ float widen(unsigned bits) {
   }
 }
 
+// One half of a pair of 16-bit values, in both halves. A multiplication does this for free.
+__device__ __forceinline__ unsigned twice(unsigned pair, int half) {
+  unsigned both;
+  if (half) {
+    asm("{ .reg .b16 x, y; mov.b32 {x, y}, %1; mov.b32 %0, {y, y}; }" : "=r"(both) : "r"(pair));
+  } else {
+    asm("{ .reg .b16 x, y; mov.b32 {x, y}, %1; mov.b32 %0, {x, x}; }" : "=r"(both) : "r"(pair));
+  }
+  return both;
+}
+
+// Multiplies the halves of two pairs of 16-bit floats, subnormals included. bfloat16 needs sm_80.
+template <Element kElement>
+__device__ __forceinline__ unsigned multiply_pairs(unsigned x, unsigned y) {
+  unsigned product;
+  if constexpr (kElement == Element::f16) {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(x), "r"(y));
+  } else {
+#if __CUDA_ARCH__ >= 900
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(x), "r"(y));
+#else
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(x), "r"(y), "r"(0x80008000u));
+#endif
+  }
+  return product;
+}
+
 // Rounds to nearest, ties away from zero.
 __device__ __forceinline__ unsigned round_to_tf32(unsigned bits) {
 #if __CUDA_ARCH__ >= 800

@@ -42,9 +42,10 @@ __device__ __forceinline__ void fence_after_wait() {
 
 // Loads fp6 or fp4 with one of Blackwell's map types, which spread each 16 values over 16 bytes.
 // The barrier counts the packed bytes.
-__device__ __forceinline__ void tma_load_padded(void* shared, const TensorMap& map, int x, int y,
-                                                unsigned long long* barrier) {
-  ptx::tma_load(shared, map, x, y, barrier);
+template <Stacking kStacking>
+__device__ __forceinline__ void tma_load_padded(void* shared, const TensorMap& map,
+                                                Corner<kStacking> at, unsigned long long* barrier) {
+  ptx::tma_load(shared, map, at, barrier);
 }
 
 // Starts to copy a chunk of scales, in each CTA from its own shared memory, to all four quarters.

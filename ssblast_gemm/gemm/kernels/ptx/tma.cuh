@@ -1,7 +1,8 @@
-// The tensor memory accelerator (sm_90 and later), on two-dimensional maps. `x` is the inner index.
+// The tensor memory accelerator (sm_90 and later), on maps of a matrix or of a stack of them.
 #pragma once
 
 #include "gemm/kernels/params.cuh"
+#include "gemm/kernels/ptx/cluster.cuh"
 
 namespace gemm::ptx {
 
@@ -9,51 +10,56 @@ __device__ __forceinline__ void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// The text around the rank, and around the map with its corner. Further operands start at %4.
+// clang-format off
+#define GEMM_TMA(NAME, MODIFIERS, BEFORE, AFTER, ...)                                \
+  if constexpr (kStacking != Stacking::none)                                         \
+    asm volatile(NAME ".3d" MODIFIERS " " BEFORE "[%0, {%1, %2, %3}]" AFTER ";"      \
+                 :: "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), __VA_ARGS__ : "memory"); \
+  else                                                                               \
+    asm volatile(NAME ".2d" MODIFIERS " " BEFORE "[%0, {%1, %2}]" AFTER ";"          \
+                 :: "l"(&map), "r"(at.x), "r"(at.y), "n"(0), __VA_ARGS__ : "memory")
+// clang-format on
+
 // Loads a box, zero where it leaves the tensor, and counts all of its bytes on `barrier`.
-__device__ __forceinline__ void tma_load(void* shared, const TensorMap& map, int x, int y,
+template <Stacking kStacking>
+__device__ __forceinline__ void tma_load(void* shared, const TensorMap& map, Corner<kStacking> at,
                                          unsigned long long* barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3}], [%4];" ::"r"(static_cast<unsigned>(__cvta_generic_to_shared(shared))),
-      "l"(&map), "r"(x), "r"(y), "r"(static_cast<unsigned>(__cvta_generic_to_shared(barrier)))
-      : "memory");
+  GEMM_TMA("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes", "[%4], ",
+           ", [%5]", "r"(shared_address(shared)), "r"(shared_address(barrier)));
 }
 
 // The same, to the same offsets in each CTA of the cluster whose bit is set in `ranks`.
-__device__ __forceinline__ void tma_load_multicast(void* shared, const TensorMap& map, int x, int y,
+template <Stacking kStacking>
+__device__ __forceinline__ void tma_load_multicast(void* shared, const TensorMap& map,
+                                                   Corner<kStacking> at,
                                                    unsigned long long* barrier,
                                                    unsigned short ranks) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(
-          static_cast<unsigned>(__cvta_generic_to_shared(shared))),
-      "l"(&map), "r"(x), "r"(y), "r"(static_cast<unsigned>(__cvta_generic_to_shared(barrier))),
-      "h"(ranks)
-      : "memory");
+  GEMM_TMA("cp.async.bulk.tensor",
+           ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster", "[%4], ",
+           ", [%5], %6", "r"(shared_address(shared)), "r"(shared_address(barrier)), "h"(ranks));
 }
 
 // Asks for a box to be brought into the L2 cache.
-__device__ __forceinline__ void tma_prefetch(const TensorMap& map, int x, int y) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x),
-               "r"(y)
-               : "memory");
+template <Stacking kStacking>
+__device__ __forceinline__ void tma_prefetch(const TensorMap& map, Corner<kStacking> at) {
+  GEMM_TMA("cp.async.bulk.prefetch.tensor", ".L2.global", "", "", "n"(0));
 }
 
 // Stores the part of a box that lies within the tensor.
-__device__ __forceinline__ void tma_store(const TensorMap& map, int x, int y, const void* shared) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
-      "r"(x), "r"(y), "r"(static_cast<unsigned>(__cvta_generic_to_shared(shared)))
-      : "memory");
+template <Stacking kStacking>
+__device__ __forceinline__ void tma_store(const TensorMap& map, Corner<kStacking> at,
+                                          const void* shared) {
+  GEMM_TMA("cp.async.bulk.tensor", ".global.shared::cta.bulk_group", "", ", [%4]",
+           "r"(shared_address(shared)));
 }
 
 // Adds the part of a box that lies within the tensor to it.
-__device__ __forceinline__ void tma_add(const TensorMap& map, int x, int y, const void* shared) {
-  asm volatile(
-      "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%0, {%1, %2}], [%3];" ::
-          "l"(&map),
-      "r"(x), "r"(y), "r"(static_cast<unsigned>(__cvta_generic_to_shared(shared)))
-      : "memory");
+template <Stacking kStacking>
+__device__ __forceinline__ void tma_add(const TensorMap& map, Corner<kStacking> at,
+                                        const void* shared) {
+  GEMM_TMA("cp.reduce.async.bulk.tensor", ".global.shared::cta.add.bulk_group", "", ", [%4]",
+           "r"(shared_address(shared)));
 }
 
 __device__ __forceinline__ void commit_tma_stores() {

@@ -27,6 +27,9 @@ __device__ __forceinline__ void pin_register(float& value) {
 __device__ __forceinline__ void pin_register(int& value) {
   asm volatile("" : "+r"(value)::"memory");
 }
+__device__ __forceinline__ void pin_register(unsigned& value) {
+  asm volatile("" : "+r"(value)::"memory");
+}
 
 template <int kRegisters>
 __device__ __forceinline__ void shrink_registers() {
@@ -69,43 +72,77 @@ __device__ __forceinline__ void grow_registers() {
 #define GEMM_BIND_112(C, i) GEMM_BIND_96(C, i), GEMM_BIND_16(C, i + 96)
 #define GEMM_BIND_128(C, i) GEMM_BIND_112(C, i), GEMM_BIND_16(C, i + 112)
 
-#define GEMM_WGMMA_WIDTH(N, COUNT, DESCRIPTORS, FLAG, TYPES, CONSTRAINT, MODIFIERS) \
-  if constexpr (kN == N)                                                            \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, " FLAG ", 0;\n"                    \
-                 "wgmma.mma_async.sync.aligned.m64n" #N TYPES                       \
-                 " {" GEMM_SLOTS_##COUNT "}, " DESCRIPTORS ", p" MODIFIERS "; }"    \
-                 : GEMM_BIND_##COUNT(CONSTRAINT, 0)                                 \
-                 : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)))
+// Each width, with the numbers of the operands that follow its accumulators.
+#define GEMM_FOR_WIDTHS(X, ...)                     \
+  X(16, 8, 9, 10, 11, 12, 13, __VA_ARGS__);         \
+  X(32, 16, 17, 18, 19, 20, 21, __VA_ARGS__);       \
+  X(64, 32, 33, 34, 35, 36, 37, __VA_ARGS__);       \
+  X(96, 48, 49, 50, 51, 52, 53, __VA_ARGS__);       \
+  X(128, 64, 65, 66, 67, 68, 69, __VA_ARGS__);      \
+  X(160, 80, 81, 82, 83, 84, 85, __VA_ARGS__);      \
+  X(192, 96, 97, 98, 99, 100, 101, __VA_ARGS__);    \
+  X(224, 112, 113, 114, 115, 116, 117, __VA_ARGS__); \
+  X(256, 128, 129, 130, 131, 132, 133, __VA_ARGS__)
 
-#define GEMM_WGMMA(A, B, TYPES, CONSTRAINT, MODIFIERS)                               \
-  if constexpr (kA == Element::A && kB == Element::B) {                              \
-    GEMM_WGMMA_WIDTH(16, 8, "%8, %9", "%10", TYPES, CONSTRAINT, MODIFIERS);          \
-    GEMM_WGMMA_WIDTH(32, 16, "%16, %17", "%18", TYPES, CONSTRAINT, MODIFIERS);       \
-    GEMM_WGMMA_WIDTH(64, 32, "%32, %33", "%34", TYPES, CONSTRAINT, MODIFIERS);       \
-    GEMM_WGMMA_WIDTH(96, 48, "%48, %49", "%50", TYPES, CONSTRAINT, MODIFIERS);       \
-    GEMM_WGMMA_WIDTH(128, 64, "%64, %65", "%66", TYPES, CONSTRAINT, MODIFIERS);      \
-    GEMM_WGMMA_WIDTH(160, 80, "%80, %81", "%82", TYPES, CONSTRAINT, MODIFIERS);      \
-    GEMM_WGMMA_WIDTH(192, 96, "%96, %97", "%98", TYPES, CONSTRAINT, MODIFIERS);      \
-    GEMM_WGMMA_WIDTH(224, 112, "%112, %113", "%114", TYPES, CONSTRAINT, MODIFIERS);  \
-    GEMM_WGMMA_WIDTH(256, 128, "%128, %129", "%130", TYPES, CONSTRAINT, MODIFIERS);  \
+// What ends the instruction, by the kind of its types.
+#define GEMM_END_INTEGER(TRANSPOSES) ""
+#define GEMM_END_FLOAT(TRANSPOSES) ", 1, 1"
+#define GEMM_END_16_BIT(TRANSPOSES) ", 1, 1, " TRANSPOSES
+
+#define GEMM_FROM_SHARED(N, I0, I1, I2, I3, I4, I5, TYPES, CONSTRAINT, END)                  \
+  if constexpr (kN == N)                                                                     \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #I2 ", 0;\n"                             \
+                 "wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" GEMM_SLOTS_##I0 "}, "     \
+                 "%" #I0 ", %" #I1 ", p" END("%" #I3 ", %" #I4) "; }"                        \
+                 : GEMM_BIND_##I0(CONSTRAINT, 0)                                             \
+                 : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)), "n"(int{kTransposedA}), \
+                   "n"(int{kTransposedB}))
+
+#define GEMM_FROM_REGISTERS(N, I0, I1, I2, I3, I4, I5, TYPES)                             \
+  if constexpr (kN == N)                                                                  \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #I5 ", 0;\n"                          \
+                 "wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" GEMM_SLOTS_##I0 "}, "  \
+                 "{%" #I0 ", %" #I1 ", %" #I2 ", %" #I3 "}, %" #I4 ", p, 1, 1, 0; }"      \
+                 : GEMM_BIND_##I0("+f", 0)                                                \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),                    \
+                   "r"(static_cast<int>(accumulate)))
+
+#define GEMM_WGMMA(A, B, TYPES, CONSTRAINT, END)               \
+  if constexpr (kA == Element::A && kB == Element::B) {        \
+    GEMM_FOR_WIDTHS(GEMM_FROM_SHARED, TYPES, CONSTRAINT, END); \
   }
 // clang-format on
 
-// Starts d[64, kN] (+)= A[64, 32 bytes] * B[kN, 32 bytes]^T on shared-memory descriptors.
-template <int kN, Element kA, Element kB>
+// Starts d[64, kN] (+)= A[64, 32 bytes] * B[kN, 32 bytes]^T on shared-memory descriptors. Only
+// 16-bit operands can be transposed.
+template <int kN, Element kA, Element kB, bool kTransposedA, bool kTransposedB>
 __device__ __forceinline__ void wgmma(Sum<kA> (&d)[kN / 2], unsigned long long a,
                                       unsigned long long b, bool accumulate) {
   static_assert(kN == 16 || (kN % 32 == 0 && kN <= 256));
   static_assert(kA == kB || (is_fp8(kA) && is_fp8(kB)));
-  GEMM_WGMMA(f16, f16, "k16.f32.f16.f16", "+f", ", 1, 1, 0, 0")
-  GEMM_WGMMA(bf16, bf16, "k16.f32.bf16.bf16", "+f", ", 1, 1, 0, 0")
-  GEMM_WGMMA(tf32, tf32, "k8.f32.tf32.tf32", "+f", ", 1, 1")
-  GEMM_WGMMA(e4m3, e4m3, "k32.f32.e4m3.e4m3", "+f", ", 1, 1")
-  GEMM_WGMMA(e4m3, e5m2, "k32.f32.e4m3.e5m2", "+f", ", 1, 1")
-  GEMM_WGMMA(e5m2, e4m3, "k32.f32.e5m2.e4m3", "+f", ", 1, 1")
-  GEMM_WGMMA(e5m2, e5m2, "k32.f32.e5m2.e5m2", "+f", ", 1, 1")
-  GEMM_WGMMA(s8, s8, "k32.s32.s8.s8", "+r", "")
-  GEMM_WGMMA(u8, u8, "k32.s32.u8.u8", "+r", "")
+  static_assert(bytes_of(kA) == 2 || !(kTransposedA || kTransposedB));
+  GEMM_WGMMA(f16, f16, "k16.f32.f16.f16", "+f", GEMM_END_16_BIT)
+  GEMM_WGMMA(bf16, bf16, "k16.f32.bf16.bf16", "+f", GEMM_END_16_BIT)
+  GEMM_WGMMA(tf32, tf32, "k8.f32.tf32.tf32", "+f", GEMM_END_FLOAT)
+  GEMM_WGMMA(e4m3, e4m3, "k32.f32.e4m3.e4m3", "+f", GEMM_END_FLOAT)
+  GEMM_WGMMA(e4m3, e5m2, "k32.f32.e4m3.e5m2", "+f", GEMM_END_FLOAT)
+  GEMM_WGMMA(e5m2, e4m3, "k32.f32.e5m2.e4m3", "+f", GEMM_END_FLOAT)
+  GEMM_WGMMA(e5m2, e5m2, "k32.f32.e5m2.e5m2", "+f", GEMM_END_FLOAT)
+  GEMM_WGMMA(s8, s8, "k32.s32.s8.s8", "+r", GEMM_END_INTEGER)
+  GEMM_WGMMA(u8, u8, "k32.s32.u8.u8", "+r", GEMM_END_INTEGER)
+}
+
+// The same for 16-bit operands, with A in registers as mma.sync has it. They must not change until
+// the product is done.
+template <int kN, Element kElement>
+__device__ __forceinline__ void wgmma(float (&d)[kN / 2], const unsigned (&a)[4],
+                                      unsigned long long b, bool accumulate) {
+  static_assert(kN == 16 || (kN % 32 == 0 && kN <= 256));
+  if constexpr (kElement == Element::f16) {
+    GEMM_FOR_WIDTHS(GEMM_FROM_REGISTERS, "k16.f32.f16.f16");
+  } else {
+    GEMM_FOR_WIDTHS(GEMM_FROM_REGISTERS, "k16.f32.bf16.bf16");
+  }
 }
 
 }  // namespace gemm::ptx

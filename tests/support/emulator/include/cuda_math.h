@@ -67,6 +67,7 @@ EMULATOR_UNARY(nearbyint)
 EMULATOR_UNARY(round)
 EMULATOR_UNARY(exp)
 EMULATOR_UNARY(exp2)
+EMULATOR_UNARY(erf)
 EMULATOR_UNARY(log)
 EMULATOR_UNARY(log2)
 EMULATOR_UNARY(sin)
@@ -115,6 +116,7 @@ inline float __fmaf_rn(float a, float b, float c) { return fma(a, b, c); }
 inline float __frcp_rn(float x) { return 1 / x; }
 inline float __fsqrt_rn(float x) { return sqrt(x); }
 inline float __frsqrt_rn(float x) { return rsqrt(x); }
+inline float __expf(float x) { return exp(x); }
 inline float __log2f(float x) { return log2(x); }
 inline double __dadd_rn(double a, double b) { return a + b; }
 inline double __dsub_rn(double a, double b) { return a - b; }

@@ -62,7 +62,7 @@ class Work {
 
  private:
   void (*run_)(const void*);
-  alignas(16) unsigned char closure_[96];
+  alignas(16) unsigned char closure_[112];
 };
 
 // Asynchronous work runs as late as it may, so that a missing wait shows. Deferred work runs when

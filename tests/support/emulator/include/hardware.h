@@ -16,9 +16,12 @@ inline unsigned on_rank(unsigned address, unsigned rank) {
   return rank << kRankShift | address % (1u << kRankShift);
 }
 
+struct Corner {
+  int x, y, z, rank;
+};
 // `map` holds what tma.py encodes.
-void tma_load(unsigned shared, const void* map, int x, int y, unsigned barrier);
-void tma_store(const void* map, int x, int y, unsigned shared, bool add);
+void tma_load(unsigned shared, const void* map, Corner at, unsigned barrier);
+void tma_store(const void* map, Corner at, unsigned shared, bool add);
 
 enum class Type { f16, bf16, tf32, s8, u8, e4m3, e5m2 };
 float decode(Type type, unsigned bits);
@@ -34,8 +37,16 @@ inline void accumulate(int& sum, double term) {
   sum += static_cast<unsigned>(static_cast<int>(term));
 }
 
+// An operand of wgmma in shared memory.
+struct Described {
+  unsigned long long descriptor;
+  Type type;
+  bool transposed;
+};
+
 // The running thread's part of an m64 x n wgmma: n / 2 sums, of int if the types are integers.
-void wgmma(void* sums, int n, Type a_type, unsigned long long a, Type b_type, unsigned long long b,
-           bool accumulates);
+void wgmma(void* sums, int n, Described a, Described b, bool accumulates);
+// The same with A in registers, which must keep their values until the product is done.
+void wgmma(void* sums, int n, const unsigned (&a)[4], Described b, bool accumulates);
 
 }  // namespace emulator

@@ -9,7 +9,7 @@ namespace model {
 // swizzled.
 struct PaddedMap {
   const unsigned char* address;
-  long long pitch;
+  long long pitch, layer_stride;
   int columns, rows, box_rows, bits;
 };
 
@@ -26,15 +26,15 @@ __device__ inline void complete_bytes(unsigned long long* barrier, int bytes) {
 }
 
 __device__ __noinline__ inline void padded_copy(unsigned char* box, const PaddedMap map, int x,
-                                                int y, unsigned long long* barrier) {
+                                                int y, int z, unsigned long long* barrier) {
   MODEL_REQUIRE(gemm::ptx::shared_address(box) % 1024 == 0 && x % 128 == 0, "misaligned box");
   const int unit_bytes = 2 * map.bits;
   for (int row = 0; row < map.box_rows; ++row) {
     for (int unit = 0; unit < 8; ++unit) {
       const int column = x + 16 * unit;
       const bool inside = y + row < map.rows && column < map.columns;
-      const auto* from = reinterpret_cast<const unsigned*>(map.address + (y + row) * map.pitch +
-                                                           column * map.bits / 8);
+      const auto* from = reinterpret_cast<const unsigned*>(
+          map.address + z * map.layer_stride + (y + row) * map.pitch + column * map.bits / 8);
       auto* to = reinterpret_cast<unsigned*>(box + 128 * row + 16 * (unit ^ row % 8));
       for (int i = 0; i < 4; ++i) to[i] = 4 * i >= unit_bytes ? kGarbage : inside ? from[i] : 0;
     }

@@ -20,14 +20,17 @@ struct Instruction {
   __device__ int m() const { return 16 * field(bits, 24, 5); }
   __device__ int n() const { return 8 * field(bits, 17, 6); }
   __device__ unsigned type(bool of_b) const { return field(bits, of_b ? 10 : 7, 3); }
+  __device__ bool is_transposed(bool of_b) const { return field(bits, 15 + of_b, 1); }
   __device__ unsigned scale_id(bool of_b) const { return field(bits, of_b ? 4 : 29, 2); }
   __device__ int scales_per_row() const {
     return kind == Kind::mxf4nvf4 ? 4 : kind == Kind::mxf4 ? 2 : 1;
   }
 
   __device__ void check(int ctas) const {
-    // Sparsity, negation, MN-major operands and M = 64 exist, but are not modelled.
-    const unsigned modelled = is_scaled() ? 0x7FFE1FB0 : 0x1F7E1FB0;
+    // Sparsity, negation, M = 64 and other kinds' MN-major operands exist, but are not modelled.
+    const unsigned modelled = is_scaled()         ? 0x7FFE1FB0
+                              : kind == Kind::f16 ? 0x1F7F9FB0
+                                                  : 0x1F7E1FB0;
     MODEL_REQUIRE(!(bits & ~modelled), "reserved or unmodelled bits in an instruction descriptor");
     const int n_step = kind == Kind::i8 ? 16 * ctas : 16;
     MODEL_REQUIRE(m() == 128 * ctas && n() > 0 && n() <= 256 && n() % n_step == 0, "illegal shape");
@@ -51,30 +54,44 @@ __device__ inline void check_descriptor(unsigned long long descriptor) {
   MODEL_REQUIRE(SharedMatrix{descriptor}.swizzle_mode() % 2 == 0, "illegal swizzle mode");
 }
 
-// 16 bytes of a row, in the shared memory of CTA `rank`.
-__device__ inline uint4 read_unit(unsigned long long descriptor, int rank, int row, int byte) {
+// What lies at a byte of a row, in the shared memory of CTA `rank`.
+template <class T>
+__device__ inline T read_shared(SharedMatrix matrix, int rank, int row, int byte) {
   const auto* base = reinterpret_cast<const unsigned char*>(dynamic_shared_memory());
-  const int offset =
-      SharedMatrix{descriptor}.address(row, byte) - (gemm::ptx::shared_address(base) & 0x3FFFF);
+  const int offset = matrix.address(row, byte) - (gemm::ptx::shared_address(base) & 0x3FFFF);
   MODEL_REQUIRE(offset >= 0 && offset < 227 * 1024, "an operand lies outside shared memory");
-  const auto* unit = reinterpret_cast<const uint4*>(base + offset);
-  return rank ? *gemm::ptx::in_cta(unit, rank) : *unit;
+  const auto* place = reinterpret_cast<const T*>(base + offset);
+  return rank ? *gemm::ptx::in_cta(place, rank) : *place;
+}
+
+// 16 bytes of a row.
+__device__ inline uint4 read_unit(SharedMatrix matrix, int rank, int row, int byte) {
+  if (!matrix.transposed) return read_shared<uint4>(matrix, rank, row, byte);
+  MODEL_REQUIRE(matrix.swizzle_mode() == 2, "a transposed operand's swizzle is not modelled");
+  unsigned words[4] = {};
+#pragma unroll 1
+  for (int i = 0; i < 8; ++i) {
+    words[i / 2] |= unsigned{read_shared<unsigned short>(matrix, rank, row, byte + 2 * i)}
+                    << i % 2 * 16;
+  }
+  return {words[0], words[1], words[2], words[3]};
 }
 
 // Of the shared memory that an operation reads.
 __device__ __noinline__ inline unsigned checksum(const Operation& operation, int ctas) {
   unsigned sum = 0;
-  const auto add = [&](unsigned long long descriptor, int rows, int bytes) {
+  const auto add = [&](SharedMatrix matrix, int rows, int bytes) {
     for (int i = 0; i < ctas * rows * bytes / 16; ++i) {
-      const uint4 unit = read_unit(descriptor, i % ctas, i / ctas % rows, i / ctas / rows * 16);
+      const uint4 unit = read_unit(matrix, i % ctas, i / ctas % rows, i / ctas / rows * 16);
       sum = (((sum * 31 + unit.x) * 31 + unit.y) * 31 + unit.z) * 31 + unit.w;
     }
   };
   if (!operation.b) {
-    add(operation.a, 32, 16);
+    add({operation.a}, 32, 16);
   } else {
-    add(operation.a, kLanes, 32);
-    add(operation.b, Instruction{Kind(operation.kind), operation.instruction}.n() / ctas, 32);
+    const Instruction instruction{Kind(operation.kind), operation.instruction};
+    add({operation.a, instruction.is_transposed(false)}, kLanes, 32);
+    add({operation.b, instruction.is_transposed(true)}, instruction.n() / ctas, 32);
   }
   return sum;
 }
@@ -141,9 +158,9 @@ class Product {
   // The row's values are in CTA `rank`, but its scales, numbered over all of N, are in this one.
   __device__ __forceinline__ void read_row(double* values, bool of_b, int rank, int row,
                                            int scale_row) const {
-    const unsigned long long descriptor = of_b ? operation_.b : operation_.a;
-    const uint4 units[2] = {read_unit(descriptor, rank, row, 0),
-                            read_unit(descriptor, rank, row, 16)};
+    const SharedMatrix matrix = {of_b ? operation_.b : operation_.a,
+                                 instruction_.is_transposed(of_b)};
+    const uint4 units[2] = {read_unit(matrix, rank, row, 0), read_unit(matrix, rank, row, 16)};
     unsigned scales = 0;
     if (instruction_.is_scaled()) {
       const int column =
@@ -188,7 +205,7 @@ __device__ __noinline__ void multiply(const Operation& operation, Cta& cta, int 
 // 32x128b.warpx4: line i of the source goes to four columns of lane i of every quarter.
 __device__ inline void copy_chunk(const Operation& operation, Cta& cta, int rank) {
   for (int lane = 0; lane < kLanes; ++lane) {
-    const uint4 line = read_unit(operation.a, rank, lane % 32, 0);
+    const uint4 line = read_unit({operation.a}, rank, lane % 32, 0);
     unsigned* cells = &cta.cells[lane][operation.target];
     cells[0] = line.x, cells[1] = line.y, cells[2] = line.z, cells[3] = line.w;
   }

@@ -143,10 +143,11 @@ __device__ inline void fence_after_wait() {
   __threadfence();
 }
 
-__device__ inline void tma_load_padded(void* shared, const TensorMap& map, int x, int y,
-                                       unsigned long long* barrier) {
+template <Stacking kStacking>
+__device__ void tma_load_padded(void* shared, const TensorMap& map, Corner<kStacking> at,
+                                unsigned long long* barrier) {
   model::padded_copy(static_cast<unsigned char*>(shared),
-                     reinterpret_cast<const model::PaddedMap&>(map), x, y, barrier);
+                     reinterpret_cast<const model::PaddedMap&>(map), at.x, at.y, at.z, barrier);
 }
 
 template <int kCtas>
@@ -164,6 +165,7 @@ __device__ void mma(unsigned sums, unsigned long long a, unsigned long long b, u
 template <int kCtas>
 __device__ void commit(unsigned long long* barrier) {
   model::finish_queue(kCtas);
+  if (kCtas == 1) return ptx::arrive(barrier);
   for (int rank = 0; rank < kCtas; ++rank) ptx::arrive_in_cta(barrier, rank);
 }
 

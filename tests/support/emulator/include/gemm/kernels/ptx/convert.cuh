@@ -15,6 +15,14 @@ float widen(unsigned bits) {
   return emulator::decode(emulated(kElement), bits);
 }
 
+inline unsigned twice(unsigned pair, int half) { return (pair >> 16 * half & 0xFFFF) * 0x10001; }
+
+template <Element kElement>
+unsigned multiply_pairs(unsigned x, unsigned y) {
+  return round_pair<kElement>(widen<kElement>(x) * widen<kElement>(y),
+                              widen<kElement>(x >> 16) * widen<kElement>(y >> 16));
+}
+
 inline unsigned round_to_tf32(unsigned bits) {
   return isnan(__uint_as_float(bits)) ? bits : (bits + 0x1000) & ~0x1FFF;
 }

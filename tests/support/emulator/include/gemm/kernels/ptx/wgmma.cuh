@@ -23,9 +23,15 @@ void shrink_registers() {}
 template <int kRegisters>
 void grow_registers() {}
 
-template <int kN, Element kA, Element kB>
+template <int kN, Element kA, Element kB, bool kTransposedA, bool kTransposedB>
 void wgmma(Sum<kA> (&d)[kN / 2], unsigned long long a, unsigned long long b, bool accumulate) {
-  emulator::wgmma(d, kN, emulated(kA), a, emulated(kB), b, accumulate);
+  emulator::wgmma(d, kN, emulator::Described{a, emulated(kA), kTransposedA},
+                  {b, emulated(kB), kTransposedB}, accumulate);
+}
+
+template <int kN, Element kElement>
+void wgmma(float (&d)[kN / 2], const unsigned (&a)[4], unsigned long long b, bool accumulate) {
+  emulator::wgmma(d, kN, a, {b, emulated(kElement), false}, accumulate);
 }
 
 }  // namespace gemm::ptx

@@ -1,0 +1,45 @@
+// Where a thread's sums lie in C.
+//
+// In a Layout, value i is row(i) rows and column(i) columns from the first, and they come in runs
+// of kRun consecutive columns. The last value is the farthest in both.
+#pragma once
+
+namespace gemm {
+
+// The accumulators of mma.sync and wgmma: 16 rows to a warp, four values to 8 columns.
+struct MmaLayout {
+  static constexpr int kRun = 2;
+  __host__ __device__ static constexpr int row(int i) { return i / 2 % 2 * 8; }
+  __host__ __device__ static constexpr int column(int i) { return i / 4 * 8 + i % 2; }
+  __device__ static int first_row(int lane) { return lane / 4; }
+  __device__ static int first_column(int lane) { return lane % 4 * 2; }
+};
+
+// The same for a product with quantised weights: 16 columns to a warp, four values to 8 rows.
+struct WeightsLayout {
+  static constexpr int kRun = 2;
+  __host__ __device__ static constexpr int row(int i) { return i / 4 * 8 + i / 2 % 2; }
+  __host__ __device__ static constexpr int column(int i) { return i % 2; }
+  __device__ static int first_row(int lane) { return lane % 4 * 2; }
+  __device__ static int first_column(int lane) { return lane / 4 * 2; }
+};
+
+// Consecutive columns of one row.
+template <int kRunLength>
+struct RowLayout {
+  static constexpr int kRun = kRunLength;
+  __host__ __device__ static constexpr int row(int) { return 0; }
+  __host__ __device__ static constexpr int column(int i) { return i; }
+};
+
+// What is left of a layout when each kFold adjacent columns have become one.
+template <class Layout, int kFold>
+struct Folded {
+  static constexpr int kRun = Layout::kRun / kFold;
+  __host__ __device__ static constexpr int row(int i) { return Layout::row(i * kFold); }
+  __host__ __device__ static constexpr int column(int i) {
+    return Layout::column(i * kFold) / kFold;
+  }
+};
+
+}  // namespace gemm
