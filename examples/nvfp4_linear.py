@@ -1,4 +1,4 @@
-"""A linear layer with nvfp4 weights and activations: 4.5 bits a weight."""
+"""A linear layer with nvfp4 weights, 4.5 bits each, which the kernel decodes in registers."""
 
 import argparse
 
@@ -9,34 +9,32 @@ import ssblast_gemm as sg
 LARGEST_NVFP4 = 6.0 * 448.0  # the largest e2m1 value times the largest e4m3 block scale
 
 
-def to_nvfp4(x):
-    """Codes, block scales, and an outer scale that brings x into the range of the two."""
-    outer = (x.abs().max().float() / LARGEST_NVFP4).clamp(min=torch.finfo(torch.float32).tiny)
-    codes, scales = sg.quantize(x / outer, "nvfp4")
-    return codes, sg.to_blocked(scales), outer
-
-
 class Nvfp4Linear(torch.nn.Module):
-    """For inference, in place of a torch.nn.Linear whose input width is a multiple of 16."""
+    """For inference, in place of a torch.nn.Linear."""
 
     def __init__(self, linear):
         super().__init__()
-        self.codes, self.scales, self.outer = map(torch.nn.Buffer, to_nvfp4(linear.weight.detach()))
-        self.bias = linear.bias
+        weight = linear.weight.detach().float()
+        # An outer scale brings the weights into the narrow range of the codes and their scales.
+        outer = (weight.abs().max() / LARGEST_NVFP4).clamp(min=torch.finfo(torch.float32).tiny)
+        codes, scales = sg.quantize(weight / outer, "nvfp4")
+        # Kept as integers, since .to(dtype) and .half() convert every floating-point buffer.
+        self.codes = torch.nn.Buffer(codes.view(torch.uint8))
+        self.scales = torch.nn.Buffer(sg.to_blocked(scales).view(torch.uint8))
+        self.outer = torch.nn.Buffer(outer.view(torch.int32))
+        self.bias = None if linear.bias is None else torch.nn.Buffer(linear.bias.detach().clone())
 
     def forward(self, x):
-        codes, scales, outer = to_nvfp4(x.flatten(end_dim=-2))
+        rows = torch.atleast_2d(x if x.dtype is torch.float16 else x.bfloat16())
         y = sg.gemm(
-            codes,
-            self.codes,
-            scales,
-            self.scales,
-            scale_a=outer,
-            scale_b=self.outer,
+            rows,
+            self.codes.view(torch.float4_e2m1fn_x2),
+            sfb=self.scales.view(torch.float8_e4m3fn),
+            scale_b=self.outer.view(torch.float32),
+            bias=self.bias,
             out_dtype=x.dtype,
         )
-        y = y.unflatten(0, x.shape[:-1])
-        return y if self.bias is None else y + self.bias
+        return y[0] if x.ndim == 1 else y
 
 
 @torch.no_grad()
@@ -49,7 +47,7 @@ def main(width, tokens=256):
 
     exact = linear(x)
     error = ((layer(x) - exact).norm() / exact.norm()).item()
-    bits = 8 * sum(buffer.nbytes for buffer in layer.buffers()) / linear.weight.numel()
+    bits = 8 * (layer.codes.nbytes + layer.scales.nbytes) / linear.weight.numel()
     print(f"{bits:.2f} bits a weight; the output is within {error:.1%} of float32's, in norm")
     return error
 

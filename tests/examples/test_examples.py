@@ -1,12 +1,15 @@
 import shutil
 
 import pytest
+import torch
 
 from examples import (
     differentiable_solve,
     emitted_kernel,
+    fp8_training,
     gaussian_process,
     helmholtz,
+    mixture_of_experts,
     newton,
     nvfp4_linear,
 )
@@ -35,8 +38,35 @@ def test_gradients_recover_the_albedos():
 
 
 def test_nvfp4_layer_has_the_error_of_four_bits():
-    # Each operand is rounded by about 10%, independently.
-    assert 0.1 < nvfp4_linear.main(256) < 0.16
+    assert 0.08 < nvfp4_linear.main(256) < 0.11
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_nvfp4_layer_survives_to_and_takes_any_rows(device, dtype):
+    layer = nvfp4_linear.Nvfp4Linear(torch.nn.Linear(41, 24))
+    x = torch.randn(2, 3, 41)
+    expected = layer(x).to(device, dtype)
+    layer, x = layer.to(device, dtype), x.to(device, dtype)
+    for rows in (..., (1, 2), slice(0), (0, slice(0))):
+        torch.testing.assert_close(layer(x[rows]), expected[rows], rtol=0, atol=0.03)
+
+
+def test_fp8_training_keeps_up_with_float32():
+    ours, plain = fp8_training.main(48, steps=60)
+    assert ours < 1.05 * plain < 0.6
+
+
+def test_the_fp8_layer_compiles_with_its_backward_pass():
+    layer, x = fp8_training.Fp8Linear(24, 8), torch.randn(2, 5, 24, requires_grad=True)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    found, expected = (
+        torch.autograd.grad(f(x).square().sum(), (x, layer.weight)) for f in (compiled, layer)
+    )
+    assert all(map(torch.equal, found, expected))
+
+
+def test_experts_agree_with_a_loop():
+    assert mixture_of_experts.main(64, tokens=20) < 2**-7
 
 
 @needs_nvcc
