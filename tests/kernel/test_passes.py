@@ -63,6 +63,28 @@ def test_kernels_match_torch(kernel_device, family, n):
             torch.testing.assert_close(found, expected[0][:1], rtol=1e-11, atol=1e-11)
 
 
+@pytest.mark.parametrize("family", ["gaussian", "complex"])
+def test_kernels_take_a_strip_of_rows(kernel_device, family):
+    scaled, own = scaled_window(150, family, kernel_device), slice(37, 112)
+    strip = Scaled(scaled.matrix[own], scaled.rows[own], scaled.columns)
+    dense = scaled.write_to(torch.empty_like(scaled.matrix))[own]
+    vectors, sizes = scaled.matrix[:2].contiguous(), dense.abs()
+    places = torch.arange(150, device=kernel_device).flip(0) + 3
+    for passes in (Passes(), GpuPasses(0, family == "complex")):
+        found = scaled.rows.new_zeros((5, 150))
+        passes.measure(strip, own.start, found, None)
+        torch.testing.assert_close(found[0, own], sizes.sum(1), rtol=1e-6, atol=0)
+        torch.testing.assert_close(found[4, own], sizes.diagonal(own.start), rtol=1e-6, atol=0)
+        assert not found[0, : own.start].any() and not found[0, own.stop :].any()
+        for x, matrix, transposed in ((vectors, dense.T, False), (vectors[:, own], dense, True)):
+            torch.testing.assert_close(passes.accurate_product(strip, x, transposed), x @ matrix)
+        for dtype in (dense.dtype, torch.complex64 if dense.is_complex() else torch.float32):
+            work = dense.new_zeros((160, 80), dtype=dtype)
+            passes.fill_transposed(strip, places, work[:, 2:])
+            assert torch.equal(work[places, 2:77], dense.T.to(dtype))
+            assert work.count_nonzero() == dense.count_nonzero()
+
+
 def uneven(family, n, device, decades):
     rows, columns = 10 ** (2 * decades * make("uniform", n + 1, device, seed=1)[:2, :n])
     return make(family, n, device) * rows[:, None] * columns

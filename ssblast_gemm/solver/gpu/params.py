@@ -24,7 +24,13 @@ SurveyParams = struct_of(
     "SurveyParams",
     (c_void_p, "matrix row_scale column_scale work found exponents summary"),
     (c_longlong, "pitch work_pitch"),
-    (c_int, "n"),
+    (c_int, "n first_row rows"),
+)
+TransposeParams = struct_of(
+    "TransposeParams",
+    (c_void_p, "matrix row_scale column_scale places work"),
+    (c_longlong, "pitch work_pitch"),
+    (c_int, "rows n"),
 )
 BalanceParams = struct_of(
     "BalanceParams",
@@ -39,7 +45,7 @@ ProductParams = struct_of(
     "ProductParams",
     (c_void_p, "matrix vectors input_scale output_scale products magnitudes weights checksums"),
     (c_longlong, "pitch"),
-    (c_int, "n count"),
+    (c_int, "inputs outputs count"),
 )
 PanelParams = struct_of(
     "PanelParams",

@@ -61,27 +61,45 @@ class GpuPasses(Passes):
         return Scaled(matrix, scales), self._scan(matrix, scales)
 
     def _survey(
-        self, scaled: Scaled, work: torch.Tensor | None, *for_summary: torch.Tensor | None
-    ) -> tuple[Structure, torch.Tensor]:
-        """Queues the pass. Returns its arguments, and the array of figures that they point to."""
-        n, pitch = scaled.matrix.shape[0], scaled.matrix.stride(0)
-        found = scaled.rows.new_zeros((5, n))
+        self,
+        scaled: Scaled,
+        first_row: int,
+        found: torch.Tensor,
+        work: torch.Tensor | None,
+        *for_summary: torch.Tensor | None,
+    ) -> Structure:
+        """Queues the pass, and returns its arguments."""
+        (rows, n), pitch = scaled.matrix.shape, scaled.matrix.stride(0)
         arrays = params.addresses(*scaled, work, found, *for_summary)
-        arguments = params.SurveyParams(*arrays, pitch, 0 if work is None else work.stride(0), n)
+        pitches = pitch, 0 if work is None else work.stride(0)
+        arguments = params.SurveyParams(*arrays, *pitches, n, first_row, rows)
         kernel = sources.survey(self._float32 if work is None else work.dtype)
-        kernel.launch(self._device, arguments, ceil_div(n, _WARPS * sources.SURVEY_ROWS))
-        return arguments, found
+        kernel.launch(self._device, arguments, ceil_div(rows, _WARPS * sources.SURVEY_ROWS))
+        return arguments
+
+    def measure(
+        self, strip: Scaled, first_row: int, found: torch.Tensor, work: torch.Tensor | None
+    ) -> None:
+        self._survey(strip, first_row, found, work, None, None)
 
     def survey(
         self, scaled: Scaled, exponents: torch.Tensor, work: torch.Tensor | None
     ) -> tuple[Survey, torch.Tensor]:
         summary = scaled.rows.new_empty(len(Survey._fields))
-        arguments, found = self._survey(scaled, work, exponents, summary)
+        found = scaled.rows.new_zeros((5, exponents.shape[1]))
+        arguments = self._survey(scaled, 0, found, work, exponents, summary)
         sources.summarize_survey(self._is_complex).launch(self._device, arguments, 1)
         return Survey(*summary.tolist()), found[0]
 
     def fill(self, scaled: Scaled, work: torch.Tensor) -> None:
-        self._survey(scaled, work, None, None)
+        self.measure(scaled, 0, scaled.rows.new_zeros((5, scaled.matrix.shape[1])), work)
+
+    def fill_transposed(self, strip: Scaled, places: torch.Tensor, work: torch.Tensor) -> None:
+        (rows, n), side = strip.matrix.shape, sources.transposed_tile(work.dtype)
+        arrays = params.addresses(*strip, places, work)
+        arguments = params.TransposeParams(*arrays, strip.matrix.stride(0), work.stride(0), rows, n)
+        grid = ceil_div(n, side), ceil_div(rows, side)
+        sources.fill_transposed(work.dtype).launch(self._device, arguments, grid)
 
     def balance(self, scaled: Scaled, exponents: torch.Tensor) -> Scaled:
         matrix, n = scaled.matrix, exponents.shape[1]
@@ -133,12 +151,12 @@ class GpuPasses(Passes):
         self, scaled: Scaled, vectors: torch.Tensor, transposed: bool, with_magnitudes: bool
     ) -> list[torch.Tensor]:
         vectors = vectors.contiguous()
-        count, n = vectors.shape
+        (count, terms), n = vectors.shape, scaled.matrix.shape[transposed]
         blocks, splits = ceil_div(n, _WARPS * sources.PRODUCT_ROWS), 1
         if transposed:
             blocks = ceil_div(n, sources.THREADS)
             splits = min(
-                ceil_div(32 * describe_gpu(self._device).sm_count, blocks), ceil_div(n, 64)
+                ceil_div(32 * describe_gpu(self._device).sm_count, blocks), ceil_div(terms, 64)
             )
         results = [vectors.new_empty((splits * count, n))]
         if with_magnitudes:
@@ -155,7 +173,7 @@ class GpuPasses(Passes):
             self._checksums = weights.new_empty(n)
         inputs = scaled.matrix, vectors, *scaled.oriented(transposed)
         arrays = params.addresses(*inputs, results[0], results[-1], weights, self._checksums)
-        arguments = params.ProductParams(*arrays, scaled.matrix.stride(0), n, count)
+        arguments = params.ProductParams(*arrays, scaled.matrix.stride(0), terms, n, count)
         kernel.launch(self._device, arguments, (blocks, splits, ceil_div(count, together)))
         if splits == 1:
             return results

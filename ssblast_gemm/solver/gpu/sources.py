@@ -121,6 +121,18 @@ def survey(work: torch.dtype) -> Kernel:
     return Function("survey", "survey", params.SurveyParams).kernel(work)
 
 
+def transposed_tile(work: torch.dtype) -> int:
+    """Returns the side of a tile of ``fill_transposed``."""
+    return 32 if work.itemsize > 4 else 64
+
+
+@functools.cache
+def fill_transposed(work: torch.dtype) -> Kernel:
+    function = Function("transpose", "fill_transposed", params.TransposeParams)
+    side = transposed_tile(work)
+    return function.kernel(work, side * (side + 1) * work.itemsize)
+
+
 @functools.cache
 def summarize_survey(is_complex: bool) -> Kernel:
     function = Function("survey", "summarize_survey", params.SurveyParams, WIDE_THREADS)
@@ -266,5 +278,6 @@ def all_sources(has_clusters: bool) -> list[KernelSource]:
                     for lines in tile_lines(work, each)
                 ]
         found += [substitute(work, columns, t) for columns in (2, 8) for t in both]
+        found.append(fill_transposed(work))
     passes = (source for c in both for source in pass_sources(c))
     return list(dict.fromkeys([*passes, *(kernel.source for kernel in found)]))

@@ -10,15 +10,16 @@ namespace solver {
 
 struct ProductParams {
   const void* matrix;
-  const void* vectors;                // [count][n]
-  const double* input_scale;          // or null
-  const double* output_scale;         // or null
-  void* products;                     // [split][count][n]; only the transposed product is split
-  double* magnitudes;                 // likewise
+  const void* vectors;         // [count][inputs]
+  const double* input_scale;   // or null
+  const double* output_scale;  // or null
+  void* products;              // [split][count][outputs]; only the transposed product is split
+  double* magnitudes;          // likewise
   const unsigned long long* weights;  // these two only where the checksum is taken
   unsigned long long* checksums;
   long long pitch;
-  int n, count;
+  int inputs, outputs;  // the vectors' lengths, which differ for a strip of A's rows
+  int count;
 };
 
 constexpr int kProductRows = 2, kRun = 8;
@@ -61,7 +62,7 @@ class DotProducts {
     for (int v = 0; v < kVectors; ++v) {
       const int vector = blockIdx.z * kVectors + v;
       if (vector >= p.count) break;
-      const long long place = (static_cast<long long>(split) * p.count + vector) * p.n + i;
+      const long long place = (static_cast<long long>(split) * p.count + vector) * p.outputs + i;
       static_cast<Wide*>(p.products)[place] = (sums_[v] + run_[v]) * scale;
       if (kMagnitudes) p.magnitudes[place] = magnitudes_[v] * scale;
     }
@@ -83,7 +84,7 @@ __device__ __forceinline__ void sum_terms(const ProductParams& p,
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     const long long vector = min(static_cast<int>(blockIdx.z) * kVectors + v, p.count - 1);
-    vectors[v] = static_cast<const Wide*>(p.vectors) + vector * p.n;
+    vectors[v] = static_cast<const Wide*>(p.vectors) + vector * p.inputs;
   }
   for (int start = first; start < end; start += kRun * step) {
     Wide a[kRun][kLines];
@@ -119,20 +120,20 @@ template <class Field, int kVectors, bool kMagnitudes, bool kChecksum = false>
 __device__ __forceinline__ void multiply(const ProductParams& p) {
   using Wide = typename Field::Wide;
   const int first = (blockIdx.x * blockDim.x + threadIdx.x) / 32 * kProductRows;
-  if (first >= p.n) return;
+  if (first >= p.outputs) return;
   DotProducts<Wide, kVectors, kMagnitudes> dots[kProductRows];
   unsigned long long checksums[kProductRows] = {};
   const auto element = [&](int r, int j) {
-    return static_cast<const Wide*>(p.matrix)[min(first + r, p.n - 1) * p.pitch + j];
+    return static_cast<const Wide*>(p.matrix)[min(first + r, p.outputs - 1) * p.pitch + j];
   };
-  sum_terms(p, dots, threadIdx.x % 32, 32, p.n, element, [&](int r, int j, Wide a) {
+  sum_terms(p, dots, threadIdx.x % 32, 32, p.inputs, element, [&](int r, int j, Wide a) {
     if constexpr (kChecksum) checksums[r] += checksum_term(a, p.weights, j);
   });
 #pragma unroll
   for (int r = 0; r < kProductRows; ++r) {
     dots[r].sum_over_warp();
     if constexpr (kChecksum) checksums[r] = warp_sum(checksums[r]);
-    if (threadIdx.x % 32 != 0 || first + r >= p.n) continue;
+    if (threadIdx.x % 32 != 0 || first + r >= p.outputs) continue;
     dots[r].store(p, 0, first + r);
     if constexpr (kChecksum) p.checksums[first + r] = checksums[r];
   }
@@ -143,11 +144,11 @@ template <class Field, int kVectors, bool kMagnitudes>
 __device__ __forceinline__ void multiply_transposed(const ProductParams& p) {
   using Wide = typename Field::Wide;
   const int column = blockIdx.x * blockDim.x + threadIdx.x;
-  if (column >= p.n) return;
-  const int rows = (p.n + gridDim.y - 1) / gridDim.y, first = blockIdx.y * rows;
+  if (column >= p.outputs) return;
+  const int rows = (p.inputs + gridDim.y - 1) / gridDim.y, first = blockIdx.y * rows;
   DotProducts<Wide, kVectors, kMagnitudes> dots[1];
   sum_terms(
-      p, dots, first, 1, min(first + rows, p.n),
+      p, dots, first, 1, min(first + rows, p.inputs),
       [&](int, int i) { return static_cast<const Wide*>(p.matrix)[i * p.pitch + column]; },
       [](int, int, Wide) {});
   dots[0].store(p, blockIdx.y, column);

@@ -55,6 +55,7 @@ struct SurveyParams {
   double* summary;              // as the fields of passes.py's Survey
   long long pitch, work_pitch;  // in elements
   int n;
+  int first_row, rows;  // the strip of A that `matrix`, `row_scale` and `work` hold
 };
 
 constexpr int kSurveyRows = 4;
@@ -66,8 +67,8 @@ __device__ __forceinline__ void survey(const SurveyParams& p) {
   using Work = typename Field::Work;
   constexpr int kAhead = 32 / sizeof(Wide);
   const int first = (blockIdx.x * blockDim.x + threadIdx.x) / 32 * kSurveyRows;
-  if (first >= p.n) return;
-  const auto row = [&](int r) { return min(first + r, p.n - 1); };
+  if (first >= p.rows) return;
+  const auto row = [&](int r) { return min(first + r, p.rows - 1); };
   unsigned* column_tops = reinterpret_cast<unsigned*>(p.found + 3 * p.n) + 1;
 
   double scales[kSurveyRows], sums[kSurveyRows] = {};
@@ -99,7 +100,7 @@ __device__ __forceinline__ void survey(const SurveyParams& p) {
           static_cast<Work*>(p.work)[row(r) * p.work_pitch + j] = converted<Work>(value);
         }
         const double size = magnitude(value);
-        const float off_diagonal = j == row(r) ? 0.0f : converted<float>(size);
+        const float off_diagonal = j == p.first_row + row(r) ? 0.0f : converted<float>(size);
         sums[r] += size;
         squares[r] += off_diagonal * off_diagonal;
         largest[r] = fmaxf(largest[r], off_diagonal);
@@ -114,12 +115,13 @@ __device__ __forceinline__ void survey(const SurveyParams& p) {
     const double sum = warp_sum(sums[r]), square = warp_sum(converted<double>(squares[r]));
     const float top = __uint_as_float(warp_max(__float_as_uint(largest[r])));
     if (threadIdx.x % 32 != 0) continue;
-    p.found[row(r)] = sum;
-    p.found[p.n + row(r)] = sqrt(square);
-    p.found[2 * p.n + row(r)] = top;
-    const Wide diagonal = static_cast<const Wide*>(p.matrix)[row(r) * (p.pitch + 1)];
-    const double column_scale = p.column_scale ? p.column_scale[row(r)] : 1.0;
-    p.found[4 * p.n + row(r)] = magnitude(diagonal * (scales[r] * column_scale));
+    const int i = p.first_row + row(r);
+    p.found[i] = sum;
+    p.found[p.n + i] = sqrt(square);
+    p.found[2 * p.n + i] = top;
+    const Wide diagonal = static_cast<const Wide*>(p.matrix)[row(r) * p.pitch + i];
+    const double column_scale = p.column_scale ? p.column_scale[i] : 1.0;
+    p.found[4 * p.n + i] = magnitude(diagonal * (scales[r] * column_scale));
   }
 }
 

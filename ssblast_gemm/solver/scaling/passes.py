@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -62,12 +62,13 @@ class Survey(NamedTuple):
     looks_hermitian: float
 
 
-def _looks_hermitian(matrix: torch.Tensor) -> bool:
-    n = len(matrix)
+def sampled_places(n: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns some rows, and three columns for each, of which the first is on the diagonal."""
     rows = np.arange(_SAMPLED_ROWS) * n // _SAMPLED_ROWS
-    columns = np.array([rows, np.maximum(rows - 1, 0), n - 1 - rows])
-    host = matrix if matrix.is_cuda else matrix.numpy()
-    entries, mirrored = host[rows, columns], host[columns, rows]
+    return rows, np.array([rows, np.maximum(rows - 1, 0), n - 1 - rows])
+
+
+def _looks_hermitian(entries: Any, mirrored: Any) -> bool:
     diagonal = entries[0].real
     with np.errstate(all="ignore"):
         matches = abs(entries - mirrored.conj())[1:] <= _SAMPLED_ASYMMETRY * diagonal
@@ -191,29 +192,54 @@ class Passes:
 
         The rows' 1-norms are returned too.
         """
-        matrix, n = scaled.matrix, len(scaled.matrix)
-        found = scaled.rows.new_zeros((5, n))
-        for rows in row_chunks(matrix):
-            chunk = scaled.write_to(self._temporary(matrix[rows], matrix.dtype), rows)
-            if work is not None:
-                work[:n, :n][rows] = chunk
-            sizes = _magnitudes_in_place(chunk)
-            torch.sum(sizes, 1, out=found[0, rows])
-            torch.maximum(found[3], sizes.amax(0), out=found[3])
-            diagonal = sizes.diagonal(rows.start)
-            found[4, rows] = diagonal
-            diagonal.zero_()
-            torch.linalg.vector_norm(sizes, dim=1, out=found[1, rows])
-            torch.amax(sizes, 1, out=found[2, rows])
+        found = scaled.rows.new_zeros((5, exponents.shape[1]))
+        self.measure(scaled, 0, found, work)
         down, across = exponents.numpy(force=True)
-        return _summary(found.numpy(force=True), down, across, _looks_hermitian(matrix)), found[0]
+        is_mirrored = _looks_hermitian(*self.mirrored_sample(scaled.matrix))
+        return _summary(found.numpy(force=True), down, across, is_mirrored), found[0]
+
+    def measure(
+        self, strip: Scaled, first_row: int, found: torch.Tensor, work: torch.Tensor | None
+    ) -> None:
+        """Makes the survey's pass over the rows from ``first_row``, which ``work`` starts at too.
+
+        ``found`` gets the rows' 1-norms; their off-diagonal 2-norms and maxima; the columns' maxima
+        so far; and the diagonal's magnitudes.
+        """
+        matrix, (count, n) = strip.matrix, strip.matrix.shape
+        own = found[:, first_row : first_row + count]
+        for rows in row_chunks(matrix):
+            chunk = strip.write_to(self._temporary(matrix[rows], matrix.dtype), rows)
+            if work is not None:
+                work[:count, :n][rows] = chunk
+            sizes = _magnitudes_in_place(chunk)
+            torch.sum(sizes, 1, out=own[0, rows])
+            torch.maximum(found[3], sizes.amax(0), out=found[3])
+            diagonal = sizes.diagonal(first_row + rows.start)
+            own[4, rows] = diagonal
+            diagonal.zero_()
+            torch.linalg.vector_norm(sizes, dim=1, out=own[1, rows])
+            torch.amax(sizes, 1, out=own[2, rows])
+
+    def mirrored_sample(self, matrix: torch.Tensor) -> tuple[Any, Any]:
+        """Returns the entries at ``sampled_places``, and those that mirror them."""
+        rows, columns = sampled_places(len(matrix))
+        host = matrix if matrix.is_cuda else matrix.numpy()
+        return host[rows, columns], host[columns, rows]
 
     def fill(self, scaled: Scaled, work: torch.Tensor) -> None:
-        """Copies the scaled matrix into ``work``'s corner."""
-        n = len(scaled.matrix)
+        """Copies the scaled matrix, or a strip of it, into ``work``'s corner."""
+        count, n = scaled.matrix.shape
         for rows in row_chunks(scaled.matrix):
             chunk = scaled.matrix[rows]
-            work[:n, :n][rows] = scaled.write_to(self._temporary(chunk, chunk.dtype), rows)
+            work[:count, :n][rows] = scaled.write_to(self._temporary(chunk, chunk.dtype), rows)
+
+    def fill_transposed(self, strip: Scaled, places: torch.Tensor, work: torch.Tensor) -> None:
+        """Copies column j of the scaled strip to the start of ``work``'s row ``places[j]``."""
+        for rows in row_chunks(strip.matrix):
+            chunk = strip.matrix[rows]
+            chunk = strip.write_to(self._temporary(chunk, chunk.dtype), rows)
+            work[places, rows.start : rows.start + len(chunk)] = chunk.T.to(work.dtype)
 
     def balance(self, scaled: Scaled, exponents: torch.Tensor) -> Scaled:
         """Brings the 1-norms of a row-scaled matrix near one, and adds to ``exponents`` for that.
@@ -296,7 +322,7 @@ class Passes:
         self, scaled: Scaled, vectors: torch.Tensor, transposed: bool, dtype: torch.dtype
     ) -> torch.Tensor:
         sizes = _times(vectors.abs(), None if transposed else scaled.columns).to(dtype)
-        sums = torch.zeros_like(sizes, dtype=torch.float64)
+        sums = scaled.rows.new_zeros((len(vectors), scaled.matrix.shape[transposed]))
         for rows in row_chunks(scaled.matrix):
             chunk = scaled.matrix[rows]
             chunk = chunk.abs() if chunk.is_complex() else chunk
