@@ -12,6 +12,8 @@ FAMILIES = {
     "bem": "first-kind boundary elements on an ellipsoid",
     "shifted": "gaussian / sqrt(n) + 2I: well conditioned, far from diagonally dominant",
     "dominant": "uniform with the row's 1-norm on the diagonal, as in HPL-MxP",
+    "shuffled": "dominant with its rows in random order",
+    "sine": "the discrete sine transform: orthogonal, and hard on a pivot search",
     "jitter": "a noise-free Gaussian process: RBF in 3 dimensions, 1e-6 on the diagonal",
     "spline": "thin-plate interpolation: symmetric, indefinite, with a zero diagonal",
     "complex": "complex128 with independent standard normal entries",
@@ -36,6 +38,11 @@ def make(family, n, device="cpu", seed=0):
         a = make("uniform", n, device, seed)
         a.diagonal().copy_(torch.linalg.vector_norm(a, 1, dim=1))
         return a
+    if family == "shuffled":
+        return make("dominant", n, device, seed)[torch.randperm(n, generator=rng, device=device)]
+    if family == "sine":
+        index = torch.arange(1, n + 1, **like)
+        return torch.outer(index, index).mul_(math.pi / (n + 1)).sin_()
     if family == "shifted":
         a = make("gaussian", n, device, seed).div_(math.sqrt(n))
         a.diagonal().add_(2.0)

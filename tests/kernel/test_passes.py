@@ -137,6 +137,15 @@ def test_equal_terms_do_not_pile_up_rounding(kernel_device, transposed, count):
         assert (product - exact).abs().max() <= roundings * 2.0**-53 * exact
 
 
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_the_order_of_the_rows_does_not_make_a_matrix_look_sparse(kernel_device, is_sparse):
+    a = make("dominant", 300)
+    a = (a.tril(2).triu(-2) if is_sparse else a).to(kernel_device)
+    for passes in (Passes(), GpuPasses(0, False)):
+        for rows in (a, a.roll(7, 0)):
+            assert equilibrate(rows, passes, None).profile.is_sparse == is_sparse
+
+
 @pytest.mark.compile
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90a", "sm_100a"])
 def test_every_kernel_compiles(arch):

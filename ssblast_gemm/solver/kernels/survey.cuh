@@ -160,7 +160,11 @@ __device__ __forceinline__ void summarize_survey(const SurveyParams& p) {
     keep_larger(largest,
                 {sum, column_top, top, coupling, row, column, -sum, -column_top, -row, -column});
     counts[0] += diagonal > top;
-    counts[1] += sum - diagonal <= sqrt(kFewTerms) * norm;
+    // The row's largest entry is left out, wherever it stands.
+    const double lead = fmax(diagonal, top);
+    const double rest = norm * norm + (diagonal < top ? diagonal * diagonal - top * top : 0);
+    counts[1] +=
+        sum - lead <= sqrt(kFewTerms * fmax(rest, diagonal < top ? 0x1p-20 * top * top : 0));
   }
   reduce_over_block(largest, Larger{});
   reduce_over_block(counts, Sum{});

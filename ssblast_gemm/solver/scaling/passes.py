@@ -81,8 +81,12 @@ def _summary(found: np.ndarray, rows: np.ndarray, columns: np.ndarray, is_mirror
         couplings = np.where(diagonal > 0, norms / diagonal, np.inf)
         largest = np.array([sums, column_tops, tops, couplings, rows, columns]).max(1)
         smallest = np.array([sums, column_tops, rows, columns]).min(1)
-        # (1-norm / 2-norm)² counts the entries that matter.
-        counts = np.array([diagonal > tops, sums - diagonal <= _FEW_TERMS**0.5 * norms]).sum(1)
+        # (1-norm / 2-norm)² counts the entries that matter. The row's largest is left out, wherever
+        # it stands; where that cancels, what is left is taken to be the rounding error.
+        without_top = np.maximum(norms**2 + diagonal**2 - tops**2, 2.0**-20 * tops**2)
+        rest = np.where(diagonal < tops, without_top, norms**2)
+        is_short = sums - np.maximum(diagonal, tops) <= np.sqrt(_FEW_TERMS * rest)
+        counts = np.array([diagonal > tops, is_short]).sum(1)
         even_norm = np.ldexp(sums, (rows.min() - rows).astype(np.int32)).max()
     return Survey(*map(float, (*largest, *smallest, *counts, even_norm, is_mirrored)))
 
