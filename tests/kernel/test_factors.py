@@ -83,8 +83,7 @@ def check_kernels_against_twin(a, precision, method):
     assert_near_format(error, precision)
     assert sorted(factors.order.tolist()) == list(range(len(factors.work)))
     if method is Method.PIVOTED:
-        bound = 2**0.5 if a.is_complex() else 1
-        assert triangles(factors, a)[0].abs().max() <= bound * (1 + 1e-6)
+        assert triangles(factors, a)[0].abs().max() <= lu.MULTIPLIER_LIMIT
 
 
 @pytest.mark.gpu
@@ -125,6 +124,48 @@ def test_older_families_match_twin(monkeypatch, family, precision):
 def test_emulated_kernels_match_twin(arch, precision, method, n, is_complex):
     with emulated_gpu(arch, sm_count=2 if arch == "sm_75" else 4, reverse_threads=is_complex):
         check_kernels_against_twin(matrix_for(method, n, is_complex), precision, method)
+
+
+def search_all_rows(operations):
+    operations.shortlists = False
+
+
+def largest_multiplier(factors, a):
+    return float(triangles(factors, a)[0].abs().max())
+
+
+@pytest.mark.parametrize("precision", ["fp16x2", "fp64"])
+@pytest.mark.parametrize("is_complex", [False, True])
+def test_a_full_search_is_partial_pivoting(kernel_device, precision, is_complex):
+    a = matrix_for(Method.PIVOTED, 190 if is_complex else 380, is_complex, kernel_device)
+    factors = factored(a, precision, Method.PIVOTED, kernels=True, prepare=search_all_rows)
+    assert_near_format(factor_error(a, factors, precision), precision)
+    assert largest_multiplier(factors, a) <= (2**0.5 if is_complex else 1) * (1 + 1e-6)
+
+
+def test_the_kernels_pick_the_twins_pivots_from_a_shortlist(kernel_device):
+    a = matrix_for(Method.PIVOTED, 640, device=kernel_device)
+    ours, twins = (factored(a, "fp64", Method.PIVOTED, kernels=k) for k in (True, False))
+    assert ours.order[:64].tolist() == twins.order[:64].tolist()
+    assert 1 < largest_multiplier(ours, a) < 4
+
+
+@pytest.mark.parametrize("kernels", [False, True])
+def test_a_failed_shortlist_leads_to_a_full_search(kernel_device, kernels):
+    # No entry of the row that the second column needs stands out until the first is eliminated.
+    a = torch.eye(384, dtype=torch.float64, device=kernel_device)
+    a[:2, :2], a[257, 1] = a.new_tensor([[1, 1], [1, 1 + 1e-3]]), 0.5
+    factors = factored(a, "fp16x2", Method.PIVOTED, kernels=kernels)
+    assert factors.order[1] == 257
+    assert largest_multiplier(factors, a) <= 1
+
+
+@pytest.mark.parametrize(("family", "goes_on"), [("sine", False), ("gaussian", True)])
+def test_shortlists_are_given_up_where_they_keep_failing(device, family, goes_on):
+    a, used = make(family, 2048, device), []
+    factors = factored(a, "fp16x2", Method.PIVOTED, kernels=a.is_cuda, prepare=used.append)
+    assert used[0].shortlists == goes_on
+    assert factor_error(a, factors, "fp16x2") < ALLOWED["fp16x2"][1]
 
 
 @pytest.mark.parametrize("precision", BLOCKED)

@@ -21,8 +21,10 @@ from ssblast_gemm.solver.planning.precisions import DIGITS, Precision
 
 #: The 32-bit words in one row of a panel.
 PANEL_WORDS = 128
-#: Without a search, no multiplier may be larger: the threshold pivoting of sparse solvers.
+#: Without a search of all rows, no multiplier may be larger: the threshold of sparse solvers.
 MULTIPLIER_LIMIT = 16.0
+#: Shortlists are given up if a look finds that this many in a row have failed.
+_FAILED_SHORTLISTS = 2
 #: Up to this order, an early look waits until more work is queued, so that the GPU is never idle.
 _LARGEST_WITH_LATE_LOOKS = 8192
 #: After this many blocks, Cholesky looks whether it can do with fewer digits.
@@ -53,6 +55,8 @@ class Operations(Protocol):
     block: int
     #: That of the updates.
     precision: Precision
+    #: Whether pivots are first sought in a shortlist of rows. It may be cleared between panels.
+    shortlists: bool
 
     def use_precision(self, precision: Precision) -> None:
         """Goes on in fewer digits. No update by an earlier block may be left to do."""
@@ -64,10 +68,10 @@ class Operations(Protocol):
         """
 
     def factor_panel(self, j: int) -> None:
-        """Finds the panel's pivots, its diagonal block and its L."""
+        """Starts the search for the panel's pivots, its diagonal block and its L."""
 
     def swap_rows(self, j: int) -> None:
-        """Brings those pivot rows to the top, in all that is indexed by row."""
+        """Ends it, and brings the pivot rows to the top in all that is indexed by row."""
 
     def factor_diagonal(self, j: int) -> None:
         """Factors the diagonal block alone, with no search."""
@@ -78,8 +82,11 @@ class Operations(Protocol):
     def look_ahead_columns(self, rows: int) -> int:
         """Returns how many columns a block can update in the time of one panel."""
 
-    def too_large(self) -> torch.Tensor:
-        """Returns one element, which is nonzero if a multiplier has been over the limit."""
+    def alarm(self) -> torch.Tensor:
+        """Returns one element, which is nonzero if a multiplier has been over the limit.
+
+        With pivoting, it counts the latest panels whose shortlists have failed for that reason.
+        """
 
 
 class Inspection:
@@ -89,12 +96,14 @@ class Inspection:
         self._job, self._is_early = job, end < operations.work.shape[0]
         #: The sizes of the pivots before any breakdown, once ``check`` has read them.
         self.pivots: np.ndarray = np.empty(0)
+        #: Whether later panels should search all their rows at once, as ``check`` finds.
+        self.wants_full_search = False
         pivots, sums = operations.work.diagonal()[:end], job.row_sums
         if self._is_early and job.method is Method.PIVOTED and sums is not None:
             # Rows that their scales left larger are taken first, which would look like a trend.
             rows = operations.order[:end].clamp(max=len(sums) - 1).to(sums.device)
             pivots = pivots / sums[rows].to(pivots.device)
-        evidence = torch.cat([operations.too_large(), pivots])
+        evidence = torch.cat([operations.alarm(), pivots])
         self._evidence: torch.Tensor | None = evidence.to("cpu", non_blocking=True)
         self._arrival = None
         if evidence.is_cuda:
@@ -123,6 +132,7 @@ class Inspection:
         growth = sizes.max() / profile.largest
         if precision.is_wide and not self._is_early and growth > LARGEST_GROWTH:
             raise Breakdown(f"the pivots grew {growth:.0e} times")
+        self.wants_full_search = method is Method.PIVOTED and found[0].real >= _FAILED_SHORTLISTS
         self._evidence = None
 
 
@@ -138,6 +148,10 @@ def factor(operations: Operations, job: Job) -> Inspection:
     def update(rows: range, columns: range, inner: range, beside_panel: bool = False) -> None:
         if rows and columns and inner:
             operations.update(rows, columns, inner, beside_panel)
+
+    def judge(look: Inspection) -> None:
+        look.check()
+        operations.shortlists &= not look.wants_full_search
 
     # Look-ahead: the columns `late` still lack the update by `previous`, and get it a slice at a
     # time while the next block's panels, which need few SMs, are factored.
@@ -163,16 +177,16 @@ def factor(operations: Operations, job: Job) -> Inspection:
                 update(own, range(own.stop, size), done, beside_panel=method is Method.UNPIVOTED)
             operations.finish_border(j)
             if look and j == start + panel:
-                look.check()
+                judge(look)
 
         previous, rest = range(start, end), range(end, size)
         # Most failures show at once, and a look at the end catches the others.
-        looks_early = start == 0 and method is not Method.PIVOTED and len(rest) > 8 * block
+        looks_early = start == 0 and len(rest) > (2 if operations.shortlists else 8) * block
         is_watched = job.watch and job.watch.looks_after(previous, method is Method.PIVOTED)
         if rest and (looks_early or is_watched):
             look = Inspection(operations, job, end)
             if size > _LARGEST_WITH_LATE_LOOKS:
-                look.check()
+                judge(look)
         may_shed = job.sheds_digits and is_cholesky and operations.precision in DIGITS[1:]
         may_shed = may_shed and end // block in _SHEDDING_BLOCKS and len(rest) >= 2 * end
         if rest and method is not Method.UNPIVOTED and not may_shed:

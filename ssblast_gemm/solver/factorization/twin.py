@@ -16,6 +16,7 @@ from ssblast_gemm.solver.factorization.lu import (
     panel_columns,
 )
 from ssblast_gemm.solver.factorization.rounding import outer_scales, rounded_terms
+from ssblast_gemm.solver.factorization.shortlist import factor_by_shortlist, factor_rows
 from ssblast_gemm.solver.planning.plan import Method
 from ssblast_gemm.solver.planning.precisions import Precision
 from ssblast_gemm.solver.scaling.passes import parts
@@ -33,7 +34,7 @@ class TwinOperations:
         self.panel = panel_columns(work.dtype)
         self.block = (4 if job.precision.is_wide else 2) * self.panel
         self.order, self._scales = torch.arange(len(work)), outer_scales(job)
-        self._too_large = False
+        self.shortlists, self._alarm = job.method is Method.PIVOTED, 0
 
     def use_precision(self, precision: Precision) -> None:
         self.precision = precision
@@ -59,16 +60,17 @@ class TwinOperations:
         target.sub_(product, alpha=1 / (self._scales[0] * self._scales[1]))
 
     def factor_panel(self, j: int) -> None:
-        columns = self.work[j:, j : j + self.panel]
-        self._factored, self._pivots, _ = torch.linalg.lu_factor_ex(columns)
+        panel = self.work[j:, j : j + self.panel]
+        found = factor_by_shortlist(panel) if self.shortlists else None
+        if self.shortlists:
+            self._alarm = 0 if found else self._alarm + 1
+        self._factored, self._rows = found or factor_rows(panel, list(range(len(panel))))
 
     def swap_rows(self, j: int) -> None:
-        moves: dict[int, int] = {}
-        for row, pivot in enumerate((self._pivots + (j - 1)).tolist(), start=j):
-            moves[row], moves[pivot] = moves.get(pivot, pivot), moves.get(row, row)
-        targets, sources = torch.tensor([list(moves), list(moves.values())])
-        for array in (self.work, self.order):
-            array[targets] = array[sources]
+        rows = torch.tensor(self._rows)
+        moved = (rows != torch.arange(len(rows))).nonzero()[:, 0]
+        for array in (self.work[j:], self.order[j:]):
+            array[moved] = array[rows[moved]]
         self.work[j:, j : j + self.panel] = self._factored
 
     def factor_diagonal(self, j: int) -> None:
@@ -95,13 +97,13 @@ class TwinOperations:
             )
 
     def _watch(self, multipliers: torch.Tensor) -> None:
-        self._too_large |= not parts(multipliers).abs().amax() <= MULTIPLIER_LIMIT
+        self._alarm |= not parts(multipliers).abs().amax() <= MULTIPLIER_LIMIT
 
     def look_ahead_columns(self, rows: int) -> int:
         return self.panel  # nothing overlaps here, but the order of work is then the GPU's
 
-    def too_large(self) -> torch.Tensor:
-        return self.work.new_tensor([self._too_large])
+    def alarm(self) -> torch.Tensor:
+        return self.work.new_tensor([self._alarm])
 
     def factors(self, inspection: Inspection) -> TwinFactors:
         inspection.check()

@@ -8,19 +8,17 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Hashable
+from ctypes import Structure
 from typing import Any
 
 import torch
 
 from ssblast_gemm.detect import describe_gpu
-from ssblast_gemm.runtime import Launch, LaunchCache, current_stream, load_kernel, load_kernels
+from ssblast_gemm.runtime import Launch, LaunchCache, current_stream, load_kernels
 from ssblast_gemm.runtime.integers import ceil_div, round_up
-from ssblast_gemm.solver.factorization.factors import Breakdown
 from ssblast_gemm.solver.factorization.lu import (
     MULTIPLIER_LIMIT,
-    PANEL_WORDS,
     Inspection,
     Job,
     panel_columns,
@@ -28,6 +26,7 @@ from ssblast_gemm.solver.factorization.lu import (
 from ssblast_gemm.solver.gpu import params, sources
 from ssblast_gemm.solver.gpu.factors import GpuFactors
 from ssblast_gemm.solver.gpu.packed import Words
+from ssblast_gemm.solver.gpu.panels import PanelSearch
 from ssblast_gemm.solver.gpu.updates import LibraryUpdates, PackedUpdates, Window, storage_for
 from ssblast_gemm.solver.planning import costs
 from ssblast_gemm.solver.planning.plan import Method
@@ -37,18 +36,12 @@ _BORDER_METHODS = {Method.PIVOTED: 0, Method.UNPIVOTED: 1, Method.CHOLESKY: 2, M
 _kept_launches: LaunchCache[Hashable, dict[Hashable, Any]] = LaunchCache(8)
 
 
-@functools.cache
-def _fits_cluster(device: int, panel: sources.Kernel) -> bool:
-    kernel = load_kernel(panel.source, device)
-    return kernel.max_active_clusters(panel.threads, panel.shared_bytes, sources.LARGEST_TEAM) > 0
-
-
 def _replayed(build: Callable[[GpuOperations, int], list[Launch]]) -> Callable[[Any, int], None]:
     """Turns a method that builds a panel's launches into one that queues them."""
 
     @functools.wraps(build)
     def queue(self: GpuOperations, j: int) -> None:
-        key = build.__name__, j
+        key = build.__name__, j, self.shortlists
         launches = self._launches.get(key)
         if launches is None:
             launches = self._launches[key] = build(self, j)
@@ -77,12 +70,13 @@ class GpuOperations:
         kind = PackedUpdates if job.precision.storage else LibraryUpdates
         self._updates, self.precision = kind(device, work, job), job.precision
         self.panel, self.block = panel_columns(work.dtype), self._updates.block
+        self.shortlists = job.method is Method.PIVOTED
         self._allocate()
         self._recall_launches(standby)
 
     def _recall_launches(self, standby: tuple[Precision, ...]) -> None:
         self._updates.scratch = self._memory.data_ptr()
-        addresses = self._address, self._pitch, self._updates.scratch, self._too_large
+        addresses = self._address, self._pitch, self._updates.scratch, self._alarm
         shape = self._size, self.block, self._dtype, self.precision, self._method
         key = self._updates.identity, addresses, shape
         self._launches = _kept_launches.get(key) or _kept_launches.keep(key, {})
@@ -98,18 +92,20 @@ class GpuOperations:
 
     def _allocate(self) -> None:
         """Allocates all scratch as one block, as torch reuses large blocks more steadily."""
-        self._column_pitch = 0
-        if self._method is Method.PIVOTED:
-            self._column_pitch = math.prod(self._team(self._size)) * sources.THREADS
-        columns, moves = PANEL_WORDS * self._column_pitch, 2 * self.panel + sources.MAILBOX_WORDS
-        # Where each array starts, in words. The last is the flag for a large multiplier.
-        sizes = self._updates.scratch_words, self._size, columns, moves
-        _, order, panel, *_ = starts = [0, *itertools.accumulate(sizes)]
-        self._memory = self.work.new_empty(starts[-1] + 1, dtype=torch.int32)
-        self._memory[panel:].zero_()
-        self.order = torch.arange(self._size, out=self._memory[order:panel])
-        at = [self._memory.data_ptr() + 4 * start for start in starts]
-        self._columns_address, self._moves, self._too_large = at[2:]
+        searches = self._search.scratch_words if self._method is Method.PIVOTED else 0
+        # Where each array starts, in words. The last is the alarm.
+        sizes = self._updates.scratch_words, self._size, searches
+        _, order, search, alarm = [0, *itertools.accumulate(sizes)]
+        self._memory = self.work.new_empty(alarm + 1, dtype=torch.int32)
+        self._memory[search:].zero_()
+        self.order = torch.arange(self._size, out=self._memory[order:search])
+        self._alarm = self._memory.data_ptr() + 4 * alarm
+        if searches:
+            self._search.scratch = self._memory.data_ptr() + 4 * search
+
+    @functools.cached_property
+    def _search(self) -> PanelSearch:
+        return PanelSearch(self._device, self._dtype, self._size, self._updates.has_clusters)
 
     def _load_kernels(self, standby: tuple[Precision, ...]) -> None:
         """Loads all kernels at once, so that those not yet compiled are built side by side."""
@@ -136,94 +132,69 @@ class GpuOperations:
         found = [sources.invert(dtype), sources.substitute(dtype, 2, False)]
         if self._method is not Method.PIVOTED:
             return [*found, sources.diagonal(dtype)]
-        # A large solve builds them all, so that the next size does not wait for the compiler.
-        tallest = self._team(self._size)[1]
-        heights = [h for h in sources.panel_heights(dtype) if h <= tallest or tallest > 2]
-        panels = (self._panel_kernel(height, self._updates.has_clusters) for height in heights)
-        return [*panels, *found, sources.transpose_panel(), sources.swap(dtype)]
-
-    @functools.cached_property
-    def _in_cluster(self) -> bool:
-        tallest = self._team(self._size)[1]
-        has_clusters = self._updates.has_clusters
-        return has_clusters and _fits_cluster(self._device, self._panel_kernel(tallest, True))
-
-    def _panel_kernel(self, height: int, in_cluster: bool) -> sources.Kernel:
-        kernel = sources.panel(self._dtype, height, in_cluster)
-        # Asking for all of an SM's shared memory gives each block an SM of its own.
-        return kernel._replace(shared_bytes=self._info.shared_memory) if in_cluster else kernel
-
-    def _team(self, rows: int) -> tuple[int, int]:
-        """Returns the panel's blocks, and the rows of each thread."""
-        most = min(sources.LARGEST_TEAM, 2 ** int(math.log2(self._info.sm_count)))
-        for height in sources.panel_heights(self._dtype):
-            if (blocks := ceil_div(rows, height * sources.THREADS)) <= most:
-                return max(2, 2 ** math.ceil(math.log2(blocks))), height
-        raise Breakdown(f"the pivoting panel cannot hold {rows} rows on this GPU")
+        return [*self._search.kernels(self._lines), *found, sources.swap(dtype)]
 
     def _at(self, row: int, column: int) -> int:
         return self._address + 4 * (row * self._pitch + column * self._words)
 
+    def _busy_sms(self, rows: int) -> int:
+        """Counts the SMs that a panel keeps from the update beside it."""
+        searches_all = self._method is Method.PIVOTED and not self.shortlists
+        return self._search.team(rows)[0] if searches_all else 2
+
     def update(self, rows: range, columns: range, inner: range, beside_panel: bool) -> None:
         if not isinstance(self._updates, PackedUpdates):
             return self._updates.subtract(Window(rows, columns, inner))
-        key = rows, columns, inner, beside_panel
+        key = rows, columns, inner, beside_panel, self.shortlists
         product = self._launches.get(key)
         if product is None:
             overlap = beside_panel and self._updates.can_overlap
-            busy = self._team(len(rows))[0] if overlap and self._method is Method.PIVOTED else 2
-            sm_limit = max(2, self._info.sm_count - busy) if overlap else 0
+            sm_limit = max(2, self._info.sm_count - self._busy_sms(len(rows))) if overlap else 0
             product = self._updates.prepare(Window(rows, columns, inner), sm_limit, overlap)
             self._launches[key] = product
         name, launch = product
         launch(self._stream)
         self._kernels[name] = None
 
+    def _panel_arguments(self, j: int) -> Structure:
+        place = self._at(j, j), self._pitch, self._size - j
+        return self._search.arguments(*place, self._alarm, self.shortlists)
+
     @_replayed
     def factor_panel(self, j: int) -> list[Launch]:
-        rows, mailbox = self._size - j, self._moves + 8 * self.panel
-        arguments = params.PanelParams(
-            self._at(j, j),
-            self._columns_address,
-            self._moves,
-            mailbox,
-            self._pitch,
-            self._column_pitch,
-            rows,
-        )
-        transpose = sources.transpose_panel().prepare(self._device, arguments, rows // 32)
-        blocks, height = self._team(rows)
-        team = {"cluster": blocks} if self._in_cluster else {"cooperative": True}
-        return [
-            transpose,
-            self._panel_kernel(height, self._in_cluster).prepare(
-                self._device, arguments, blocks, **team
-            ),
-        ]
+        return self._search.start(self._panel_arguments(j))
 
     @_replayed
     def swap_rows(self, j: int) -> list[Launch]:
         right = j + self.panel
         arrays: list[Words] = [
-            (self._at(j, 0), self._pitch, 1, j * self._words, False),
-            (self._at(j, right), self._pitch, 1, (self._size - right) * self._words, False),
-            (self._columns_address, 1, self._column_pitch, PANEL_WORDS, False),
+            self._search.row_array(),
             (self.order.data_ptr() + 4 * j, 1, 1, 1, False),
             *self._updates.row_arrays(j),
+            (self._at(j, 0), self._pitch, 1, j * self._words, False),
+            (self._at(j, right), self._pitch, 1, (self._size - right) * self._words, False),
         ]
         blocks, records = 0, []
         for array in arrays:
-            blocks += (array[3] + 31) // 32
+            _, _, stride, width, _ = array
+            blocks += ceil_div(
+                width, sources.ADJACENT_WORDS if stride == 1 else sources.STRIDED_WORDS
+            )
             records.append((*array, blocks))
-        arguments = params.SwapParams(self._moves, tuple(records))
-        return [sources.swap(self._dtype).prepare(self._device, arguments, blocks)]
+        arguments = params.SwapParams(self._search.moves, tuple(records))
+        swap = self._chained(sources.swap(self._dtype), arguments, blocks)
+        return [*self._search.finish(self._panel_arguments(j), self._lines), swap]
+
+    def _chained(self, kernel: sources.Kernel, arguments: Structure, blocks: int) -> Launch:
+        """Prepares a kernel that begins with ``follow_previous_kernel``."""
+        return kernel.prepare(self._device, arguments, blocks, overlap=self._updates.has_clusters)
 
     @_replayed
     def factor_diagonal(self, j: int) -> list[Launch]:
         arguments = params.DiagonalParams(
-            self._at(j, j), self._too_large, self._pitch, MULTIPLIER_LIMIT
+            self._at(j, j), self._alarm, self._pitch, MULTIPLIER_LIMIT
         )
-        return [sources.diagonal(self._dtype).prepare(self._device, arguments, 1)]
+        return [self._chained(sources.diagonal(self._dtype), arguments, 1)]
 
     @_replayed
     def finish_border(self, j: int) -> list[Launch]:
@@ -231,31 +202,31 @@ class GpuOperations:
         tiles = (self._size - right) // self._lines
         if not tiles:
             return []
+        search = self._search if self._method is Method.PIVOTED else None
         arguments = params.BorderParams(
             self._at(j, j),
-            self._columns_address,
-            self._too_large,
+            search.columns if search else 0,
+            self._alarm,
             self._pitch,
-            self._column_pitch,
+            search.column_pitch if search else 0,
             tiles,
             method,
             MULTIPLIER_LIMIT,
             *self._updates.targets(j),
         )
         sides = 1 if method == _BORDER_METHODS[Method.CHOLESKY] else 2
-        kernel = self._border(self._updates.storage)
-        return [kernel.prepare(self._device, arguments, sides * tiles)]
+        return [self._chained(self._border(self._updates.storage), arguments, sides * tiles)]
 
     def look_ahead_columns(self, rows: int) -> int:
         if not self._updates.can_overlap:
             return 0
-        seconds = costs.panel_seconds(self._info, rows, self.precision.is_wide)
-        free = max(0.0, 1 - sources.LARGEST_TEAM / self._info.sm_count)
+        seconds = costs.panel_seconds(self._info, rows, self.precision.is_wide, self.shortlists)
+        free = max(0.0, 1 - self._busy_sms(rows) / self._info.sm_count)
         operations = free * seconds * costs.update_rate(self._info, self.precision)
         per_column = (8 if self._dtype.is_complex else 2) * rows * self.block
         return round_up(1 + int(operations / per_column), 128)
 
-    def too_large(self) -> torch.Tensor:
+    def alarm(self) -> torch.Tensor:
         return self._memory[-1:]
 
     def factors(self, inspection: Inspection) -> GpuFactors:

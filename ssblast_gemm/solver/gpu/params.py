@@ -49,9 +49,10 @@ ProductParams = struct_of(
 )
 PanelParams = struct_of(
     "PanelParams",
-    (c_void_p, "corner columns moves mailbox"),
+    (c_void_p, "corner columns moves mailbox shortlist alarm"),
     (c_longlong, "work_pitch"),
     (c_int, "column_pitch rows"),
+    (c_float, "multiplier_limit"),
 )
 RowArray = struct_of(
     "RowArray",
@@ -62,7 +63,7 @@ RowArray = struct_of(
 SwapParams = struct_of("SwapParams", (c_void_p, "moves"), (RowArray * 6, "arrays"))
 DiagonalParams = struct_of(
     "DiagonalParams",
-    (c_void_p, "corner too_large"),
+    (c_void_p, "corner alarm"),
     (c_longlong, "work_pitch"),
     (c_float, "multiplier_limit"),
 )
@@ -74,7 +75,7 @@ Packed = struct_of(
 )
 BorderParams = struct_of(
     "BorderParams",
-    (c_void_p, "corner columns too_large"),
+    (c_void_p, "corner columns alarm"),
     (c_longlong, "work_pitch"),
     (c_int, "column_pitch tiles method"),
     (c_float, "multiplier_limit"),

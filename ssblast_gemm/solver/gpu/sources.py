@@ -30,6 +30,9 @@ THREADS, WIDE_THREADS = 256, 512
 #: The rows that one warp takes in a survey, a product and a sweep, and the starts of the sweeps.
 SURVEY_ROWS, PRODUCT_ROWS, BALANCED_ROWS, STARTS = 4, 2, 4, 3
 LARGEST_TEAM, MAILBOX_WORDS, LONGEST_BASIS = 16, 4 + 2 * 256 * 4, 64
+NOMINATED_ROWS, SHORTLIST_WORDS = 64, PANEL_WORDS * (PANEL_WORDS + 6) + 4
+#: The words of a row that one block swaps, if they are adjacent and if not.
+ADJACENT_WORDS, STRIDED_WORDS = 32, 2
 
 _CONSTANTS = {
     "survey": {"kSurveyRows": SURVEY_ROWS, "kModerate": MODERATE},
@@ -42,6 +45,12 @@ _CONSTANTS = {
         "kMailboxWords": MAILBOX_WORDS,
         "kPanelThreads": THREADS,
     },
+    "shortlist": {
+        "kLuThreads": THREADS,
+        "kNominatedRows": NOMINATED_ROWS,
+        "kShortlistWords": SHORTLIST_WORDS,
+    },
+    "swap": {"kAdjacentWords": ADJACENT_WORDS, "kStridedWords": STRIDED_WORDS},
     "border": {"kLineThreads": THREADS, "kPanelWords": PANEL_WORDS},
     "substitute": {"kSubstituteThreads": WIDE_THREADS},
 }
@@ -217,6 +226,18 @@ def panel(work: torch.dtype, rows: int, in_cluster: bool) -> Kernel:
 
 
 @functools.cache
+def shortlist(work: torch.dtype) -> Kernel:
+    function = Function("shortlist", "factor_shortlist", params.PanelParams, resident=1)
+    return function.kernel(work, 54 << 10)
+
+
+@functools.cache
+def shortlist_check(work: torch.dtype, lines: int) -> Kernel:
+    function = Function("shortlist", "check_shortlist", params.PanelParams, resident=3)
+    return function.kernel(work, line_tile_bytes(work, lines), **{str(lines): lines})
+
+
+@functools.cache
 def swap(work: torch.dtype) -> Kernel:
     return Function("swap", "swap_rows", params.SwapParams, WIDE_THREADS).kernel(work, 0)
 
@@ -224,7 +245,7 @@ def swap(work: torch.dtype) -> Kernel:
 @functools.cache
 def diagonal(work: torch.dtype) -> Kernel:
     function = Function("diagonal", "factor_diagonal", params.DiagonalParams, resident=1)
-    return function.kernel(work, 2048)
+    return function.kernel(work, 42 << 10)
 
 
 def tile_lines(work: torch.dtype, storage: Storage | None) -> tuple[int, ...]:
@@ -267,7 +288,8 @@ def all_sources(has_clusters: bool) -> list[KernelSource]:
         found += [asymmetry(c), checking_product(c), *balance_kernels(c)]
         found += [product(c, transposed, 2, sizes) for transposed in both for sizes in both]
     for work in _FIELDS:
-        found += [survey(work), swap(work), diagonal(work), invert(work)]
+        found += [survey(work), swap(work), diagonal(work), invert(work), shortlist(work)]
+        found += [shortlist_check(work, lines) for lines in tile_lines(work, None)]
         found += [panel(work, rows, has_clusters) for rows in panel_heights(work)]
         for row in PRECISIONS.values():
             if row.is_wide == (work.to_real() == torch.float64) and row is not FP32:

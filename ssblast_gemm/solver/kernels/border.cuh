@@ -13,7 +13,7 @@ enum class Method : int { pivoted, unpivoted, cholesky };
 struct BorderParams {
   float* corner;         // of the diagonal block
   const float* columns;  // where the pivoting panel left L
-  unsigned* too_large;
+  unsigned* alarm;       // set if a multiplier that no search has bounded is over the limit
   long long work_pitch;
   int column_pitch;
   int tiles;  // on each side; L's come last in the grid
@@ -62,7 +62,7 @@ class Border {
       below(n, i) = tile_.at[n][i];
       too_large |= !(pivot_size(tile_.at[n][i]) <= p_.multiplier_limit);
     });
-    if (too_large) *p_.too_large = 1;
+    if (too_large && p_.method != Method::pivoted) *p_.alarm = 1;
     if (p_.method == Method::cholesky) return mirror();
     pack<Line::row>([&](int n, int i) { return tile_.at[n][i]; });
   }
@@ -149,6 +149,7 @@ class Border {
 template <class Field, class Format, int kLines>
 __device__ __forceinline__ void finish_border(const BorderParams& p) {
   Border<Field, Format, kLines> border(p);
+  follow_previous_kernel();
   if (blockIdx.x + p.tiles < gridDim.x) {
     border.finish_upper();
   } else {

@@ -5,24 +5,15 @@
 // memory. Rows never move here: a pivot row is retired, and swap.cuh moves them all afterwards.
 #pragma once
 
+#include "solver/kernels/panel_params.cuh"
 #include "solver/kernels/panel_team.cuh"
 
 namespace solver {
 
-struct PanelParams {
-  float* corner;   // the panel's first element in the work array
-  float* columns;  // its column-major copy, a plane to a word of the row; becomes L
-  int* moves;      // out: the pivot rows, then for each the row that takes its place, or -1
-  unsigned* mailbox;
-  long long work_pitch;  // in words
-  int column_pitch;
-  int rows;
-};
-
-// Makes the column-major copy, 32 rows to a block, so that the few SMs of the team read in bursts.
-__device__ inline void transpose_panel(const PanelParams& p) {
+// Copies 32 rows to the column-major array.
+__device__ inline void transpose_rows(const PanelParams& p, int first) {
   auto& tile = shared_as<float[32][kPanelWords + 1]>();
-  const int lane = threadIdx.x % 32, first = blockIdx.x * 32;
+  const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int turn = 0; turn < 16; ++turn) {
     const int row = 2 * turn + threadIdx.x / kPanelWords, column = threadIdx.x % kPanelWords;
@@ -34,6 +25,12 @@ __device__ inline void transpose_panel(const PanelParams& p) {
     const int column = 8 * turn + threadIdx.x / 32;
     p.columns[column * p.column_pitch + first + lane] = tile[lane][column];
   }
+}
+
+// Makes that copy on all SMs, so that the few of the team read in bursts.
+__device__ inline void transpose_panel(const PanelParams& p) {
+  follow_previous_kernel();
+  transpose_rows(p, blockIdx.x * 32);
   if (blockIdx.x == 0 && threadIdx.x == 0) *p.mailbox = 0;
 }
 
@@ -82,7 +79,9 @@ class PanelFactorization {
       team_.synchronize();
       finish_pivot_rows(start);
     }
-    if (blockIdx.x == 0) list_moves();
+    if (blockIdx.x == 0) {
+      list_moves(shared_.pivots[threadIdx.x % kWidth], shared_.step_of_row, p_.moves);
+    }
   }
 
  private:
@@ -254,23 +253,6 @@ class PanelFactorization {
     for (int i = 0; i < kStrip; ++i) rows[i][column] = upper(start + i, column) = x[i];
   }
 
-  // Pivot i goes to row i. If it came from below the diagonal block, its place goes to the first
-  // row that is no pivot along the chain of displacements.
-  __device__ void list_moves() {
-    const int i = threadIdx.x, pivot = shared_.pivots[i % kWidth];
-    if (i < kWidth) shared_.step_of_row[i] = -1;
-    __syncthreads();
-    if (i < kWidth && pivot < kWidth) shared_.step_of_row[pivot] = i;
-    __syncthreads();
-    if (i >= kWidth) return;
-    int displaced = pivot < kWidth ? -1 : i;
-    while (displaced >= 0 && shared_.step_of_row[displaced] >= 0) {
-      displaced = shared_.step_of_row[displaced];
-    }
-    p_.moves[i] = pivot;
-    p_.moves[kWidth + i] = displaced;
-  }
-
   const PanelParams& p_;
   Shared& shared_;
   Team<Candidate> team_;
@@ -279,8 +261,41 @@ class PanelFactorization {
   T strip_[kRows][kStrip];
 };
 
+// Takes a shortlist's diagonal block if it has passed. If not, each block copies its own rows.
+template <int kWidth>
+__device__ __forceinline__ bool accept_shortlist(const PanelParams& p) {
+  const bool has_failed = p.shortlist->has_failed;
+  if (blockIdx.x == 0 && threadIdx.x == 0) *p.alarm = has_failed ? *p.alarm + 1 : 0;
+  if (has_failed) {
+    for (int run = blockIdx.x * kPanelThreads; run < p.rows; run += gridDim.x * kPanelThreads) {
+      for (int first = run; first < min(run + kPanelThreads, p.rows); first += 32) {
+        transpose_rows(p, first);
+        __syncthreads();
+      }
+    }
+    return false;
+  }
+  // A team has at least two blocks.
+  constexpr int kEach = kWidth * 32 / (2 * kPanelThreads);
+  if (blockIdx.x >= 2) return true;
+  const int first = (blockIdx.x * kPanelThreads + threadIdx.x) / 32 * kEach,
+            lane = threadIdx.x % 32;
+  float4 rows[kEach];
+#pragma unroll
+  for (int r = 0; r < kEach; ++r) {
+    rows[r] = reinterpret_cast<const float4*>(p.shortlist->factored[first + r])[lane];
+  }
+#pragma unroll
+  for (int r = 0; r < kEach; ++r) {
+    reinterpret_cast<float4*>(p.corner + (first + r) * p.work_pitch)[lane] = rows[r];
+  }
+  return true;
+}
+
 template <class Field, int kRows, int kStrip, template <class> class Team>
 __device__ __forceinline__ void factor_panel(const PanelParams& p) {
+  follow_previous_kernel();
+  if (p.shortlist && accept_shortlist<kPanel<typename Field::Work>>(p)) return;
   PanelFactorization<typename Field::Work, kRows, kStrip, Team>(p).run();
 }
 

@@ -26,8 +26,6 @@ class ClusterTeam {
     if (threadIdx.x < 2) gemm::ptx::initialize_barrier(&inbox.arrived[threadIdx.x], 1);
     gemm::ptx::fence_barrier_initialization();
     synchronize();
-    // The cluster has its SMs, so the look-ahead update may take the rest.
-    gemm::ptx::let_next_kernel_start();
   }
 
   // Sends the first kVectors * 16 bytes of `mine`, and returns every block's message.

@@ -1,7 +1,7 @@
 // Real and complex arithmetic under one set of names, so that each kernel is written once.
 #pragma once
 
-#include "runtime/kernels/ptx/sync.cuh"
+#include "gemm/kernels/ptx/cluster.cuh"
 
 namespace solver {
 
@@ -184,6 +184,15 @@ __device__ __forceinline__ unsigned warp_max(unsigned bits) {
     bits = max(bits, __shfl_xor_sync(kAllLanes, bits, step));
   }
   return bits;
+}
+
+// Begins a kernel that may be launched while the one before it runs, which saves the gap between
+// them. The next may start once every block of this one has.
+__device__ __forceinline__ void follow_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  gemm::ptx::wait_for_previous_kernel();
+  gemm::ptx::let_next_kernel_start();
+#endif
 }
 
 // The kernel's source defines kLaunchedSharedBytes.

@@ -24,22 +24,22 @@ struct SwapParams {
   RowArray arrays[6];
 };
 
-// A block of 16 warps moves 32 words of every row: all are read before any is written.
-template <class Field>
-__device__ __forceinline__ void swap_rows(const SwapParams& p) {
-  constexpr int kWidth = kPanel<typename Field::Work>, kEach = 2 * kWidth / 16;
-  int index = 0, first_block = 0;
-  while (blockIdx.x >= p.arrays[index].end_block) first_block = p.arrays[index++].end_block;
-  const RowArray array = p.arrays[index];
-  const int word = (blockIdx.x - first_block) * 32 + threadIdx.x % 32;
+// The words of each row that a block moves. Words that lie apart cost a memory request each.
+constexpr int kAdjacentWords = 32, kStridedWords = 2;
+
+// A block of 512 threads reads all its words before it writes any.
+template <int kWidth, int kSpan>
+__device__ __forceinline__ void move_words(const int* moves, const RowArray& array, int block) {
+  constexpr int kStep = 512 / kSpan, kEach = (2 * kWidth + kStep - 1) / kStep;
+  const int word = block * kSpan + threadIdx.x % kSpan;
   unsigned* column = array.words + static_cast<long long>(word) * array.word_stride;
 
   unsigned values[kEach];
   int targets[kEach];
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
-    const int move = threadIdx.x / 32 * kEach + i, source = p.moves[move];
-    const int target = move < kWidth ? move : p.moves[move - kWidth];
+    const int move = threadIdx.x / kSpan * kEach + i, source = move < 2 * kWidth ? moves[move] : -1;
+    const int target = move < kWidth ? move : moves[move % kWidth];
     targets[i] = word < array.width && source >= 0 && source != target ? target : -1;
     if (targets[i] >= 0) values[i] = column[array.offset(source)];
   }
@@ -47,6 +47,20 @@ __device__ __forceinline__ void swap_rows(const SwapParams& p) {
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     if (targets[i] >= 0) column[array.offset(targets[i])] = values[i];
+  }
+}
+
+template <class Field>
+__device__ __forceinline__ void swap_rows(const SwapParams& p) {
+  constexpr int kWidth = kPanel<typename Field::Work>;
+  int index = 0, first_block = 0;
+  while (blockIdx.x >= p.arrays[index].end_block) first_block = p.arrays[index++].end_block;
+  const RowArray array = p.arrays[index];
+  follow_previous_kernel();
+  if (array.word_stride == 1) {
+    move_words<kWidth, kAdjacentWords>(p.moves, array, blockIdx.x - first_block);
+  } else {
+    move_words<kWidth, kStridedWords>(p.moves, array, blockIdx.x - first_block);
   }
 }
 

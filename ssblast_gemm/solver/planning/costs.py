@@ -127,9 +127,12 @@ def block_reals(reals: int, precision: Precision) -> int:
     return 1024 if reals <= 12288 or precision.storage.planes > 1 else 2048
 
 
-def panel_seconds(device: DeviceInfo, rows: float, is_wide: bool) -> float:
-    """Returns the time of one pivoting panel of real numbers, which runs on 16 SMs."""
+def panel_seconds(device: DeviceInfo, rows: float, is_wide: bool, shortlists: bool) -> float:
+    """Returns the time of a search in a panel of real numbers: on one SM, or else on 16."""
     columns = 64 if is_wide else 128
+    if shortlists:
+        arithmetic = 2 * columns**3 / (rates(device).fp64 / device.sm_count) if is_wide else 0
+        return 10e-6 + columns * 0.2e-6 + arithmetic
     column = (0.8e-6 if has_clusters(device) else 2.5e-6) + rows * 60e-12
     if is_wide:
         column = 1.15 * column + rows * columns / (16 * rates(device).fp64 / device.sm_count)
@@ -157,7 +160,7 @@ def factor_seconds(device: DeviceInfo, problem: Problem, approach: Approach) -> 
     # Cholesky has one side to solve for and to pack.
     column *= 0.55 if problem.is_positive and storage and precision.is_wide else 1
     if pivots:
-        column += panel_seconds(device, n / 2, precision.is_wide) / columns
+        column += panel_seconds(device, n / 2, precision.is_wide, True) / columns + 0.15e-6
     # Cholesky's slabs fill the GPU less well than LU's squares do.
     operations *= 1.3 if problem.is_positive and storage else 1
     seconds = operations / update_rate(device, precision) + n * column + _BLOCKED_SECONDS

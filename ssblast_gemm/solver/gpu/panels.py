@@ -1,0 +1,115 @@
+"""The launches that search a panel for its pivots: in a shortlist of its rows, or in all."""
+
+from __future__ import annotations
+
+import functools
+import math
+from ctypes import Structure
+
+import torch
+
+from ssblast_gemm.detect import describe_gpu
+from ssblast_gemm.runtime import Launch, load_kernel
+from ssblast_gemm.runtime.integers import ceil_div
+from ssblast_gemm.solver.factorization.factors import Breakdown
+from ssblast_gemm.solver.factorization.lu import MULTIPLIER_LIMIT, PANEL_WORDS, panel_columns
+from ssblast_gemm.solver.gpu import params, sources
+from ssblast_gemm.solver.gpu.packed import Words
+
+
+@functools.cache
+def _fits_cluster(device: int, panel: sources.Kernel) -> bool:
+    kernel = load_kernel(panel.source, device)
+    return kernel.max_active_clusters(panel.threads, panel.shared_bytes, sources.LARGEST_TEAM) > 0
+
+
+class PanelSearch:
+    """Builds the launches for panels of up to ``tallest`` rows.
+
+    They leave the diagonal block in the work array, L in a column-major copy, and a list of moves.
+    """
+
+    def __init__(self, device: int, work: torch.dtype, tallest: int, has_clusters: bool) -> None:
+        self._device, self._info, self._dtype = device, describe_gpu(device), work
+        self._has_clusters = has_clusters
+        blocks, self._largest_height = self.team(tallest)
+        self.column_pitch = blocks * self._largest_height * sources.THREADS
+        #: The words that the launches need, zeroed, and the address that is given for them.
+        self.scratch_words = sources.SHORTLIST_WORDS + sources.MAILBOX_WORDS
+        self.scratch_words += PANEL_WORDS * (self.column_pitch + 2)
+        self.scratch = 0
+
+    @property
+    def _mailbox(self) -> int:
+        return self.scratch + 4 * sources.SHORTLIST_WORDS
+
+    @property
+    def moves(self) -> int:
+        return self._mailbox + 4 * sources.MAILBOX_WORDS
+
+    @property
+    def columns(self) -> int:
+        return self.moves + 8 * PANEL_WORDS
+
+    def row_array(self) -> Words:
+        """Describes the copy of L, which a swap must move too."""
+        return self.columns, 1, self.column_pitch, PANEL_WORDS, False
+
+    def kernels(self, lines: int) -> list[sources.Kernel]:
+        # A large solve builds them all, so that the next size does not wait for the compiler.
+        dtype, largest = self._dtype, self._largest_height
+        heights = [h for h in sources.panel_heights(dtype) if h <= largest or largest > 2]
+        full = (self._full_kernel(height, self._has_clusters) for height in heights)
+        listed = sources.shortlist(dtype), sources.shortlist_check(dtype, lines)
+        return [*full, *listed, sources.transpose_panel()]
+
+    def team(self, rows: int) -> tuple[int, int]:
+        """Returns the blocks that search all of so many rows, and the rows of each thread."""
+        most = min(sources.LARGEST_TEAM, 2 ** int(math.log2(self._info.sm_count)))
+        for height in sources.panel_heights(self._dtype):
+            if (blocks := ceil_div(rows, height * sources.THREADS)) <= most:
+                return max(2, 2 ** math.ceil(math.log2(blocks))), height
+        raise Breakdown(f"the pivoting panel cannot hold {rows} rows on this GPU")
+
+    def arguments(
+        self, corner: int, work_pitch: int, rows: int, alarm: int, shortlists: bool
+    ) -> Structure:
+        arrays = corner, self.columns, self.moves, self._mailbox, self.scratch * shortlists, alarm
+        return params.PanelParams(*arrays, work_pitch, self.column_pitch, rows, MULTIPLIER_LIMIT)
+
+    def start(self, arguments: Structure) -> list[Launch]:
+        """Returns the launches that end with the search, which leaves most SMs free."""
+        device, rows, early = self._device, arguments.rows, self._has_clusters
+        if not arguments.shortlist:
+            copy = sources.transpose_panel().prepare(device, arguments, rows // 32, overlap=early)
+            return [copy, self._full_search(arguments)]
+        # A row's class does not depend on the grid if that steps by whole rounds of classes.
+        step = ceil_div(2 * panel_columns(self._dtype), sources.NOMINATED_ROWS)
+        blocks = min(
+            ceil_div(rows, sources.NOMINATED_ROWS), max(self._info.sm_count // step, 1) * step
+        )
+        return [sources.shortlist(self._dtype).prepare(device, arguments, blocks, overlap=early)]
+
+    def finish(self, arguments: Structure, lines: int) -> list[Launch]:
+        """Returns the launches that check a shortlist's pivots, and search all rows if need be."""
+        if not arguments.shortlist:
+            return []
+        kernel, blocks = sources.shortlist_check(self._dtype, lines), arguments.rows // lines
+        check = kernel.prepare(self._device, arguments, blocks, overlap=self._has_clusters)
+        return [check, self._full_search(arguments)]
+
+    def _full_search(self, arguments: Structure) -> Launch:
+        blocks, height = self.team(arguments.rows)
+        team = {"cluster": blocks, "overlap": True} if self._in_cluster else {"cooperative": True}
+        kernel = self._full_kernel(height, self._in_cluster)
+        return kernel.prepare(self._device, arguments, blocks, **team)
+
+    @functools.cached_property
+    def _in_cluster(self) -> bool:
+        largest = self._full_kernel(self._largest_height, True)
+        return self._has_clusters and _fits_cluster(self._device, largest)
+
+    def _full_kernel(self, height: int, in_cluster: bool) -> sources.Kernel:
+        kernel = sources.panel(self._dtype, height, in_cluster)
+        # Asking for all of an SM's shared memory gives each block an SM of its own.
+        return kernel._replace(shared_bytes=self._info.shared_memory) if in_cluster else kernel
