@@ -228,7 +228,7 @@ def panel(work: torch.dtype, rows: int, in_cluster: bool) -> Kernel:
 @functools.cache
 def shortlist(work: torch.dtype) -> Kernel:
     function = Function("shortlist", "factor_shortlist", params.PanelParams, resident=1)
-    return function.kernel(work, 54 << 10)
+    return function.kernel(work, 56 << 10)
 
 
 @functools.cache
@@ -245,7 +245,7 @@ def swap(work: torch.dtype) -> Kernel:
 @functools.cache
 def diagonal(work: torch.dtype) -> Kernel:
     function = Function("diagonal", "factor_diagonal", params.DiagonalParams, resident=1)
-    return function.kernel(work, 42 << 10)
+    return function.kernel(work, 44 << 10)
 
 
 def tile_lines(work: torch.dtype, storage: Storage | None) -> tuple[int, ...]:
@@ -254,9 +254,10 @@ def tile_lines(work: torch.dtype, storage: Storage | None) -> tuple[int, ...]:
 
 
 def line_tile_bytes(work: torch.dtype, lines: int) -> int:
-    """Returns the size of lines.cuh's LineTile."""
-    columns = panel_columns(work)
-    return (36 * (columns // 8) ** 2 + lines * (columns + 1)) * work.itemsize
+    """Returns the size of lines.cuh's LineTile, with the larger kind of triangle."""
+    columns, chunks = panel_columns(work), 4 if work == torch.float32 else 8
+    triangle = chunks * (chunks + 1) // 2 * (columns // chunks) ** 2
+    return (triangle + lines * (columns + 1)) * work.itemsize
 
 
 @functools.cache

@@ -39,8 +39,7 @@ class Border {
 
   __device__ __forceinline__ void finish_upper() {
     Tile::template for_each<Line::column>([&](int n, int i) { tile_.at[n][i] = right(n, i); });
-    tile_.template load_triangle<Line::column>(p_.corner, p_.work_pitch);
-    tile_.template solve<Line::column>();
+    tile_.template solve<Line::column>(p_.corner, p_.work_pitch);
     Tile::template for_each<Line::column>([&](int n, int i) { right(n, i) = tile_.at[n][i]; });
     pack<Line::column>([&](int n, int i) { return tile_.at[n][i]; });
   }
@@ -54,8 +53,7 @@ class Border {
       __syncthreads();
     } else {
       Tile::template for_each<Line::row>([&](int n, int i) { tile_.at[n][i] = below(n, i); });
-      tile_.template load_triangle<Line::row>(p_.corner, p_.work_pitch);
-      tile_.template solve<Line::row>();
+      tile_.template solve<Line::row>(p_.corner, p_.work_pitch);
     }
     bool too_large = false;
     Tile::template for_each<Line::row>([&](int n, int i) {
@@ -77,11 +75,7 @@ class Border {
   // The factors are stored as L and U = D L^H, so the solves are those of LU. The updates use the
   // Cholesky factor L D^1/2, whose entries are bounded.
   __device__ __forceinline__ void mirror() {
-    const auto pivot = [&](int i) {
-      constexpr int kChunk = Tile::kChunk, kVector = Tile::kVector;
-      const auto& square = tile_.squares[Tile::square(i / kChunk, i / kChunk)];
-      return real_part(square[i % kChunk][i % kChunk / kVector].at[i % kVector]);
-    };
+    const auto pivot = [&](int i) { return real_part(tile_.triangle.diagonal(i)); };
     Tile::template for_each<Line::column>(
         [&](int n, int i) { right(n, i) = conjugate(tile_.at[n][i]) * pivot(i); });
     constexpr int kVector = Tile::kVector;
@@ -171,9 +165,7 @@ __device__ __forceinline__ void invert_triangle(const InvertParams& p) {
   const int block = blockIdx.x, first = blockIdx.y * 32;
   Tile::template for_each<kLine>(
       [&](int n, int i) { tile.at[n][i] = T{first + n == i ? 1.f : 0.f}; });
-  tile.template load_triangle<kLine>(p.work + block * (kWidth * p.work_pitch + kPanelWords),
-                                     p.work_pitch);
-  tile.template solve<kLine>();
+  tile.template solve<kLine>(p.work + block * (kWidth * p.work_pitch + kPanelWords), p.work_pitch);
   auto& inverse = reinterpret_cast<T(*)[kWidth][kWidth]>(p.inverses)[2 * block + blockIdx.z];
   Tile::template for_each<kLine>([&](int n, int i) {
     (kLine == Line::row ? inverse[first + n][i] : inverse[i][first + n]) = tile.at[n][i];

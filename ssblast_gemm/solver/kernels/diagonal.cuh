@@ -15,12 +15,11 @@ struct DiagonalParams {
 template <class Field>
 __device__ __forceinline__ void factor_diagonal(const DiagonalParams& p) {
   using Lu = RegisterLu<typename Field::Work, false>;
-  const auto row = [&](int i) { return p.corner + i * p.work_pitch; };
   follow_previous_kernel();
   Lu lu(shared_as<typename Lu::Shared>());
-  lu.load(row, [](int) { return true; });
+  lu.load([&](int i) { return p.corner + i * p.work_pitch; }, [](int) { return true; });
   lu.factor();
-  lu.store(row);
+  lu.store(p.corner, p.work_pitch, [](int i) { return i; });
   if (lu.exceeds(p.multiplier_limit)) *p.alarm = 1;
 }
 

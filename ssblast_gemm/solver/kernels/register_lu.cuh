@@ -17,19 +17,23 @@ class RegisterLu {
   static constexpr int kWidth = kPanel<T>, kGroup = Vector<T>::kSize, kStages = 4;
   static constexpr int kEach = (kSearches ? 2 : 1) * kGroup;
 
-  struct Step {
+  // What the owner of a group hands to the other warps.
+  struct Factored {
     // Zero for the rows that are pivots already, which are thus left as they are.
-    Vector<T> multipliers[kEach / kGroup][32];
+    Vector<T> multipliers[32 * kEach];
+    // Four bits for each of a lane's rows: kIsPivot + t for that of the group's column t, else 0.
+    unsigned roles[32];
   };
+  static constexpr unsigned kIsPivot = 4;
 
  public:
   static constexpr int kRows = 32 * kEach;
 
   struct Shared {
     Vector<T> staged[2][32][33];
-    Step steps[4][kGroup];  // of the last four groups
-    Vector<T> pivot_row[kLuWarps][kStages];
-    unsigned pivots[kStages * kLuWarps];  // a group's rows, a byte each
+    Factored recent[4];
+    Vector<T> pivot_rows[kLuWarps][kStages][kGroup];
+    alignas(4) unsigned char pivots[kWidth];
   };
 
   __device__ explicit RegisterLu(Shared& shared) : shared_(shared) {}
@@ -39,7 +43,7 @@ class RegisterLu {
   __device__ __forceinline__ void load(Source source, Present present) {
 #pragma unroll
     for (int r = 0; r < kEach; ++r) {
-      tags_[r] = present(32 * r + lane()) ? ~(32 * r + lane()) : 0;
+      tags_[r] = present(32 * r + lane()) ? ~(32 * r + lane()) : 0u;
 #pragma unroll
       for (int i = 0; i < kStages; ++i) {
         a_[r][i] = reinterpret_cast<const Vector<T>*>(source(32 * r + group(i)))[lane()];
@@ -56,21 +60,22 @@ class RegisterLu {
     factor_stage<3>();
   }
 
-  __device__ int pivot(int column) const {
-    return shared_.pivots[column / kGroup] >> 8 * (column % kGroup) & 0xFF;
-  }
+  __device__ int pivot(int column) const { return kSearches ? shared_.pivots[column] : column; }
 
-  // `target(row)` is the address for the row of L and U, or null if it is not wanted.
-  template <class Target>
-  __device__ __forceinline__ void store(Target target) {
+  // Writes each row of L and U to row `place(row)` of an array, unless that is negative.
+  template <class Place>
+  __device__ __forceinline__ void store(float* array, long long pitch, Place place) {
+    int places[kEach][kStages];
+#pragma unroll
+    for (int i = 0; i < kEach * kStages; ++i) {
+      places[i / kStages][i % kStages] = place(i / kStages * 32 + group(i % kStages));
+    }
     transpose();
 #pragma unroll
-    for (int r = 0; r < kEach; ++r) {
-#pragma unroll
-      for (int i = 0; i < kStages; ++i) {
-        float* row = target(32 * r + group(i));
-        if (row) reinterpret_cast<Vector<T>*>(row)[lane()] = a_[r][i];
-      }
+    for (int i = 0; i < kEach * kStages; ++i) {
+      const int to = places[i / kStages][i % kStages];
+      Vector<T>* row = reinterpret_cast<Vector<T>*>(array + to * pitch);
+      if (to >= 0) row[lane()] = a_[i / kStages][i % kStages];
     }
   }
 
@@ -80,7 +85,7 @@ class RegisterLu {
  private:
   using Size = decltype(pivot_size(T{}));
 
-  __device__ static int lane() { return threadIdx.x % 32; }
+  __device__ static unsigned lane() { return threadIdx.x % 32; }
   __device__ static int warp() { return threadIdx.x / 32; }
   __device__ static int group(int stage) { return stage * kLuWarps + warp(); }
   // With no search, the rows above a stage's are finished.
@@ -120,87 +125,105 @@ class RegisterLu {
     }
   }
 
-  // Hands the stages [kFrom, kTo) of the pivot's row to every lane, and retires that row.
+  // The rows that may hold a pivot of this stage end here.
+  __device__ static constexpr int end_of_pivots(int stage) {
+    return kSearches ? kEach : first_open(stage) + 1;
+  }
+
+  // Applies a factored group of stage kStage to the warp's groups in the stages [kFrom, kTo). All
+  // its pivot rows pass through shared memory at once, and are then eliminated among themselves.
   template <int kStage, int kFrom, int kTo>
-  __device__ __forceinline__ void share_pivot_row(int pivot, Vector<T> (&u)[kTo - kFrom]) {
-    Vector<T>* shared = shared_.pivot_row[warp()];
+  __device__ __forceinline__ void apply(int number) {
+    const Factored& factored = shared_.recent[number % 4];
+    auto& pivot_rows = shared_.pivot_rows[warp()];
+    const unsigned roles = factored.roles[lane()];
+    Vector<T> multipliers[kEach], of_pivot[kGroup];
+#pragma unroll
+    for (int t = 1; t < kGroup; ++t) of_pivot[t] = factored.multipliers[pivot(number * kGroup + t)];
     __syncwarp();
 #pragma unroll
-    for (int r = first_open(kStage); r < (kSearches ? kEach : first_open(kStage) + 1); ++r) {
-      const bool is_pivot = pivot - lane() == 32 * r;
+    for (int r = first_open(kStage); r < end_of_pivots(kStage); ++r) {
+      const bool is_pivot = roles >> 4 * r & kIsPivot;
 #pragma unroll
       for (int s = kFrom; s < kTo; ++s) {
-        if (is_pivot) shared[s] = a_[r][s];
+        if (is_pivot) pivot_rows[s][roles >> 4 * r & kIsPivot - 1] = a_[r][s];
       }
       if (is_pivot) tags_[r] = 0;
     }
     __syncwarp();
 #pragma unroll
-    for (int s = kFrom; s < kTo; ++s) u[s - kFrom] = shared[s];
-  }
-
-  // Applies a factored group of stage kStage to the warp's groups in the stages [kFrom, kTo).
-  template <int kStage, int kFrom, int kTo>
-  __device__ __forceinline__ void apply(int factored) {
-    const unsigned pivots = kSearches ? shared_.pivots[factored] : 0;
-    constexpr int kUnrolled = kTo - kFrom == 1 ? kGroup : 1;
-#pragma unroll kUnrolled
-    for (int t = 0; t < kGroup; ++t) {
-      Vector<T> multipliers[kEach / kGroup], u[kTo - kFrom];
+    for (int r = first_open(kStage); r < kEach; ++r) {
+      multipliers[r] = factored.multipliers[32 * r + lane()];
+    }
 #pragma unroll
-      for (int v = 0; v < kEach / kGroup; ++v) {
-        multipliers[v] = shared_.steps[factored % 4][t].multipliers[v][lane()];
-      }
-      share_pivot_row<kStage, kFrom, kTo>(
-          kSearches ? pivots >> 8 * t & 0xFF : factored * kGroup + t, u);
+    for (int s = kFrom; s < kTo; ++s) {
+      Vector<T> u[kGroup];
 #pragma unroll
-      for (int r = first_open(kStage); r < kEach; ++r) {
+      for (int t = 0; t < kGroup; ++t) {
+        u[t] = pivot_rows[s][t];
 #pragma unroll
-        for (int i = 0; i < (kTo - kFrom) * kGroup; ++i) {
-          T& a = a_[r][kFrom + i / kGroup].at[i % kGroup];
-          a = multiply_add(-multipliers[r / kGroup].at[r % kGroup], u[i / kGroup].at[i % kGroup],
-                           a);
+        for (int k = 0; k < t; ++k) subtract(u[t], of_pivot[t].at[k], u[k]);
+#pragma unroll
+        for (int r = first_open(kStage); r < kEach; ++r) {
+          subtract(a_[r][s], multipliers[r].at[t], u[t]);
         }
       }
     }
   }
 
-  // The row's tag replaces the last bits of its entry's size, so one reduction finds both.
-  __device__ __forceinline__ int search(int stage, int t) const {
-    unsigned best = 0;
+  __device__ __forceinline__ static void subtract(Vector<T>& row, T multiplier, const Vector<T>& u,
+                                                  int first = 0) {
+#pragma unroll
+    for (int i = first; i < kGroup; ++i) row.at[i] = multiply_add(-multiplier, u.at[i], row.at[i]);
+  }
+
+  // Returns the row with the largest entry in column t of the warp's group. `best` becomes the
+  // lane's own best row. A row's tag replaces the last bits of its size, so one reduction finds
+  // both.
+  __device__ __forceinline__ int search(int stage, int t, Vector<T>& best) const {
+    unsigned keys[kEach], largest = 0;
 #pragma unroll
     for (int r = 0; r < kEach; ++r) {
-      const unsigned size = leading_bits(pivot_size(a_[r][stage].at[t]));
-      best = max(best, (size | 0x800000FFu) & tags_[r]);
+      keys[r] = (leading_bits(pivot_size(a_[r][stage].at[t])) | 0x800000FFu) & tags_[r];
+      largest = max(largest, keys[r]);
     }
-    return ~warp_max(best) & 0xFF;
+    const int row = ~warp_max(largest) & 0xFF;
+#pragma unroll
+    for (int r = 1; r < kEach; ++r) {
+      if (keys[r] == largest) best = a_[r][stage];
+    }
+    return row;
   }
 
   template <int kStage>
   __device__ __forceinline__ void factor_group() {
-    unsigned pivots = 0;
+    Vector<T> multipliers[kEach] = {};
+    unsigned roles = 0;
 #pragma unroll
     for (int t = 0; t < kGroup; ++t) {
-      const int column = group(kStage) * kGroup + t, pivot = kSearches ? search(kStage, t) : column;
-      Vector<T> multipliers[kEach / kGroup] = {}, u[1];
-      share_pivot_row<kStage, kStage, kStage + 1>(pivot, u);
-      const T inverse = reciprocal(u[0].at[t]);
+      const int column = group(kStage) * kGroup + t;
+      Vector<T> u = a_[first_open(kStage)][kStage];
+      const unsigned pivot = kSearches ? search(kStage, t, u) : column;
+#pragma unroll
+      for (int i = t; i < kGroup; ++i) u.at[i] = of_lane(u.at[i], pivot % 32);
+      const T inverse = reciprocal(u.at[t]);
+      if (pivot % 32 == lane()) roles |= kIsPivot + t << pivot / 32 * 4;
+      if (kSearches && lane() == 0) shared_.pivots[column] = pivot;
 #pragma unroll
       for (int r = first_open(kStage); r < kEach; ++r) {
-        T(&a)[kGroup] = a_[r][kStage].at;
-        T& multiplier = multipliers[r / kGroup].at[r % kGroup];
-        if (tags_[r]) a[t] = multiplier = a[t] * inverse;
+        T &entry = a_[r][kStage].at[t], &multiplier = multipliers[r].at[t];
+        if (r < end_of_pivots(kStage) && tags_[r] == ~pivot) tags_[r] = 0;
+        if (r >= end_of_pivots(kStage) || tags_[r]) entry = multiplier = entry * inverse;
         largest_ = max(largest_, leading_bits(pivot_size(multiplier)));
-#pragma unroll
-        for (int i = t + 1; i < kGroup; ++i) a[i] = multiply_add(-multiplier, u[0].at[i], a[i]);
+        subtract(a_[r][kStage], multiplier, u, t + 1);
       }
-#pragma unroll
-      for (int v = 0; v < kEach / kGroup; ++v) {
-        shared_.steps[group(kStage) % 4][t].multipliers[v][lane()] = multipliers[v];
-      }
-      pivots |= unsigned(pivot) << 8 * t;
     }
-    if (kSearches && lane() == 0) shared_.pivots[group(kStage)] = pivots;
+    Factored& factored = shared_.recent[group(kStage) % 4];
+    factored.roles[lane()] = roles;
+#pragma unroll
+    for (int r = first_open(kStage); r < kEach; ++r) {
+      factored.multipliers[32 * r + lane()] = multipliers[r];
+    }
   }
 
   Shared& shared_;

@@ -168,6 +168,14 @@ __device__ inline Complex<double> from_lane(Complex<double> z, int bits) {
   return {from_lane(z.re, bits), from_lane(z.im, bits)};
 }
 
+template <class T>
+__device__ __forceinline__ T of_lane(T x, int lane) {
+  WordsOf<T, float> element{x};
+#pragma unroll
+  for (float& word : element.words) word = __shfl_sync(kAllLanes, word, lane);
+  return element.value;
+}
+
 template <class Wide>
 __device__ __forceinline__ Wide warp_sum(Wide x) {
   for (int step = 16; step; step /= 2) x = x + from_lane(x, step);

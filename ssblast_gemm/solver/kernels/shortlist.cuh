@@ -45,9 +45,8 @@ class ShortlistSearch {
     lu.factor();
     const int i = threadIdx.x, listed = lu.pivot(i % kWidth);
     if (i < kWidth) shared_.step_of_listed[listed] = i;
-    lu.store([&](int i) {
-      return shared_.step_of_listed[i] < 0 ? nullptr : list_.factored[shared_.step_of_listed[i]];
-    });
+    __syncthreads();
+    lu.store(list_.factored[0], kPanelWords, [&](int i) { return shared_.step_of_listed[i]; });
     list_moves(shared_.rows[listed], shared_.step_of_row, p_.moves);
   }
 
@@ -157,8 +156,7 @@ __device__ __forceinline__ void check_shortlist(const PanelParams& p) {
   Tile::template for_each<Line::row>([&](int n, int i) {
     tile.at[n][i] = reinterpret_cast<const T*>(p.corner + (first + n) * p.work_pitch)[i];
   });
-  tile.template load_triangle<Line::row>(p.shortlist->factored[0], kPanelWords);
-  tile.template solve<Line::row>();
+  tile.template solve<Line::row>(p.shortlist->factored[0], kPanelWords);
   bool too_large = false;
   Tile::template for_each<Line::column>([&](int n, int i) {
     store_words(p.columns + i * kWords<T> * p.column_pitch + first + n, p.column_pitch,
