@@ -13,6 +13,7 @@ import platform
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import scipy
 import torch
@@ -99,11 +100,13 @@ def measure_cell(case, family, n, stopwatch, arguments):
     shape = (n,) if case.right_hand_sides == 1 else (n, case.right_hand_sides or n)
     rng = torch.Generator(case.device).manual_seed(arguments.seed + 1)
     b = torch.randn(shape, generator=rng, dtype=a.dtype, device=a.device)
-    return {
-        name: stopwatch.measure(name, a, b, case)
-        for name in case.contenders
-        if _can_run(name, case, n, arguments.scipy_limit)
-    }
+    forced = {"SSBLAST_GEMM_FAMILY": case.kernel_family} if case.kernel_family else {}
+    with mock.patch.dict(os.environ, forced):
+        return {
+            name: stopwatch.measure(name, a, b, case)
+            for name in case.contenders
+            if _can_run(name, case, n, arguments.scipy_limit)
+        }
 
 
 def main(argv=None):

@@ -6,9 +6,9 @@ from benchmarks.irs import IRS_MODES
 
 DIGITS = ("int8x3", "int8x4", "int8x5", "int8x6")
 PRECISIONS = ("auto", "nvfp4", "mxfp8", "fp8", "fp16", "fp16x2", "fp32", *DIGITS, "fp64")
-PEERS = ("torch", "cupy", "scipy", *IRS_MODES)
+PEERS = ("torch", "cupy", "scipy", "torch-f32", *IRS_MODES)
 
-_GENERAL = ("gaussian", "uniform", "scaled", "kernel", "bem", "shifted", "dominant")
+_GENERAL = ("gaussian", "uniform", "scaled", "kernel", "bem", "shifted", "dominant", "shuffled")
 _LARGE, _TORCH = (4096, 16384, 32768), ("auto", "torch")
 _USUAL = ("auto", "torch", "cupy", "irs-f16", "irs-tf32", "irs-f32", "scipy")
 
@@ -29,13 +29,15 @@ class Case:
     device: str = "cuda"
     from_host: bool = False
     """NumPy in and out, with the transfers timed."""
+    kernel_family: str | None = None
+    """Forces the kernels of another GPU generation."""
 
 
 CASES = {
     "families": Case("Matrix families", _GENERAL, (1024, 4096, 16384, 32768), _USUAL),
     "conditioned": Case(
         "Ill-conditioned matrices",
-        ("jitter", "spline", "cond1e4", "cond1e8", "cond1e12"),
+        ("jitter", "spline", "sine", "cond1e6", "cond1e8", "cond1e12"),
         (4096, 16384),
         _USUAL,
     ),
@@ -48,6 +50,13 @@ CASES = {
     ),
     "fp64": Case("Float64 factors", ("gaussian",), _LARGE, ("fp64", "torch")),
     "small": Case("Small systems", ("gaussian", "dominant"), (64, 256, 512, 2048), _USUAL),
+    "ada": Case(
+        "A GeForce's kernels, beside a float32 LU with refinement",
+        ("gaussian", "dominant"),
+        (4096, 16384),
+        ("auto", "torch-f32"),
+        kernel_family="ada",
+    ),
     "precisions": Case(
         "Named precisions",
         ("gaussian", "kernel", "bem", "dominant"),

@@ -125,7 +125,8 @@ def _contender(name, a, b, case):
         return _irs(a, b, name)
     if name in PRECISIONS:
         return _ours(a, b, case, name)
-    return {"torch": _torch, "cupy": _cupy, "scipy": _scipy}[name](a, b, case)
+    peers = {"torch": _torch, "torch-f32": _torch_float32, "cupy": _cupy, "scipy": _scipy}
+    return peers[name](a, b, case)
 
 
 def _on_host(*tensors):
@@ -191,6 +192,24 @@ def _torch(a, b, case):
         )
     else:
         yield Contender(lambda: (solve(a, b), {}))
+
+
+@contextmanager
+def _torch_float32(a, b, case):
+    """A float32 LU with float64 refinement, by the rules of LAPACK's dsgesv."""
+    low, columns = torch.complex64 if a.is_complex() else torch.float32, b.reshape(len(b), -1)
+
+    def run():
+        bound = len(a) ** 0.5 * 2.0**-53 * torch.linalg.vector_norm(a, 1, dim=1).max()
+        factors, x, residual = torch.linalg.lu_factor(a.to(low)), 0, columns
+        for step in range(1, 31):
+            x = x + torch.linalg.lu_solve(*factors, residual.to(low)).to(a.dtype)
+            residual = columns - a @ x
+            if (residual.abs().amax(0) <= bound * x.abs().amax(0)).all():
+                return x, {"iterations": step}
+        return torch.linalg.solve(a, columns), {"fell_back": True}
+
+    yield Contender(run)
 
 
 @contextmanager

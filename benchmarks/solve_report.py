@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 
 _LEGEND = """\
 Times are median wall-clock milliseconds of the whole call. Ratios are a peer's time over that of
-`auto` in the same run. † marks an answer that misses the accuracy contract, and ‡ an IRS run that
+`auto` in the same run. † marks an answer that misses the accuracy contract, and ‡ a peer that
 fell back to float64. A named precision that escalated is followed by the one that gave x.
 """
 
