@@ -146,6 +146,19 @@ def test_the_order_of_the_rows_does_not_make_a_matrix_look_sparse(kernel_device,
             assert equilibrate(rows, passes, None).profile.is_sparse == is_sparse
 
 
+@pytest.mark.parametrize("unit", [1, 1j])
+@pytest.mark.parametrize("far_entry", [0.1, 1e3, 1e300])
+def test_row_maxima_that_are_guessed_wrongly_are_found(monkeypatch, kernel_device, far_entry, unit):
+    monkeypatch.setattr("ssblast_gemm.solver.gpu.passes._NEIGHBORS", 16)
+    a = make("dominant", 100, kernel_device) * unit
+    a[5, 90] = far_entry
+    passes = GpuPasses(0, a.is_complex())
+    is_right = torch.equal(passes.guess_row_scales(a)[1], passes.scale_rows(a)[1])
+    assert is_right == (far_entry < 1)
+    ours, twins = (equilibrate(a, each, None) for each in (passes, Passes()))
+    assert torch.equal(ours.exponents, twins.exponents)
+
+
 @pytest.mark.compile
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90a", "sm_100a"])
 def test_every_kernel_compiles(arch):

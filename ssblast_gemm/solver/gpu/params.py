@@ -18,7 +18,7 @@ ScanParams = struct_of(
     "ScanParams",
     (c_void_p, "matrix weights found scales"),
     (c_longlong, "pitch"),
-    (c_int, "n width"),
+    (c_int, "n width neighbors"),
 )
 SurveyParams = struct_of(
     "SurveyParams",

@@ -17,6 +17,8 @@ from ssblast_gemm.solver.scaling.passes import Passes, Scaled, Survey, checksum_
 _WARPS = sources.THREADS // 32
 #: With more vectors than these, the library's GEMM beats repeated passes.
 _MOST_VECTORS, _MOST_ACCURATE_VECTORS = 2, 9
+#: A diagonal entry that stands out among so many is guessed to be its row's largest.
+_NEIGHBORS = 512
 
 
 @functools.cache
@@ -34,14 +36,18 @@ class GpuPasses(Passes):
         _load_passes(device, is_complex)
 
     def _scan(
-        self, matrix: torch.Tensor, scales: torch.Tensor | None = None, checksum: bool = False
+        self,
+        matrix: torch.Tensor,
+        scales: torch.Tensor | None = None,
+        checksum: bool = False,
+        neighbors: int = 0,
     ) -> torch.Tensor:
         values = parts(matrix)
         n, width = values.shape
         found = values.new_empty((2, n), dtype=torch.int64)
         weights = checksum_weights(width, matrix.device) if checksum else None
         arrays = params.addresses(values, weights, found, scales)
-        arguments = params.ScanParams(*arrays, values.stride(0), n, width)
+        arguments = params.ScanParams(*arrays, values.stride(0), n, width, neighbors)
         sources.scan().launch(self._device, arguments, ceil_div(n, _WARPS))
         return found
 
@@ -59,6 +65,12 @@ class GpuPasses(Passes):
     def scale_rows(self, matrix: torch.Tensor) -> tuple[Scaled, torch.Tensor]:
         scales = matrix.new_empty(matrix.shape[0], dtype=torch.float64)
         return Scaled(matrix, scales), self._scan(matrix, scales)
+
+    def guess_row_scales(self, matrix: torch.Tensor) -> tuple[Scaled, torch.Tensor] | None:
+        if len(matrix) < 4 * _NEIGHBORS:
+            return None
+        scales = matrix.new_empty(matrix.shape[0], dtype=torch.float64)
+        return Scaled(matrix, scales), self._scan(matrix, scales, neighbors=_NEIGHBORS)
 
     def _survey(
         self,

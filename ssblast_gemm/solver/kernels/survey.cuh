@@ -13,25 +13,50 @@ struct ScanParams {
   double* scales;
   long long pitch;  // in words, as is the width
   int n, width;
+  // If not 0, a row's largest part is guessed where its diagonal entry stands out among so many.
+  int neighbors;
 };
 
-// A warp to a row. A NaN compares above Inf, so either shows in the maximum.
-__device__ inline void scan_rows(const ScanParams& p) {
-  using Word = unsigned long long;
-  const int row = (blockIdx.x * blockDim.x + threadIdx.x) / 32, lane = threadIdx.x % 32;
-  if (row >= p.n) return;
-  Word largest = 0, checksum = 0;
+using Word = unsigned long long;
+
+// The largest of a row's parts that `is_wanted`, as bits. A NaN compares above Inf.
+template <class IsWanted>
+__device__ __forceinline__ Word largest_between(const Word* row, int start, int end,
+                                                IsWanted is_wanted) {
+  Word largest = 0;
 #pragma unroll 8
-  for (int j = lane; j < p.width; j += 32) {
-    const Word bits = __ldg(p.matrix + row * p.pitch + j), size = bits & ~0ull >> 1;
+  for (int j = start + threadIdx.x % 32; j < end; j += 32) {
+    const Word bits = __ldg(row + j), size = is_wanted(j, bits) ? bits & ~0ull >> 1 : 0;
     largest = size > largest ? size : largest;
-    if (p.weights) checksum += checksum_term(__longlong_as_double(bits), p.weights, j);
   }
   for (int step = 16; step; step /= 2) {
-    const Word other = __shfl_xor_sync(kAllLanes, largest, step);
+    const Word other = from_lane(largest, step);
     largest = other > largest ? other : largest;
-    checksum += __shfl_xor_sync(kAllLanes, checksum, step);
   }
+  return largest;
+}
+
+// A warp to a row.
+__device__ inline void scan_rows(const ScanParams& p) {
+  const int row = (blockIdx.x * blockDim.x + threadIdx.x) / 32, lane = threadIdx.x % 32;
+  if (row >= p.n) return;
+  const Word* words = p.matrix + row * p.pitch;
+  Word largest = 0, checksum = 0;
+  if (p.neighbors) {
+    const int parts = p.width / p.n, first = row * parts, end = first + parts;
+    const Word own = largest_between(words, first, end, [](int, Word) { return true; });
+    const Word others =
+        largest_between(words, max(first - p.neighbors / 2, 0), min(end + p.neighbors / 2, p.width),
+                        [&](int j, Word) { return j < first || j >= end; });
+    if (__longlong_as_double(own) > 2 * __longlong_as_double(others)) largest = own;
+  }
+  if (!largest) {
+    largest = largest_between(words, 0, p.width, [&](int j, Word bits) {
+      if (p.weights) checksum += checksum_term(__longlong_as_double(bits), p.weights, j);
+      return true;
+    });
+  }
+  checksum = warp_sum(checksum);
   if (lane != 0) return;
   if (p.scales) {
     const double size = __longlong_as_double(largest);

@@ -86,10 +86,21 @@ def _column_exponents(matrix: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return (-largest).masked_fill_(largest == NO_EXPONENT, 0)
 
 
+def _by_row_maxima(
+    matrix: torch.Tensor, passes: Passes, work: torch.Tensor | None
+) -> tuple[Scaled, torch.Tensor, Survey, torch.Tensor]:
+    """Scales and surveys A. A leading diagonal spares the pass that would find the maxima."""
+    if guess := passes.guess_row_scales(matrix):
+        survey, row_sums = passes.survey(*guess, work)
+        if survey.largest < 2:
+            return *guess, survey, row_sums
+    scales = passes.scale_rows(matrix)
+    return *scales, *passes.survey(*scales, work)
+
+
 def equilibrate(matrix: torch.Tensor, passes: Passes, work: torch.Tensor | None) -> Equilibrated:
     """Scales rows by their maxima; then, if the columns are uneven, both by their 1-norms."""
-    scaled, exponents = passes.scale_rows(matrix)
-    survey, row_sums = passes.survey(scaled, exponents, work)
+    scaled, exponents, survey, row_sums = _by_row_maxima(matrix, passes, work)
     first = survey
     if not math.isfinite(first.norm):
         check_finite("A", passes.row_maxima(matrix).max())

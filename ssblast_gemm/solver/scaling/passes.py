@@ -189,6 +189,10 @@ class Passes:
         exponents = torch.from_numpy(np.array([rows, 0 * rows], np.int64)).to(matrix.device)
         return Scaled(matrix, torch.from_numpy(scales).to(matrix.device)), exponents
 
+    def guess_row_scales(self, matrix: torch.Tensor) -> tuple[Scaled, torch.Tensor] | None:
+        """Does that without reading whole rows, if it can. Some scales may be too large."""
+        return None
+
     def survey(
         self, scaled: Scaled, exponents: torch.Tensor, work: torch.Tensor | None
     ) -> tuple[Survey, torch.Tensor]:
