@@ -132,7 +132,7 @@ def panel_seconds(device: DeviceInfo, rows: float, is_wide: bool, shortlists: bo
     columns = 64 if is_wide else 128
     if shortlists:
         arithmetic = 2 * columns**3 / (rates(device).fp64 / device.sm_count) if is_wide else 0
-        return 10e-6 + columns * 0.2e-6 + arithmetic
+        return 15e-6 + columns * 0.3e-6 + arithmetic
     column = (0.8e-6 if has_clusters(device) else 2.5e-6) + rows * 60e-12
     if is_wide:
         column = 1.15 * column + rows * columns / (16 * rates(device).fp64 / device.sm_count)
