@@ -19,8 +19,8 @@ __device__ __forceinline__ void factor_diagonal(const DiagonalParams& p) {
   Lu lu(shared_as<typename Lu::Shared>());
   lu.load([&](int i) { return p.corner + i * p.work_pitch; }, [](int) { return true; });
   lu.factor();
-  lu.store(p.corner, p.work_pitch, [](int i) { return i; });
   if (lu.exceeds(p.multiplier_limit)) *p.alarm = 1;
+  lu.store(p.corner, p.work_pitch, [](int i) { return i; });
 }
 
 }  // namespace solver

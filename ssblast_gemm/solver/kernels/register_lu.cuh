@@ -79,15 +79,22 @@ class RegisterLu {
     }
   }
 
-  // Whether one of the thread's multipliers was over the limit, or NaN.
-  __device__ bool exceeds(float limit) const { return largest_ > leading_bits(Size{limit}); }
+  // Whether one of the thread's multipliers is over the limit, or NaN. For use before `store`.
+  __device__ __forceinline__ bool exceeds(float limit) const {
+    static_assert(!kSearches);
+    bool found = false;
+#pragma unroll
+    for (int i = 0; i < kEach * kStages * kGroup; ++i) {
+      const int r = i / (kStages * kGroup), stage = i / kGroup % kStages, t = i % kGroup;
+      const bool is_below = r >= first_open(stage) && 32 * r + lane() > group(stage) * kGroup + t;
+      found |= is_below && !(pivot_size(a_[r][stage].at[t]) <= limit);
+    }
+    return found;
+  }
 
  private:
-  using Size = decltype(pivot_size(T{}));
-
   __device__ static unsigned lane() { return threadIdx.x % 32; }
-  __device__ static int warp() { return threadIdx.x / 32; }
-  __device__ static int group(int stage) { return stage * kLuWarps + warp(); }
+  __device__ int group(int stage) const { return stage * kLuWarps + warp_; }
   // With no search, the rows above a stage's are finished.
   __device__ static constexpr int first_open(int stage) {
     return kSearches ? 0 : stage * kEach / kStages;
@@ -135,7 +142,7 @@ class RegisterLu {
   template <int kStage, int kFrom, int kTo>
   __device__ __forceinline__ void apply(int number) {
     const Factored& factored = shared_.recent[number % 4];
-    auto& pivot_rows = shared_.pivot_rows[warp()];
+    auto& pivot_rows = shared_.pivot_rows[warp_];
     const unsigned roles = factored.roles[lane()];
     Vector<T> multipliers[kEach], of_pivot[kGroup];
 #pragma unroll
@@ -214,7 +221,6 @@ class RegisterLu {
         T &entry = a_[r][kStage].at[t], &multiplier = multipliers[r].at[t];
         if (r < end_of_pivots(kStage) && tags_[r] == ~pivot) tags_[r] = 0;
         if (r >= end_of_pivots(kStage) || tags_[r]) entry = multiplier = entry * inverse;
-        largest_ = max(largest_, leading_bits(pivot_size(multiplier)));
         subtract(a_[r][kStage], multiplier, u, t + 1);
       }
     }
@@ -227,8 +233,9 @@ class RegisterLu {
   }
 
   Shared& shared_;
+  // The shuffle tells the compiler that branches on it do not divide a warp.
+  const int warp_ = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   unsigned tags_[kEach];  // the complement of the row's number, or 0 if it is absent or a pivot
-  unsigned largest_ = 0;
   Vector<T> a_[kEach][kStages];
 };
 
