@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ssblast_gemm import linalg, run_kernel
-from ssblast_gemm.gemm.descriptors.records import GemmDesc
+from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, LaunchSpec
 from ssblast_gemm.gemm.diagnostics.samples import random_sample
 from ssblast_gemm.gemm.emit import run
 from ssblast_gemm.gemm.emit.source_text import Tag
@@ -47,6 +47,15 @@ def test_a_version_1_tuning_file_is_obeyed(tmp_path, monkeypatch, arch, model, d
     target = arch_target(arch)._replace(model=model)
     assert known_spec(desc, target).describe() == launch
     assert not needs_tuning(desc, target)
+
+
+def test_a_result_from_before_its_tile_could_split_k_is_obeyed(tmp_path, monkeypatch):
+    desc, target = GemmDesc("bf16", 4096, 4096, 4096), arch_target("sm_100a")
+    kernel = KernelDesc("blackwell", 128, 128, 128, 6, 4, 2, boxes=1, max_splits=1)
+    monkeypatch.setenv("SSBLAST_GEMM_CONFIGS", str(tmp_path))
+    spec = LaunchSpec(kernel, swizzle=4, measured=1e-4)
+    configs.add(configs.user_path(), configs.Tuned(target.model, desc, spec))
+    assert known_spec(desc, target).describe() == "blackwell 128×128, 6 stages, swizzle 4"
 
 
 def test_it_is_written_back_byte_for_byte(tmp_path):

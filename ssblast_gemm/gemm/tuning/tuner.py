@@ -67,8 +67,9 @@ def _offered(wanted: LaunchSpec, desc: GemmDesc, target: Target) -> tuple[Launch
 
 
 def _stands_for(spec: LaunchSpec, wanted: LaunchSpec) -> bool:
-    """Tells whether it is that launch, or its tile with TMA stores that it then did not have."""
-    kernel, old = spec.kernel, wanted.kernel
+    """Tells whether it is that launch, though its tile may have gained split-K or TMA stores."""
+    old = wanted.kernel
+    kernel = spec.kernel._replace(max_splits=old.max_splits)
     if kernel.boxes and not old.boxes:
         kernel = kernel._replace(stages=old.stages, boxes=0, deferred=0)
     return (kernel, spec.swapped, spec.splits) == wanted[:3]
