@@ -24,7 +24,8 @@ class MixtureOfExperts(torch.nn.Module):
         return experts, scores.float().softmax(dim=1)
 
     @torch.no_grad()
-    def forward(self, x):
+    def forward(self, tokens):
+        x = tokens.reshape(-1, tokens.shape[-1])
         experts, weights = self.route(x)
         in_order, order = experts.flatten().sort(stable=True)
         every = torch.arange(len(self.up), device=x.device)
@@ -34,7 +35,7 @@ class MixtureOfExperts(torch.nn.Module):
         hidden = sg.grouped_gemm(rows, self.up, ends, activation="silu_gate", out_dtype=x.dtype)
         results = sg.grouped_gemm(hidden, self.down, ends)
         by_token = results[order.argsort()].unflatten(0, weights.shape)
-        return (by_token * weights[..., None]).sum(dim=1).to(x.dtype)
+        return (by_token * weights[..., None]).sum(dim=1).to(x.dtype).view(tokens.shape)
 
 
 def by_a_loop(block, x):

@@ -14,6 +14,7 @@ class Nvfp4Linear(torch.nn.Module):
 
     def __init__(self, linear):
         super().__init__()
+        self.in_features = linear.in_features
         weight = linear.weight.detach().float()
         # An outer scale brings the weights into the narrow range of the codes and their scales.
         outer = (weight.abs().max() / LARGEST_NVFP4).clamp(min=torch.finfo(torch.float32).tiny)
@@ -22,18 +23,22 @@ class Nvfp4Linear(torch.nn.Module):
         self.codes = torch.nn.Buffer(codes.view(torch.uint8))
         self.scales = torch.nn.Buffer(sg.to_blocked(scales).view(torch.uint8))
         self.outer = torch.nn.Buffer(outer.view(torch.int32))
-        self.bias = None if linear.bias is None else torch.nn.Buffer(linear.bias.detach().clone())
+        bias = None if linear.bias is None else linear.bias.detach().float().clone()
+        self.bias = None if bias is None else torch.nn.Buffer(bias.view(torch.int32))
 
     def forward(self, x):
+        # Two weights share a byte, so gemm cannot tell an odd width from the next even one.
+        if x.shape[-1:] != (self.in_features,):
+            raise ValueError(f"x must have shape (..., {self.in_features}), not {tuple(x.shape)}")
         rows = torch.atleast_2d(x if x.dtype is torch.float16 else x.bfloat16())
         y = sg.gemm(
             rows,
             self.codes.view(torch.float4_e2m1fn_x2),
             sfb=self.scales.view(torch.float8_e4m3fn),
             scale_b=self.outer.view(torch.float32),
-            bias=self.bias,
-            out_dtype=x.dtype,
-        )
+            bias=None if self.bias is None else self.bias.view(torch.float32),
+            out_dtype=torch.float32 if x.dtype is torch.float64 else x.dtype,
+        ).to(x.dtype)
         return y[0] if x.ndim == 1 else y
 
 

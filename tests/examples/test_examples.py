@@ -41,7 +41,7 @@ def test_nvfp4_layer_has_the_error_of_four_bits():
     assert 0.08 < nvfp4_linear.main(256) < 0.11
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_nvfp4_layer_survives_to_and_takes_any_rows(device, dtype):
     layer = nvfp4_linear.Nvfp4Linear(torch.nn.Linear(41, 24))
     x = torch.randn(2, 3, 41)
@@ -49,6 +49,11 @@ def test_nvfp4_layer_survives_to_and_takes_any_rows(device, dtype):
     layer, x = layer.to(device, dtype), x.to(device, dtype)
     for rows in (..., (1, 2), slice(0), (0, slice(0))):
         torch.testing.assert_close(layer(x[rows]), expected[rows], rtol=0, atol=0.03)
+
+
+def test_nvfp4_layer_refuses_a_width_that_packs_into_as_many_bytes():
+    with pytest.raises(ValueError, match=r"shape \(\.\.\., 42\), not \(41,\)"):
+        nvfp4_linear.Nvfp4Linear(torch.nn.Linear(42, 8))(torch.ones(41))
 
 
 def test_fp8_training_keeps_up_with_float32():
@@ -67,6 +72,14 @@ def test_the_fp8_layer_compiles_with_its_backward_pass():
 
 def test_experts_agree_with_a_loop():
     assert mixture_of_experts.main(64, tokens=20) < 2**-7
+
+
+def test_experts_take_tokens_of_any_shape():
+    block = mixture_of_experts.MixtureOfExperts(32, 16, experts=4, chosen=2)
+    x = torch.randn(2, 3, 32, generator=torch.Generator().manual_seed(0))
+    expected = block(x.flatten(end_dim=1)).view(x.shape)
+    for rows in (..., (1, 2), slice(0)):
+        torch.testing.assert_close(block(x[rows]), expected[rows])
 
 
 @needs_nvcc
