@@ -61,7 +61,7 @@ def test_numpy_arrays_name_a_format():
         ({"a": empty(torch.float16), "b": empty(torch.bfloat16)}, "no format 'f16xbf16'"),
         ({"a": empty(F8), "b": empty(F8), "sfa": empty(F8)}, "mxfp8 is"),
         ({"a": empty(F4), "sfa": empty(F8), "atype": "e4m3"}, "does not hold 'e4m3'"),
-        ({"atype": "e5m2", "btype": "e4m3"}, "no format 'e5m2xe4m3'"),
+        ({"atype": "e5m2", "btype": "e4m3"}, "no format 'e5m2xe4m3' .* only gemm"),
         ({"atype": "e4m3", "sftype": "ue4m3"}, "nvfp4 is e2m1 with ue4m3"),
         ({"a": [[1.0]]}, "not list"),
         ({"a": np.array([["text"]])}, "which no format uses"),

@@ -122,7 +122,7 @@ def test_scales_and_bias_follow_their_operand(device, b_lead):
 
 def test_a_scale_may_be_a_number(device):
     a = integers(device, 9, 40)
-    for factor in (2, 0.5, np.float64(4), 2):
+    for factor in (2, 0.5, np.float64(4), 0, 2):
         result = gemm(a, a, scale_a=factor, scale_b=-3.0, alpha=2)
         assert torch.equal(result.double(), -6 * factor * exact(a, a))
 
@@ -133,6 +133,13 @@ def test_a_shape_that_fits_rows_and_blocks_means_rows(device):
         assert gemm(a, a[:1], scale_a=scale).flatten().tolist() == [256, 768]
     assert caught[0].filename == __file__
     assert gemm(a, a[:1], scale_a=scale.expand(2, 2)).flatten().tolist() == [512, 512]
+
+
+def test_quantize_never_gives_block_scales_that_would_mean_rows(device):
+    x = torch.tensor([448.0, 896.0], device=device).repeat_interleave(128).expand(2, 256)
+    codes, scales = quantize(x, "e4m3", block=(128, 128))
+    ones = torch.ones(1, 256, device=device).to(E4M3)
+    assert gemm(codes, ones, scale_a=scales).flatten().tolist() == [128 * (448 + 896)] * 2
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, E4M3])
@@ -240,6 +247,15 @@ def test_torch_compile_keeps_one_graph(device):
         assert all(map(torch.equal, compiled(*arguments), layer(*arguments)))
 
 
+def test_torch_compile_takes_numpy_numbers():
+    def scores(a, factor):
+        return gemm(a, a, scale_a=1 / np.sqrt(a.shape[1]), alpha=factor)
+
+    compiled, a = torch.compile(scores, backend="aot_eager"), integers("cpu", 5, 16)
+    for factor in np.float32([2, 3]):
+        assert torch.equal(compiled(a, factor).double(), exact(a, a) * float(factor) / 4)
+
+
 @pytest.mark.gpu
 def test_a_captured_graph_reads_new_ends():
     x, w = torch.randn(40, 256).to("cuda", torch.bfloat16), integers("cuda", 2, 16, 256)
@@ -269,6 +285,7 @@ A, B = torch.ones(4, 64, dtype=torch.float16), torch.ones(6, 64, dtype=torch.flo
 STACK, INT8 = B.expand(3, 6, 64), torch.ones(4, 64, dtype=torch.int8)
 FP4, UNBLOCKED = quantize(B, "nvfp4")
 BLOCKED = to_blocked(UNBLOCKED)
+FP8, SCALES = quantize(B, "e4m3")
 
 
 @pytest.mark.parametrize(
@@ -281,6 +298,7 @@ BLOCKED = to_blocked(UNBLOCKED)
         ({"b": STACK, "scale_b": torch.ones(6)}, ValueError, r"matrix \(3,\), .* row \(3, 6\)"),
         ({"b": B.to(E4M3), "scale_b": torch.ones(2, 2)}, ValueError, r"128 block \(1, 1\)"),
         ({"scale_a": 1e30, "scale_b": 1e30}, ValueError, "alpha times the scales"),
+        ({"scale_a": 1e-30, "scale_b": 1e-30}, ValueError, "at least 1.2e-38"),
         ({"bias": torch.ones(4)}, ValueError, r"bias must have shape \(6,\)"),
         ({"bias": torch.ones(6).double()}, TypeError, "bias must be float32"),
         ({"bias": torch.ones(6, device="meta")}, ValueError, "bias is on meta"),
@@ -290,6 +308,9 @@ BLOCKED = to_blocked(UNBLOCKED)
         ({"a": INT8, "b": INT8, "activation": "relu"}, ValueError, "floating-point output"),
         ({"a": INT8, "b": INT8, "scale_a": 2}, ValueError, "floating-point output"),
         ({"b": FP4}, TypeError, "sfb= alone, in torch.float8_e4m3fn for nvfp4"),
+        ({"a": A.float(), "b": FP4, "sfb": BLOCKED}, TypeError, "with a in bfloat16 or float16"),
+        ({"a": A.to(E4M3)}, TypeError, "quantised weights go in b"),
+        ({"a": FP8, "b": FP8, "sfa": SCALES, "sfb": SCALES}, TypeError, "go in scale_a"),
         ({"b": FP4, "sfa": BLOCKED}, TypeError, "sfb= alone"),
         ({"b": B.to(E4M3), "sfb": BLOCKED}, TypeError, "as scale_a and scale_b"),
         ({"b": FP4, "sfb": BLOCKED, "btype": "mxfp4"}, TypeError, "not 'mxfp4'"),

@@ -46,7 +46,8 @@ def quantize(x: Any, name: str, *, block: Block = OWN_BLOCK) -> tuple[Any, Any]:
 
     Returns:
         The operand, and a scale for each block. `gemm` takes those of e4m3 and e5m2 as `scale_a` or
-        `scale_b`, and `to_blocked` of the others as `sfa` or `sfb`.
+        `scale_b`, and `to_blocked` of the others as `sfa` or `sfb`. Float32 scales of shape
+        (1, rows), which `gemm` would read as one per row, are repeated to (rows, rows).
     """
     block = tuple(block) if isinstance(block, list) else block
     if name not in (*BLOCK_SCALED, *_FP8_ELEMENTS):
@@ -61,6 +62,9 @@ def quantize(x: Any, name: str, *, block: Block = OWN_BLOCK) -> tuple[Any, Any]:
             packed, scales = _encode(_real_matrix(x), name)
         else:
             packed, scales = _encode_fp8(_real_matrix(x), name, _FP8_BLOCKS.index(block))
+            rows = packed.shape[0]
+            if scales.shape == (1, rows):  # gemm would read this as one scale per row.
+                scales = scales.repeat(rows, 1)
         kind = array_kind(x)
         return as_kind(packed, kind), as_kind(scales, kind)
 

@@ -198,7 +198,8 @@ def dtype_name(
         raise TypeError("pass operands, or atype= (with sftype= for a block-scaled format)")
     name = atype if btype in (None, atype) else f"{atype}x{btype}"
     if name not in DTYPES:
-        raise TypeError(f"there is no format {name!r}; the formats are {', '.join(DTYPES)}")
+        where = " in DTYPES, so only gemm and grouped_gemm take it" if name in FORMATS else ""
+        raise TypeError(f"there is no format {name!r}{where}; DTYPES has {', '.join(DTYPES)}")
     return name
 
 
@@ -245,7 +246,8 @@ def _block_scaled_name(
                     raise TypeError(f"the operands are {name}, which does not hold {given!r}")
             return name
     known = "; ".join(f"{name} is {e.a} with {e.sf}" for name, e in BLOCK_SCALED.items())
-    raise TypeError(f"no format has {operand} operands with {scales} scales: {known}")
+    cure = "; float32 scales go in scale_a and scale_b" if scales is torch.float32 else ""
+    raise TypeError(f"no format has {operand} operands with {scales} scales: {known}{cure}")
 
 
 def _block_scaled_name_of_elements(atype: str | None, btype: str | None, sftype: str) -> str:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,7 +55,9 @@ def _call_of(arguments: tuple[Any, ...]) -> Call:
 
 
 def _scalar(factor: Any, argument: str) -> Any:
-    """Converts an integer that is too large for an operator's schema."""
+    """Converts a number that an operator's schema does not take: NumPy's, or a large integer."""
+    if isinstance(factor, (np.ndarray, np.generic)) and factor.ndim == 0:
+        return factor.item()  # While tracing, a NumPy number is an array.
     is_large = type(factor) is int and abs(factor) >= 2**63
     return check_factor(factor, argument, integer=False) if is_large else factor
 

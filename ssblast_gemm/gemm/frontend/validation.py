@@ -82,6 +82,7 @@ def check_product(call: Call) -> Product:
     if beta != 0 and call.out is None:
         raise ValueError("beta multiplies out, so pass out= too")
     scales = dict.fromkeys(("sfa", "sfb", "scale_a", "scale_b"))
+    factors = []
     for letter, operand, side in zip("ab", (a, b), fmt.sides, strict=True):
         if side.block:
             name = f"sf{letter}"
@@ -90,8 +91,9 @@ def check_product(call: Call) -> Product:
         if isinstance(scale := getattr(call, name), Tensor):
             scales[name] = checked_scale(scale, name, operand, side)
         elif scale is not None:
-            alpha *= check_factor(scale, name, integer)
-    alpha = check_factor(alpha, "alpha times the scales that are numbers", integer)
+            factors.append(check_factor(scale, name, integer))
+    if factors:
+        alpha = _checked_product_of([alpha, *factors])
 
     sfa, sfb, scale_a, scale_b = scales.values()
     product = Product(
@@ -111,6 +113,11 @@ def check_format(call: Call) -> Format:
     """Finds the format that the operands are in."""
     if mixed := [fmt for key, fmt in _MIXED.items() if key[:2] == (call.a.dtype, call.b.dtype)]:
         return _checked_mixed_format(call, mixed)
+    if (call.a.dtype.itemsize == 1) != (call.b.dtype.itemsize == 1):
+        raise TypeError(
+            f"there is no format with a in {call.a.dtype} and b in {call.b.dtype}; quantised "
+            "weights go in b, as float8_e4m3fn or float4_e2m1fn_x2, with a in bfloat16 or float16"
+        )
     if (call.sfa is None) != (call.sfb is None):
         raise TypeError("a block-scaled format takes both sfa and sfb, and a dense one neither")
     fmt = DTYPES[dtype_name(call.a, call.b, call.sfa, call.atype, call.btype)]
@@ -182,6 +189,14 @@ def check_factor(value: Any, argument: str, integer: bool) -> float:
             "or pass out_dtype=torch.float32"
         )
     return int(value)
+
+
+def _checked_product_of(factors: list[float]) -> float:
+    """Multiplies alpha by the scales that are numbers, as the kernels take one float32 for all."""
+    what, product = "alpha times the scales that are numbers", math.prod(factors)
+    if all(factors) and abs(product) < torch.finfo(torch.float32).smallest_normal:
+        raise ValueError(f"{what} is used as a float32, so it must be at least 1.2e-38 in size")
+    return check_factor(product, what, integer=False)
 
 
 def _checked_output_type(call: Call, fmt: Format) -> torch.dtype:
