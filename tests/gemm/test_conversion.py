@@ -16,8 +16,9 @@ from ssblast_gemm.gemm.diagnostics.precompile import sources_to_prebuild
 from ssblast_gemm.gemm.diagnostics.samples import random_sample
 from ssblast_gemm.gemm.formats.table import TYPE_NAMES
 from ssblast_gemm.gemm.frontend import recent
+from ssblast_gemm.gemm.frontend.call import Call
 from ssblast_gemm.gemm.frontend.steps import multiply
-from ssblast_gemm.gemm.frontend.validation import Call, check_product
+from ssblast_gemm.gemm.frontend.validation import check_product
 from ssblast_gemm.gemm.selection.targets import arch_target
 from ssblast_gemm.gemm.selection.widening import feed_for
 from ssblast_gemm.runtime import build_cubin, forget_launches

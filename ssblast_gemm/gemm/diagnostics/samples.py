@@ -13,7 +13,8 @@ from ssblast_gemm.gemm.conversion.quantization import as_stored, quantize, to_bl
 from ssblast_gemm.gemm.formats import reference
 from ssblast_gemm.gemm.formats.product import Product, check_sizes
 from ssblast_gemm.gemm.formats.table import FORMATS, SCALE_STORAGE, Format
-from ssblast_gemm.gemm.frontend.validation import Call, check_product
+from ssblast_gemm.gemm.frontend.call import Call
+from ssblast_gemm.gemm.frontend.validation import check_product
 from ssblast_gemm.runtime.integers import ceil_div
 
 

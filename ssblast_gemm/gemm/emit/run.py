@@ -24,15 +24,10 @@ from ssblast_gemm.gemm.emit.source_text import Tag
 from ssblast_gemm.gemm.emit.writer import File, source_path_of
 from ssblast_gemm.gemm.formats.product import Product, ShapeError
 from ssblast_gemm.gemm.formats.table import DTYPES, TYPE_NAMES
+from ssblast_gemm.gemm.frontend.call import Call, with_tensors
 from ssblast_gemm.gemm.frontend.eager import apart_from
 from ssblast_gemm.gemm.frontend.gradients import dropped_gradients, warn_of
-from ssblast_gemm.gemm.frontend.validation import (
-    Call,
-    check_dtypes,
-    check_product,
-    check_shapes,
-    with_tensors,
-)
+from ssblast_gemm.gemm.frontend.validation import check_dtypes, check_product, check_shapes
 from ssblast_gemm.gemm.selection.targets import FAMILY_SETTING, arch_target
 from ssblast_gemm.gemm.selection.widening import feed_for
 from ssblast_gemm.runtime import CompileError, CudaError, current_stream

@@ -19,14 +19,12 @@ from ssblast_gemm.gemm.descriptors.tensor_map import (
     PADDED_DATA_TYPES,
     TensorMapDesc,
 )
-from ssblast_gemm.gemm.families.base import (
+from ssblast_gemm.gemm.families.base import Family, Rates, products
+from ssblast_gemm.gemm.families.tma import (
     CHUNK_BYTES,
-    Family,
-    Rates,
     microscale_map,
     operand_map,
     output_map,
-    products,
     scale_chunks,
 )
 from ssblast_gemm.gemm.formats.table import SCALE_TILE_COLUMNS, SCALE_TILE_ROWS

@@ -20,13 +20,11 @@ from ssblast_gemm.gemm.families.base import (
     Family,
     Rates,
     is_promoted,
-    microscale_map,
-    operand_map,
-    output_map,
     products,
     promotes_weights,
     stage_bytes,
 )
+from ssblast_gemm.gemm.families.tma import microscale_map, operand_map, output_map
 from ssblast_gemm.runtime.integers import ceil_div, round_up
 
 _BOX_ROWS, _BOX_ROW_BYTES = 16, 128

@@ -7,9 +7,9 @@ from typing import Any
 from ssblast_gemm.gemm.conversion.exchange import hand_back
 from ssblast_gemm.gemm.formats.table import torch_dtype_of
 from ssblast_gemm.gemm.frontend import recent, tracing
+from ssblast_gemm.gemm.frontend.call import ARRAYS, Call, with_tensors
 from ssblast_gemm.gemm.frontend.eager import gemm_on_tensors
 from ssblast_gemm.gemm.frontend.gradients import dropped_gradients, needs_gradient, warn_of
-from ssblast_gemm.gemm.frontend.validation import ARRAYS, Call, with_tensors
 from ssblast_gemm.runtime.arrays import on_stream_of
 from ssblast_gemm.runtime.tracing import is_traced
 

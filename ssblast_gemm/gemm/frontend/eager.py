@@ -8,8 +8,9 @@ from torch import Tensor
 from ssblast_gemm.gemm.formats import reference
 from ssblast_gemm.gemm.formats.product import MATRIX_AXES, Product
 from ssblast_gemm.gemm.frontend import recent
+from ssblast_gemm.gemm.frontend.call import Call
 from ssblast_gemm.gemm.frontend.steps import multiply
-from ssblast_gemm.gemm.frontend.validation import Call, check_product
+from ssblast_gemm.gemm.frontend.validation import check_product
 from ssblast_gemm.gemm.frontend.warning import warn_caller
 
 _INPUTS = (*MATRIX_AXES, "ends")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ssblast_gemm.gemm.frontend.validation import ARRAYS, Call
+from ssblast_gemm.gemm.frontend.call import ARRAYS, Call
 from ssblast_gemm.gemm.frontend.warning import warn_caller
 
 

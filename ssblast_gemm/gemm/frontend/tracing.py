@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from ssblast_gemm.gemm.formats.product import output_columns
+from ssblast_gemm.gemm.frontend.call import Call
 from ssblast_gemm.gemm.frontend.eager import gemm_on_tensors
 from ssblast_gemm.gemm.frontend.gradients import dropped_gradients, warn_of
-from ssblast_gemm.gemm.frontend.validation import Call, check_factor, check_format, checked_batch
+from ssblast_gemm.gemm.frontend.validation import check_factor, check_format, checked_batch
 
 #: New arguments go last, with defaults, so that exported programs keep working.
 _ARGUMENTS = (

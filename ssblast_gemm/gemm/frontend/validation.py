@@ -5,12 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ssblast_gemm.gemm.conversion.exchange import as_tensor, check_writable
 from ssblast_gemm.gemm.formats.product import (
     ACTIVATIONS,
     GATE,
@@ -20,48 +19,15 @@ from ssblast_gemm.gemm.formats.product import (
     check_sizes,
 )
 from ssblast_gemm.gemm.formats.table import DTYPES, FLOAT_OUTPUTS, FORMATS, Format, dtype_name
+from ssblast_gemm.gemm.frontend.call import ARRAYS, Call
 from ssblast_gemm.gemm.frontend.scales import checked_block_scales, checked_scale
 
-#: The arguments of `gemm` and `grouped_gemm` that are arrays. The scales may be numbers too.
-ARRAYS = ("a", "b", "sfa", "sfb", "out", "scale_a", "scale_b", "bias", "ends")
 #: The least number that rounds to infinity.
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 #: The formats outside `DTYPES`, which the types of a, b and b's block scales identify.
 _MIXED = {
     (fmt.a, fmt.b, fmt.sides[1].sf): fmt for name, fmt in FORMATS.items() if name not in DTYPES
 }
-
-
-class Call(NamedTuple):
-    """The arguments of `gemm` in its order, then the `ends` of `grouped_gemm`; not yet checked."""
-
-    a: Any
-    b: Any
-    sfa: Any = None
-    sfb: Any = None
-    out: Any = None
-    atype: str | None = None
-    btype: str | None = None
-    alpha: float = 1
-    beta: float = 0
-    scale_a: Any = None
-    scale_b: Any = None
-    out_dtype: torch.dtype | None = None
-    bias: Any = None
-    activation: str | None = None
-    ends: Any = None
-
-
-def with_tensors(call: Call) -> Call:
-    """Replaces each of the call's arrays by a plain tensor, on the same memory where it can."""
-    check_writable(call.out)
-    tensors: dict[str, Any] = {}
-    for name in ARRAYS:
-        value = getattr(call, name)
-        is_number = name in ("scale_a", "scale_b") and isinstance(value, numbers.Real)
-        if name in ("a", "b") or not (value is None or is_number):
-            tensors[name] = as_tensor(value, name)
-    return call._replace(**tensors)
 
 
 def check_product(call: Call) -> Product:

@@ -6,44 +6,10 @@
 #include "gemm/kernels/digits.cuh"
 #include "gemm/kernels/layouts.cuh"
 #include "gemm/kernels/ptx/async_copy.cuh"
-#include "gemm/kernels/ptx/convert.cuh"
+#include "gemm/kernels/run.cuh"
 #include "gemm/kernels/scheduler.cuh"
 
 namespace gemm {
-
-// kCount consecutive elements of C, moved as one.
-template <Element kOut, int kCount>
-struct alignas(kCount* bytes_of(kOut)) Run {
-  using Value = Sum<kOut>;
-  static constexpr bool kIs16Bit = bytes_of(kOut) == 2;
-  static constexpr bool kPaired = kIs16Bit && kCount % 2 == 0;
-  using Word = typename Choose<kIs16Bit && !kPaired, unsigned short, unsigned>::Type;
-
-  typename Choose<kIs16Bit, Word, Value>::Type words[kPaired ? kCount / 2 : kCount];
-
-  __device__ static Run rounded_from(const Value* values) {
-    Run run;
-#pragma unroll
-    for (int i = 0; i < kCount; i += kPaired ? 2 : 1) {
-      if constexpr (kPaired) {
-        run.words[i / 2] = ptx::round_pair<kOut>(values[i], values[i + 1]);
-      } else if constexpr (kIs16Bit) {
-        run.words[i] = static_cast<Word>(ptx::round_pair<kOut>(values[i], 0.0f));
-      } else {
-        run.words[i] = values[i];
-      }
-    }
-    return run;
-  }
-
-  __device__ Value operator[](int i) const {
-    if constexpr (kIs16Bit) {
-      return ptx::widen<kOut>(kPaired ? words[i / 2] >> i % 2 * 16 : words[i]);
-    } else {
-      return words[i];
-    }
-  }
-};
 
 // Rows and columns are those of the sums throughout. A gate makes C only half as wide.
 //
@@ -247,8 +213,8 @@ class Epilogue {
 
   template <class Layout, int kCount>
   __device__ __forceinline__ void add_bias(float (&values)[kCount], int row, int column) const {
-    using Pair = Run < Config::kBias, Layout::kRun<2 ? 1 : 2>;
-    constexpr int kWidth = sizeof(Pair) / bytes_of(Config::kBias);
+    constexpr int kWidth = Layout::kRun >= 2 ? 2 : 1;
+    using Pair = Run<Config::kBias, kWidth>;
     const auto* all = bias(member_);
     const bool is_inside = column + Layout::column(kCount - 1) < product_.n;
     if (product_.bias.along_rows) {
