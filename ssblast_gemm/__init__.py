@@ -1,6 +1,6 @@
 """Float64-accurate dense solves on low-precision tensor cores, and the GEMM kernels behind them."""
 
-from ssblast_gemm import linalg
+from ssblast_gemm import distributed, linalg
 from ssblast_gemm.detect import is_installed as _is_installed
 
 # This binds `gemm` to the function. The subpackage is loaded by then, so no later import undoes it.
@@ -34,6 +34,7 @@ __all__ = [
     "SolveReport",
     "__version__",
     "dequantize",
+    "distributed",
     "dtype_name",
     "emit_kernel",
     "factorize",

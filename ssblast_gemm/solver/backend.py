@@ -21,45 +21,86 @@ from ssblast_gemm.solver.gpu.passes import GpuPasses
 from ssblast_gemm.solver.gpu.updates import runs_as_stored
 from ssblast_gemm.solver.gpu.vectors import GpuVectors
 from ssblast_gemm.solver.planning.costs import Approach, Problem
-from ssblast_gemm.solver.planning.memory import MemoryGuard, free_bytes
+from ssblast_gemm.solver.planning.memory import STRIP_BYTES, MemoryGuard, free_bytes, scratch_bytes
+from ssblast_gemm.solver.planning.placement import factors_fit
 from ssblast_gemm.solver.planning.plan import Method, Rung, best_case
 from ssblast_gemm.solver.planning.precisions import FP32, FP64, Precision
+from ssblast_gemm.solver.progress import ProgressBars
+from ssblast_gemm.solver.ranks import Ranks
 from ssblast_gemm.solver.refinement.host_vectors import HostVectors
+from ssblast_gemm.solver.refinement.refine import BASIS_BYTES
 from ssblast_gemm.solver.refinement.vectors import Vectors
 from ssblast_gemm.solver.report import warn_once
 from ssblast_gemm.solver.scaling import equilibrate
 from ssblast_gemm.solver.scaling.equilibrate import Equilibrated
+from ssblast_gemm.solver.scaling.host_rows import HostRows
 from ssblast_gemm.solver.scaling.passes import Passes, take_hermitian_part
-from ssblast_gemm.solver.validate import CHANGED
-
-#: An upper bound on the packed operands and the scratch of a blocked factorization, for each row.
-_SCRATCH_ROW_BYTES = 25_000
+from ssblast_gemm.solver.scaling.strips import StripPasses
+from ssblast_gemm.solver.validate import CHANGED, wide_dtype
 
 
 class Backend:
-    """A on its device, with the kernels or their twins that work on it."""
+    """A, with the kernels or their twins that work on it on its device."""
 
-    def __init__(self, matrix: torch.Tensor, info: DeviceInfo) -> None:
-        self.matrix, self.info = matrix, info
-        self._device = None if info.kernel_problem else matrix.device.index or 0
-        self.passes, self.vectors = Passes(), Vectors() if matrix.is_cuda else HostVectors()
-        if self._device is not None:
-            self.passes = GpuPasses(self._device, matrix.is_complex())
-            self.vectors = GpuVectors(self._device, matrix.is_complex())
+    def __init__(
+        self,
+        matrix: torch.Tensor,
+        info: DeviceInfo,
+        streamed_to: torch.device | None = None,
+        bars: ProgressBars | None = None,
+    ) -> None:
+        """With ``streamed_to``, the matrix stays on the host, and that device works on it."""
+        self.matrix, self.info, self.bars = matrix, info, bars or ProgressBars()
+        self.n, self.dtype = matrix.shape[1], wide_dtype(matrix)
+        self.device = device = streamed_to or matrix.device
+        self._gpu = None if info.kernel_problem else device.index or 0
+        self.passes, self.vectors = Passes(), Vectors() if device.type == "cuda" else HostVectors()
+        if self._gpu is not None:
+            self.passes = GpuPasses(self._gpu, matrix.is_complex())
+            self.vectors = GpuVectors(self._gpu, matrix.is_complex())
+        self._host_rows = HostRows(matrix, device, self.dtype, self.bars) if streamed_to else None
+        self.passes = self._passes_over_parts(self.passes)
         #: The names of the GEMM kernels that have run, as keys.
         self.kernels: dict[str, None] = {}
         #: What the report's reason should add about the latest factors.
-        self.remark = ""
+        self._remark = ""
+        #: Why the latest factors may mislead even where refinement converges, or None.
+        self.doubt: str | None = None
         #: See ``Plan.standby``.
         self.standby: tuple[Precision, ...] = ()
         #: The work array that the survey filled, until the first factorization takes it.
         self._filled: torch.Tensor | None = None
         self._checksum: np.ndarray | None = None
 
+    def _passes_over_parts(self, passes: Passes) -> Passes:
+        """Adapts the device's passes, unless all of A is there."""
+        if not self._host_rows:
+            return passes
+        alone = Ranks(None, torch.device("cpu"))
+        return StripPasses(passes, self.device, self._host_rows, alone, (range(self.n),))
+
+    def as_placed(self, problem: Problem) -> Problem:
+        """Tells the plan what memory allows, where A's place shows that it is short."""
+        if not self._host_rows:
+            return problem
+        fits = factors_fit(self.matrix.shape, self.dtype, self.device, 3 * STRIP_BYTES)
+        return problem._replace(is_streamed=True, float64_fits=fits)
+
+    def remarks(self) -> str:
+        """Returns what the report's reason should add."""
+        if not self._host_rows:
+            return self._remark
+        kept = f"{self._host_rows.kept_fraction:.0%} of it was also kept on {self.device}"
+        return f"{self._remark}; A was left on the host for lack of memory, and {kept}"
+
+    def leave_room(self, needed: int) -> None:
+        """Lets the device keep as much of an A on the host as leaves that many bytes free."""
+        if self._host_rows:
+            self._host_rows.leave_room(needed)
+
     def is_like(self, other: Backend) -> bool:
         """Tells whether the two matrices' factors take the same vectors."""
-        ours, theirs = self.matrix, other.matrix
-        return (ours.shape, ours.dtype, ours.device) == (theirs.shape, theirs.dtype, theirs.device)
+        return (self.n, self.dtype, self.device) == (other.n, other.dtype, other.device)
 
     def remember_matrix(self) -> None:
         """Takes the checksum that ``check_unchanged`` compares with."""
@@ -79,8 +120,8 @@ class Backend:
 
     def has_room_for_float64(self) -> bool:
         """Tells whether a float64 work array would leave as much memory free again."""
-        needed = 2 * self.matrix.nbytes
-        return free_bytes(self.matrix.device, needed) >= needed
+        needed = 2 * self.matrix.numel() * self.dtype.itemsize
+        return free_bytes(self.device, needed) >= needed
 
     def equilibrate(
         self, problem: Problem, asked: Precision | None, fills_work: bool
@@ -113,26 +154,34 @@ class Backend:
 
     def runs_as_stored(self, precision: Precision) -> bool:
         """Tells whether the GPU's kernels take the precision without widening it."""
-        return self._device is None or runs_as_stored(self._device, precision)
+        return self._gpu is None or runs_as_stored(self._gpu, precision)
+
+    def _work_dtype(self, precision: Precision) -> torch.dtype:
+        if precision.is_wide:
+            return self.dtype
+        return torch.complex64 if self.dtype.is_complex else torch.float32
 
     def _work_layout(self, approach: Approach) -> tuple[int, torch.dtype]:
         """Returns the work array's order, which is whole panels for the kernels, and its type."""
-        dtype = self.matrix.dtype
-        if not approach.precision.is_wide:
-            dtype = torch.complex64 if dtype.is_complex else torch.float32
-        panel = lu.panel_columns(dtype) if approach.is_blocked else 1
-        return round_up(self.matrix.shape[0], panel), dtype
+        dtype = self._work_dtype(approach.precision)
+        return round_up(self.n, lu.panel_columns(dtype) if approach.is_blocked else 1), dtype
+
+    def _allocate(self, rows: int, columns: int, precision: Precision) -> torch.Tensor:
+        """Returns an empty work array, if there is room for it and for the scratch."""
+        dtype = self._work_dtype(precision)
+        scratch = scratch_bytes(rows, dtype.is_complex)
+        if self._host_rows:
+            self._host_rows.release()
+        purpose = f"the {'float64' if precision.is_wide else 'low-precision'} factorization"
+        needed = rows * columns * dtype.itemsize + (scratch if precision.storage else 0)
+        with MemoryGuard(purpose, needed, self.device):
+            work = torch.empty((rows, columns), dtype=dtype, device=self.device)
+        self.leave_room(scratch + BASIS_BYTES)
+        return work
 
     def _new_work(self, approach: Approach) -> torch.Tensor:
-        n, (size, dtype), precision = (
-            self.matrix.shape[0],
-            self._work_layout(approach),
-            approach.precision,
-        )
-        scratch = _SCRATCH_ROW_BYTES * (1 + dtype.is_complex) if precision.storage else 0
-        purpose = f"the {'float64' if precision.is_wide else 'low-precision'} factorization"
-        with MemoryGuard(purpose, size * (size * dtype.itemsize + scratch), self.matrix.device):
-            work = self.matrix.new_empty((size, size), dtype=dtype)
+        n, size = self.n, self._work_layout(approach)[0]
+        work = self._allocate(size, size, approach.precision)
         if size > n:
             work[n:] = work[:n, n:] = 0
             work.diagonal()[n:] = 1
@@ -152,7 +201,7 @@ class Backend:
         Raises Breakdown, as may the factors' ``check``. The library's float64 LU raises
         LinAlgError at a zero pivot, and its Cholesky NotDefinite.
         """
-        precision, method, self.remark = rung.precision, rung.methods[0], ""
+        precision, method, self._remark = rung.precision, rung.methods[0], ""
         if precision is FP64 and not rung.is_blocked:
             self._filled = None
             return self._factor_by_library(matrix, method)
@@ -160,39 +209,56 @@ class Backend:
         if matrix.profile.is_asymmetric and method.is_cholesky:
             take_hermitian_part(work)
         if method is Method.SHIFTED:
-            # About the 2-norm of the rounding errors, which is what moves the eigenvalues.
-            work.diagonal().mul_(1 + 4 * precision.roundoff * (1 + matrix.profile.coupling))
+            work.diagonal().mul_(self._shift(matrix, precision))
         if not rung.is_blocked:
             # Row-major memory is the column-major transpose, which saves a pass.
             if method is Method.PIVOTED:
                 return Transposed(LibraryLu(work.T, matrix.profile.largest))
             return Transposed(LibraryCholesky(work.T))
-        job = lu.Job(
-            precision, method, matrix.profile, rung.watch, matrix.row_sums, rung.sheds_digits
-        )
-        operations = (
-            TwinOperations(work.cpu(), job)
-            if self._device is None
-            else GpuOperations(self._device, work, job, self.kernels, self.standby)
-        )
-        self.standby = ()  # they share the first attempt's type of work array
-        inspection = lu.factor(operations, job)
-        if operations.precision is not precision:
-            self.remark = (
-                f"; once its pivots had fallen, {precision} went on in {operations.precision}"
+        job = self._job(matrix, rung)
+        operations = self._operations(work, job)
+        return operations.factors(self._run(operations, job, lu.Peers(operations)))
+
+    @staticmethod
+    def _shift(matrix: Equilibrated, precision: Precision) -> float:
+        """Returns what shifted Cholesky multiplies the diagonal by."""
+        # About the 2-norm of the rounding errors, which is what moves the eigenvalues.
+        return 1 + 4 * precision.roundoff * (1 + matrix.profile.coupling)
+
+    def _job(self, matrix: Equilibrated, rung: Rung) -> lu.Job:
+        asked = rung.precision, rung.methods[0], matrix.profile
+        return lu.Job(*asked, rung.watch, matrix.row_sums, rung.sheds_digits, bars=self.bars)
+
+    def _operations(self, work: torch.Tensor, job: lu.Job) -> TwinOperations | GpuOperations:
+        if self._gpu is None:
+            return TwinOperations(work.cpu(), job)
+        standby, self.standby = (
+            self.standby,
+            (),
+        )  # they share the first attempt's type of work array
+        return GpuOperations(self._gpu, work, job, self.kernels, standby)
+
+    def _run(self, operations: lu.Operations, job: lu.Job, peers: lu.Peers) -> lu.Inspection:
+        inspection = lu.factor(operations, job, peers)
+        if operations.precision is not job.precision:
+            self._remark = (
+                f"; once its pivots had fallen, {job.precision} went on in {operations.precision}"
             )
-        return operations.factors(inspection)
+        return inspection
 
     def _factor_by_library(self, matrix: Equilibrated, method: Method) -> Factors:
-        a = self.matrix
-        with MemoryGuard("the float64 factorization", a.numel() * a.itemsize, a.device):
+        if self._host_rows:
+            self._host_rows.release()
+        with MemoryGuard("the float64 factorization", self.n**2 * self.dtype.itemsize, self.device):
+            work = torch.empty((self.n, self.n), dtype=self.dtype, device=self.device)
+            self.leave_room(scratch_bytes(self.n, self.dtype.is_complex) + BASIS_BYTES)
             if method is Method.CHOLESKY:
                 # The transpose of a Hermitian matrix serves as well, and is quicker to write.
-                rows = matrix.scaled.write_to(a.new_empty(a.shape))
+                rows = self.passes.write(matrix.scaled, work)
                 if matrix.profile.is_asymmetric:
                     take_hermitian_part(rows)
                 return Transposed(LibraryCholesky(rows.T))
-            columns = matrix.scaled.write_to(a.new_empty(a.shape).T)
+            columns = self.passes.write(matrix.scaled, work.T)
             return (
                 LibraryQr(columns)
                 if method is Method.QR

@@ -65,7 +65,10 @@ class Batch:
     def __init__(
         self, matrices: torch.Tensor, route: Route, problem: Problem, options: Options, keeps: bool
     ) -> None:
-        """``matrices`` is (members, n, n). ``keeps`` says whether there will be later solves."""
+        """``matrices`` is (members, n, n), or (1, m, n) for a rank's rows.
+
+        ``keeps`` says whether there will be later solves.
+        """
         self._matrices, self._problem, self._options = matrices, problem, options
         (self.device, self._is_direct), self._keeps = route, keeps
         is_small = route.is_direct and len(matrices) > 1 and problem.n <= _LARGEST_SENT_TO_HOST
@@ -103,7 +106,7 @@ class Batch:
         return torch.stack(matrices) if matrices[1:] else matrices[0][None]
 
     def _no_columns(self) -> torch.Tensor:
-        shape, dtype = self._matrices.shape[:2], wide_dtype(self._matrices)
+        shape, dtype = self._matrices.shape[::2], wide_dtype(self._matrices)
         return torch.empty((*shape, 0), dtype=dtype, device=self.device)
 
     def slogdet(self, atol: float | None, layout: Layout) -> tuple[torch.Tensor, torch.Tensor]:
@@ -239,6 +242,8 @@ class Batch:
         # Copies of all would be large where the direct path does not serve.
         runs = np.split(pending, 1 if self._is_direct else len(pending))
         is_finite = np.concatenate([_is_finite(self._some(run), (1, 2)) for run in runs])
+        if spread := self._options.spread:
+            is_finite = np.all(spread.ranks.gather("whether A is finite", is_finite), axis=0)
         self._lose("A contains NaN or Inf", pending[~is_finite], troubles)
         pending = pending[is_finite]
         if not (self._is_direct and self._general_device == CPU and len(pending)):

@@ -269,11 +269,7 @@ class Dispatcher:
                     self._check_inputs(b)
                 # No factors can do more about a doubt than float64 ones that have met the bound.
                 is_exact = not (rung.patience or solution.refined.failure)
-                if (
-                    is_exact
-                    or (rung.methods[0] is Method.QR and not self._legacy)
-                    or not solution.blames_factors
-                ):
+                if is_exact or (rung.is_last and not self._legacy) or not solution.blames_factors:
                     return self._answer(solution, demand)
                 assert self._refiner is not None
                 cause = solution.refined.failure or str(solution.doubt)
@@ -374,8 +370,9 @@ class Dispatcher:
     def _answer(self, solution: Solution, demand: Demand) -> Answer:
         if not solution.is_finite:
             raise LinAlgError("x is not finite: it overflows float64, or A is singular")
+        doubt = solution.doubt or self._backend.doubt
         if not demand.watch.is_read:
-            return Answer(solution.x, solution.doubt, None)
+            return Answer(solution.x, doubt, None)
         assert self._refiner is not None and self._refiner.condition is not None
         with demand.watch.phase("condition"):
             rcond = self._refiner.condition.rcond
@@ -390,8 +387,8 @@ class Dispatcher:
             rcond=rcond,
             attempts=(*self._failed, self._attempt_ending(refined.failure or "converged")),
             kernels=tuple(self._backend.kernels),
-            reason=reason + self._backend.remark,
+            reason=reason + self._backend.remarks(),
             seconds=dict(demand.watch.seconds),
             forward_error=solution.forward_error,
         )
-        return Answer(solution.x, solution.doubt, report)
+        return Answer(solution.x, doubt, report)

@@ -13,10 +13,12 @@ from ssblast_gemm.solver.dispatch import Answer, Demand, Dispatcher
 from ssblast_gemm.solver.factorization.factors import LogDeterminant
 from ssblast_gemm.solver.options import Options
 from ssblast_gemm.solver.planning.costs import Problem
-from ssblast_gemm.solver.planning.memory import MemoryGuard
+from ssblast_gemm.solver.planning.memory import MemoryGuard, scratch_bytes
 from ssblast_gemm.solver.planning.placement import describe, place
+from ssblast_gemm.solver.progress import ProgressBars
 from ssblast_gemm.solver.refinement.refine import BASIS_BYTES
 from ssblast_gemm.solver.report import SolveReport, Stopwatch
+from ssblast_gemm.solver.shared_backend import SharedBackend
 
 #: Right-hand sides go in slabs of n² bytes, but no smaller than this on a CPU and on a GPU, and no
 #: larger than the last. Refinement holds about eight arrays of that size.
@@ -37,10 +39,19 @@ class GeneralSolver:
         """Places A on the options' device, surveys it and plans. It takes ``earlier``'s factors."""
         assert options.device is not None
         self._device, self._lock = options.device, threading.RLock()
+        spread = options.spread
+        bars = ProgressBars(spread is None or spread.ranks.rank == 0)
         with watch.phase("copy"):
-            stored, self._is_transposed = place(matrix, self._device)
-        self._shares_matrix = stored.data_ptr() == matrix.data_ptr()
-        self._backend, legacy = Backend(stored, describe(self._device)), None
+            placed = place(matrix, self._device, problem, options.precision)
+        stored, self._is_transposed = placed.matrix, placed.is_transposed
+        # Some ranks may have copied their rows, but all must take part in a check.
+        self._shares_matrix = spread is not None or stored.data_ptr() == matrix.data_ptr()
+        streamed_to, legacy = self._device if placed.stays_on_host else None, None
+        self._backend: Backend = (
+            SharedBackend(stored, spread, streamed_to, bars)
+            if spread
+            else Backend(stored, describe(self._device), streamed_to, bars)
+        )
         if earlier and earlier._backend.is_like(self._backend):
             with earlier._lock:
                 legacy = earlier._dispatcher.give_away(
@@ -50,7 +61,7 @@ class GeneralSolver:
             self._backend.passes.expect_checksum(stored)
         with watch.phase("survey"):
             self._dispatcher: Dispatcher = Dispatcher(
-                self._backend, problem, options.precision, legacy
+                self._backend, self._backend.as_placed(problem), options.precision, legacy
             )
 
     @property
@@ -72,6 +83,7 @@ class GeneralSolver:
         asked = demand._replace(transposed=demand.transposed != self._is_transposed)
         rows = b.T.to(self._device)
         with self._lock:
+            self._backend.bars.begin_call()
             answer = (self._refine if demand.refines else self._dispatcher.precondition)(
                 rows, asked
             )
@@ -86,15 +98,16 @@ class GeneralSolver:
         (count, n), size = b.shape, b.nbytes
         slab = min(max(n * n, _SLAB_BYTES[b.is_cuda]), _LARGEST_SLAB)
         bases = min(BASIS_BYTES, 128 * (size + 16 * n))
-        with MemoryGuard("refinement", bases + 8 * min(slab, size) + size, b.device):
+        needed = bases + 8 * min(slab, size) + size
+        self._backend.leave_room(needed + scratch_bytes(n, b.is_complex()))
+        with MemoryGuard("refinement", needed, b.device):
             self._dispatcher.reconsider(count)
             if size <= slab:
                 return self._dispatcher.solve(b, demand)
             # Column-major, as the caller's x is.
             x, answers = b.new_empty((n, count)).T, []
-            for some, out in zip(
-                *(each.tensor_split(ceil_div(size, slab)) for each in (b, x)), strict=True
-            ):
+            slabs = zip(*(each.tensor_split(ceil_div(size, slab)) for each in (b, x)), strict=True)
+            for some, out in self._backend.bars.over(list(slabs), "solving", "slab"):
                 answer = self._dispatcher.solve(some, demand)
                 answers.append(answer._replace(x=out.copy_(answer.x)))
         doubt = next((answer.doubt for answer in answers if answer.doubt), None)

@@ -58,7 +58,7 @@ class Inverse:
 
         ``found`` is the direct path's result, if the caller has it already.
         """
-        layout, b = layout_of(a.shape, b.shape), b.detach()
+        layout, b = layout_of(self._shape_of(a), b.shape), b.detach()
         is_vector, count = b.ndim == 1, b.shape[-1] if b.ndim > 1 else 1
         with self._errors_for_caller:
             batch = self.batch or self.prepare(a, layout.copies * count)
@@ -85,7 +85,7 @@ class Inverse:
             batch = self.batch or self.prepare(a)
             if self._lasts:
                 batch.check_unchanged()
-            sign, logarithm = batch.slogdet(atol, _own_layout(a))
+            sign, logarithm = batch.slogdet(atol, self._own_layout(a))
         return sign.reshape(a.shape[:-2]).to(a.device), logarithm.reshape(a.shape[:-2]).to(a.device)
 
     def prepare(self, a: torch.Tensor, columns: int = 1) -> Batch:
@@ -95,21 +95,35 @@ class Inverse:
                 self.batch = self._new_batch(a, columns)
             return self.batch
 
+    def _shape_of(self, a: torch.Tensor) -> tuple[int, ...]:
+        """Returns the shape of A, of which ``a`` may be only this rank's rows."""
+        return (a.shape[1],) * 2 if self.options.spread else a.shape
+
+    def _own_layout(self, a: torch.Tensor) -> Layout:
+        shape = self._shape_of(a)
+        return layout_of(shape, (*shape[:-1], 0))
+
     def _new_batch(self, a: torch.Tensor, columns: int) -> Batch:
         options, n, members = self.options, a.shape[-1], math.prod(a.shape[:-2])
         columns, solves = (1, _EXPECTED_SOLVES) if self._lasts else (columns, 1)
         problem = Problem(n, columns, a.is_complex(), options.is_positive, solves)
+        if options.spread:
+            assert options.device is not None
+            route = Route(options.device, False)
+            problem = problem._replace(ranks=options.spread.ranks.count)
         # The factors of a single matrix that are to last are the general path's.
-        if members and (a.ndim > 2 or not self._lasts):
+        elif members and (a.ndim > 2 or not self._lasts):
             route = choose_route(options.device, a.device, problem, members, options.precision)
         else:
             route = Route(
                 choose_device(options.device, a.device, problem, options.precision), False
             )
-        batch = Batch(a.detach().reshape(members, n, n), route, problem, options, self._keeps)
+        batch = Batch(
+            a.detach().reshape(members, a.shape[-2], n), route, problem, options, self._keeps
+        )
         if self._lasts:
             earlier, self.earlier = self.earlier, None
-            batch.factor(_own_layout(a), Demand(Stopwatch(False)), earlier)
+            batch.factor(self._own_layout(a), Demand(Stopwatch(False)), earlier)
         return batch
 
 
@@ -122,7 +136,3 @@ class _TorchErrors:
     def __exit__(self, kind: object, error: BaseException | None, traceback: Any) -> None:
         if isinstance(error, LinAlgError):
             raise for_torch(error).with_traceback(traceback) from None
-
-
-def _own_layout(a: torch.Tensor) -> Layout:
-    return layout_of(a.shape, (*a.shape[:-1], 0))

@@ -8,6 +8,7 @@ import torch
 
 from ssblast_gemm.solver import validate
 from ssblast_gemm.solver.planning.precisions import PRECISIONS, Precision
+from ssblast_gemm.solver.ranks import Spread
 
 #: What ``precision`` may be, with None for the plan's choice.
 _PRECISION_NAMES: dict[str, Precision | None] = {"auto": None, **PRECISIONS}
@@ -21,6 +22,8 @@ class Options(NamedTuple):
     device: torch.device | None
     #: Whether a singular or non-finite member gets NaN, and not an error.
     gives_nan: bool = False
+    #: How A lies on the ranks, if the matrix that is passed is only this rank's rows.
+    spread: Spread | None = None
 
     @classmethod
     def of(cls, precision: Any, assume_a: Any, device: Any, singular: Any = "raise") -> Options:

@@ -29,12 +29,19 @@ def check_atol(atol: Any) -> float | None:
     return float(atol)
 
 
+def parse_device(device: Any) -> torch.device | None:
+    """Returns the CPU or the GPU that is named, or None if none is."""
+    with contextlib.suppress(RuntimeError, TypeError):
+        if device is not None and (parsed := torch.device(device)).type in ("cpu", "cuda"):
+            return parsed
+    return None
+
+
 def check_device(device: Any) -> torch.device | None:
     if device is None:
         return None
-    with contextlib.suppress(RuntimeError, TypeError):
-        if (parsed := torch.device(device)).type in ("cpu", "cuda"):
-            return parsed
+    if parsed := parse_device(device):
+        return parsed
     raise ValueError(f'device must be "cpu", "cuda" or "cuda:N"; got {device!r}')
 
 

@@ -5,11 +5,12 @@ import torch
 
 from benchmarks.families import make
 from ssblast_gemm.gemm.backend.windows import WindowedGemm
-from ssblast_gemm.runtime import forget_launches, launch
+from ssblast_gemm.runtime import LaunchCache, forget_launches, launch
 from ssblast_gemm.solver.factorization import factors as factors_module
 from ssblast_gemm.solver.factorization import lu, product_solver
 from ssblast_gemm.solver.factorization.factors import Breakdown, LibraryCholesky, LibraryLu
 from ssblast_gemm.solver.gpu import operations as gpu_operations
+from ssblast_gemm.solver.gpu import sources
 from ssblast_gemm.solver.planning.costs import Profile
 from ssblast_gemm.solver.planning.plan import Method
 from ssblast_gemm.solver.planning.precisions import PRECISIONS
@@ -141,6 +142,22 @@ def test_a_full_search_is_partial_pivoting(kernel_device, precision, is_complex)
     factors = factored(a, precision, Method.PIVOTED, kernels=True, prepare=search_all_rows)
     assert_near_format(factor_error(a, factors, precision), precision)
     assert largest_multiplier(factors, a) <= (2**0.5 if is_complex else 1) * (1 + 1e-6)
+
+
+@pytest.mark.parametrize("precision", ["fp16x2", "fp64"])
+@pytest.mark.parametrize("shortlists", [False, True])
+def test_a_panel_may_be_taller_than_registers_hold(
+    kernel_device, monkeypatch, precision, shortlists
+):
+    # The first panels are then too tall, and the last is not.
+    monkeypatch.setattr(sources, "LARGEST_TEAM", 2)
+    monkeypatch.setattr(sources, "panel_heights", lambda _: (1,))
+    monkeypatch.setattr(gpu_operations, "_kept_launches", LaunchCache(8))
+    a = matrix_for(Method.PIVOTED, 640, device=kernel_device)
+    prepare = (lambda _: None) if shortlists else search_all_rows
+    factors = factored(a, precision, Method.PIVOTED, kernels=True, prepare=prepare)
+    assert_near_format(factor_error(a, factors, precision), precision)
+    assert (largest_multiplier(factors, a) <= 1 + 1e-6) != shortlists
 
 
 def test_the_kernels_pick_the_twins_pivots_from_a_shortlist(kernel_device):

@@ -181,7 +181,7 @@ def test_the_extended_residual_sees_the_rounding_of_b(device, family, transposed
     dense = dense.T if transposed else dense
     x = make(family, 20, device, seed=1)[:1]
     b = x @ dense.T
-    residual, magnitudes = extended_residual(scaled, x, b, transposed)
+    residual, magnitudes = extended_residual(Passes(), scaled, 1.0, x, b, transposed)
     for i, row in enumerate(dense.tolist()):
         exact = Fraction(b[0, i].item().real) - sum(
             Fraction(a.real) * Fraction(v.real) - Fraction(a.imag) * Fraction(v.imag)

@@ -226,6 +226,9 @@ class Transposed(_Wrapped):
     def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         return self._factors.solve(vectors, not transposed)
 
+    def pivots(self) -> np.ndarray | None:
+        return self._factors.pivots()
+
     def log_determinant(self) -> LogDeterminant:
         return self._factors.log_determinant()
 

@@ -4,10 +4,14 @@ The work array is row-major, float32 or float64, and padded with the identity to
 Inside a block of columns the order is Crout's: a panel's column and row are brought up to date,
 factored and packed, so each entry of L and U is rounded once. The block then updates the trailing
 matrix with a large K.
+
+A rank may have only a share of the columns. It then factors its own blocks and sends them to the
+others, and finishes its rows of U from theirs.
 """
 
 from __future__ import annotations
 
+import contextlib
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -18,6 +22,8 @@ from ssblast_gemm.solver.planning.costs import Profile
 from ssblast_gemm.solver.planning.forecast import Watch
 from ssblast_gemm.solver.planning.plan import Method
 from ssblast_gemm.solver.planning.precisions import DIGITS, Precision
+from ssblast_gemm.solver.planning.shares import Block, Share
+from ssblast_gemm.solver.progress import ProgressBars
 
 #: The 32-bit words in one row of a panel.
 PANEL_WORDS = 128
@@ -42,17 +48,25 @@ class Job(NamedTuple):
     #: The 1-norms of the rows, for the watch.
     row_sums: torch.Tensor | None = None
     sheds_digits: bool = False
+    #: The columns that the work array holds, or None for all, in blocks of the device's choice.
+    share: Share | None = None
+    #: Pivots that are more times A's largest entry than this end a factorization in float64.
+    largest_growth: float = LARGEST_GROWTH
+    bars: ProgressBars | None = None
 
 
 class Operations(Protocol):
-    """The steps that a device supplies. ``j`` is a panel's first row and column."""
+    """The steps that a device supplies.
+
+    ``j`` is a panel's first row and column, and ``inner`` are columns, of the whole matrix.
+    ``columns`` are those of the work array.
+    """
 
     work: torch.Tensor
     #: Row i of the work array is row ``order[i]`` of the matrix.
     order: torch.Tensor
-    #: The columns of a panel, and of a block. The last two blocks stay packed.
-    panel: int
-    block: int
+    #: The last two of its blocks stay packed.
+    share: Share
     #: That of the updates.
     precision: Precision
     #: Whether pivots are first sought in a shortlist of rows. It may be cleared between panels.
@@ -65,6 +79,7 @@ class Operations(Protocol):
         """Subtracts packed L[rows, inner] @ packed U[inner, columns] from work[rows, columns].
 
         With ``beside_panel``, it needs nothing of the panel just started and may run during it.
+        For Cholesky, the first row is the one on the first column's diagonal.
         """
 
     def factor_panel(self, j: int) -> None:
@@ -77,7 +92,13 @@ class Operations(Protocol):
         """Factors the diagonal block alone, with no search."""
 
     def finish_border(self, j: int) -> None:
-        """Solves for what is missing of L below the diagonal block and U beside it; packs both."""
+        """Solves for what is missing of L below the diagonal block and U beside it; packs both.
+
+        Of another rank's panel, only U is missing.
+        """
+
+    def parcel(self, block: Block) -> list[torch.Tensor]:
+        """Lists the arrays that hold what other ranks need of a block, or that are to take it."""
 
     def look_ahead_columns(self, rows: int) -> int:
         """Returns how many columns a block can update in the time of one panel."""
@@ -89,21 +110,52 @@ class Operations(Protocol):
         """
 
 
-class Inspection:
-    """Sends the first ``end`` pivots to the host, to be judged when it suits."""
+class Peers:
+    """The other ranks, as a factorization sees them. This class is for a rank that is alone."""
 
-    def __init__(self, operations: Operations, job: Job, end: int) -> None:
-        self._job, self._is_early = job, end < operations.work.shape[0]
+    def __init__(self, operations: Operations) -> None:
+        self._operations = operations
+
+    def holding_back(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps an error in this rank's own work until the others can be told of it."""
+        return contextlib.nullcontext()
+
+    def agree_on(self, precision: Precision) -> None:
+        """Checks that all ranks are ready to go on in that precision."""
+
+    def send(self, block: Block) -> None:
+        """Starts to send a block that this rank has factored."""
+
+    def expect(self, block: Block) -> None:
+        """Starts to receive another rank's block."""
+
+    def receive(self, block: Block, method: Method) -> None:
+        """Waits for that block, and swaps rows as its owner has."""
+
+    def evidence(self, end: int, job: Job) -> torch.Tensor:
+        """Returns the alarm, and then the pivots before column ``end``."""
+        operations, sums = self._operations, job.row_sums
+        pivots = operations.work.diagonal()[:end]
+        if end < operations.share.size and job.method is Method.PIVOTED and sums is not None:
+            # Rows that their scales left larger are taken first, which would look like a trend.
+            rows = operations.order[:end].clamp(max=len(sums) - 1).to(sums.device)
+            pivots = pivots / sums[rows].to(pivots.device)
+        return torch.cat([operations.alarm(), pivots])
+
+    def diagonal_from(self, start: int, n: int) -> torch.Tensor:
+        """Returns the rest of the diagonal of a matrix of order n, without the padding."""
+        return self._operations.work.diagonal()[start:n]
+
+
+class Inspection:
+    """Sends the pivots so far to the host, to be judged when it suits."""
+
+    def __init__(self, evidence: torch.Tensor, job: Job, is_early: bool) -> None:
+        self._job, self._is_early = job, is_early
         #: The sizes of the pivots before any breakdown, once ``check`` has read them.
         self.pivots: np.ndarray = np.empty(0)
         #: Whether later panels should search all their rows at once, as ``check`` finds.
         self.wants_full_search = False
-        pivots, sums = operations.work.diagonal()[:end], job.row_sums
-        if self._is_early and job.method is Method.PIVOTED and sums is not None:
-            # Rows that their scales left larger are taken first, which would look like a trend.
-            rows = operations.order[:end].clamp(max=len(sums) - 1).to(sums.device)
-            pivots = pivots / sums[rows].to(pivots.device)
-        evidence = torch.cat([operations.alarm(), pivots])
         self._evidence: torch.Tensor | None = evidence.to("cpu", non_blocking=True)
         self._arrival = None
         if evidence.is_cuda:
@@ -130,7 +182,7 @@ class Inspection:
             fault = "not positive" if method.is_cholesky else "zero"
             raise Breakdown(f"a pivot is {fault}, or overflowed", self.pivots)
         growth = sizes.max() / profile.largest
-        if precision.is_wide and not self._is_early and growth > LARGEST_GROWTH:
+        if precision.is_wide and not self._is_early and growth > self._job.largest_growth:
             raise Breakdown(f"the pivots grew {growth:.0e} times")
         self.wants_full_search = method is Method.PIVOTED and found[0].real >= _FAILED_SHORTLISTS
         self._evidence = None
@@ -140,79 +192,154 @@ def panel_columns(work: torch.dtype) -> int:
     return 4 * PANEL_WORDS // work.itemsize
 
 
-def factor(operations: Operations, job: Job) -> Inspection:
-    """Leaves a unit L and U in the work array; for Cholesky, U = D Lᴴ. May raise Breakdown."""
-    size, panel, block = operations.work.shape[0], operations.panel, operations.block
-    method, is_cholesky = job.method, job.method.is_cholesky
+def factor(operations: Operations, job: Job, peers: Peers | None = None) -> Inspection:
+    """Leaves a unit L and U in the work array. May raise Breakdown.
 
-    def update(rows: range, columns: range, inner: range, beside_panel: bool = False) -> None:
+    For Cholesky, U = D Lᴴ; a share keeps only its diagonal.
+    """
+    return _Factorization(operations, job, peers or Peers(operations)).run()
+
+
+class _Factorization:
+    """The order of the work.
+
+    Look-ahead: the columns ``_late`` still lack the update by the previous block. They get it a
+    slice at a time while this block's panels, which need few SMs, are factored. With other ranks
+    waiting for the block, all that can be is late, and what is left runs beside its broadcast.
+    """
+
+    def __init__(self, operations: Operations, job: Job, peers: Peers) -> None:
+        self._operations, self._job, self._peers = operations, job, peers
+        self._share, self._method = operations.share, job.method
+        self._previous, self._late, self._slice = range(0), range(0), 0
+        self._look: Inspection | None = None
+
+    def run(self) -> Inspection:
+        share, peers, bars = self._share, self._peers, self._job.bars
+        if not share.blocks[0].here:
+            peers.expect(share.blocks[0])
+        numbers = range(len(share.blocks))
+        for number in bars.over(numbers, "factoring", "block") if bars else numbers:
+            block = share.blocks[number]
+            if block.here:
+                with peers.holding_back():
+                    self._factor_block(block)
+                peers.send(block)
+                if self._late:
+                    with peers.holding_back():
+                        self._update_below(block.columns.stop, self._late)
+            else:
+                peers.receive(block, self._method)
+                with peers.holding_back():
+                    self._finish_rows(block)
+            self._previous, self._late = block.columns, range(0)
+            if block.columns.stop < share.size:
+                self._look_after(block)
+                self._update_rest(block, share.blocks[number + 1], number + 1)
+        return Inspection(peers.evidence(share.size, self._job), self._job, is_early=False)
+
+    def _update(
+        self, rows: range, columns: range, inner: range, beside_panel: bool = False
+    ) -> None:
         if rows and columns and inner:
-            operations.update(rows, columns, inner, beside_panel)
+            self._operations.update(rows, columns, inner, beside_panel)
 
-    def judge(look: Inspection) -> None:
-        look.check()
-        operations.shortlists &= not look.wants_full_search
+    def _update_below(self, row: int, columns: range, beside_panel: bool = False) -> None:
+        """Updates columns by the previous block; for Cholesky, only their lower triangle."""
+        size, previous = self._share.size, self._previous
+        if not self._method.is_cholesky:
+            return self._update(range(row, size), columns, previous, beside_panel)
+        for diagonal, slab in self._share.slabs(columns):
+            self._update(range(diagonal, size), slab, previous, beside_panel)
+            beside_panel = False
 
-    # Look-ahead: the columns `late` still lack the update by `previous`, and get it a slice at a
-    # time while the next block's panels, which need few SMs, are factored.
-    previous, late, width = range(0), range(0), 0
-    look: Inspection | None = None
-    for start in range(0, size, block):
-        end = min(start + block, size)
-        for j in range(start, end, panel):
-            own, done = range(j, j + panel), range(start, j)
-            update(range(j, size), own, done)
+    def _catch_up_beside_panel(self, j: int) -> None:
+        self._update_below(j, self._late[: self._slice], beside_panel=True)
+        self._late = self._late[self._slice :]
+
+    def _factor_block(self, block: Block) -> None:
+        operations, method, update = self._operations, self._method, self._update
+        size, width, panel = self._share.size, self._share.width, self._share.panel
+        start, is_cholesky = block.columns.start, method.is_cholesky
+        for j, column in zip(block.columns[::panel], block.here[::panel], strict=True):
+            own, done, right = range(j, j + panel), range(start, j), range(column + panel, width)
+            update(range(j, size), range(column, column + panel), done)
             if method is Method.PIVOTED:
                 operations.factor_panel(j)
-                update(range(j, size), late[:width], previous, beside_panel=True)
-                late = late[width:]
+                self._catch_up_beside_panel(j)
                 operations.swap_rows(j)
-                update(own, late, previous)
-            else:
+                update(own, self._late, self._previous)
+                update(own, right, done)
+            elif is_cholesky:
                 operations.factor_diagonal(j)
-            if is_cholesky:
-                update(range(late.start, size), late[:width], previous, beside_panel=True)
-                late = late[width:]
+                self._catch_up_beside_panel(j)
             else:
-                update(own, range(own.stop, size), done, beside_panel=method is Method.UNPIVOTED)
+                update(own, self._late, self._previous)
+                operations.factor_diagonal(j)
+                update(own, right, done, beside_panel=True)
             operations.finish_border(j)
-            if look and j == start + panel:
-                judge(look)
+            if self._look and j == start + panel:
+                self._judge(self._look)
 
-        previous, rest = range(start, end), range(end, size)
-        # Most failures show at once, and a look at the end catches the others.
-        looks_early = start == 0 and len(rest) > (2 if operations.shortlists else 8) * block
-        is_watched = job.watch and job.watch.looks_after(previous, method is Method.PIVOTED)
-        if rest and (looks_early or is_watched):
-            look = Inspection(operations, job, end)
-            if size > _LARGEST_WITH_LATE_LOOKS:
-                judge(look)
-        may_shed = job.sheds_digits and is_cholesky and operations.precision in DIGITS[1:]
-        may_shed = may_shed and end // block in _SHEDDING_BLOCKS and len(rest) >= 2 * end
-        if rest and method is not Method.UNPIVOTED and not may_shed:
-            width = block if is_cholesky else operations.look_ahead_columns(len(rest))
-            late = range(max(end + block, size - width * (block // panel)), size)
-        now = rest[: len(rest) - len(late)]
-        if is_cholesky:  # only the lower triangle, in slabs
-            for first in range(0, len(now), block):
-                update(rest[first:], now[first : first + block], previous)
-        else:
-            update(rest, now, previous)
+    def _finish_rows(self, block: Block) -> None:
+        """Solves for this rank's part of U in the rows of another's block."""
+        if self._method.is_cholesky or not block.after:
+            return
+        start, panel = block.columns.start, self._share.panel
+        for j in block.columns[::panel]:
+            self._update(range(j, j + panel), block.after, range(start, j))
+            self._operations.finish_border(j)
+
+    def _judge(self, look: Inspection) -> None:
+        look.check()
+        self._operations.shortlists &= not look.wants_full_search
+
+    def _look_after(self, block: Block) -> None:
+        """Looks at the pivots if it is time. Most failures show at once, the rest at the end."""
+        job, share, end = self._job, self._share, block.columns.stop
+        fewest_left = (2 if self._operations.shortlists else 8) * share.block
+        looks_early = block.columns.start == 0 and share.size - end > fewest_left
+        is_watched = job.watch and job.watch.looks_after(
+            block.columns, job.method is Method.PIVOTED
+        )
+        if looks_early or is_watched:
+            self._look = Inspection(self._peers.evidence(end, job), job, is_early=True)
+            if share.size > _LARGEST_WITH_LATE_LOOKS or not share.is_whole:
+                self._judge(self._look)
+
+    def _update_rest(self, block: Block, following: Block, blocks_done: int) -> None:
+        """Updates the trailing matrix by a block, but for the columns that are to be late."""
+        operations, peers, share = self._operations, self._peers, self._share
+        end, is_cholesky = block.columns.stop, self._method.is_cholesky
+        may_shed = self._job.sheds_digits and is_cholesky and operations.precision in DIGITS[1:]
+        may_shed = may_shed and blocks_done in _SHEDDING_BLOCKS and share.size >= 3 * end
+        if following.here and not may_shed:
+            self._slice = 0
+            if self._method is not Method.UNPIVOTED:
+                rows = share.size - end
+                self._slice = share.block if is_cholesky else operations.look_ahead_columns(rows)
+            most = self._slice * (share.block // share.panel) if share.is_whole else share.width
+            self._late = range(max(following.after.start, share.width - most), share.width)
+        elif not may_shed:
+            peers.expect(following)
+        with peers.holding_back():
+            self._update_below(end, block.after[: len(block.after) - len(self._late)])
         if may_shed:
-            _shed_digits(operations, job, end)
-    return Inspection(operations, job, size)
+            _shed_digits(operations, self._job, peers, end)
+            if not following.here:
+                peers.expect(following)
 
 
-def _shed_digits(operations: Operations, job: Job, end: int) -> None:
+def _shed_digits(operations: Operations, job: Job, peers: Peers, end: int) -> None:
     """Moves to the fewest digits whose errors stay, in norm, within those of the first block.
 
     No entry in a row of L √D is above the root of that row's diagonal entry. In a covariance
     matrix, the diagonal that is left soon falls to the level of the noise.
     """
     assert job.row_sums is not None
-    n = len(job.row_sums)  # without the padding
-    left = float(operations.work.diagonal()[end:n].real.mean())
+    left = float(peers.diagonal_from(end, len(job.row_sums)).real.mean())
     allowed = job.precision.roundoff * job.profile.largest
     fewest = next((each for each in DIGITS if 0 < each.roundoff * left <= allowed), job.precision)
     if fewest.roundoff > operations.precision.roundoff:
         operations.use_precision(fewest)
+    peers.agree_on(operations.precision)

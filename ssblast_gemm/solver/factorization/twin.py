@@ -17,13 +17,20 @@ from ssblast_gemm.solver.factorization.lu import (
 )
 from ssblast_gemm.solver.factorization.rounding import outer_scales, rounded_terms
 from ssblast_gemm.solver.factorization.shortlist import factor_by_shortlist, factor_rows
+from ssblast_gemm.solver.factorization.unpacked import UnpackedLower
 from ssblast_gemm.solver.planning.plan import Method
 from ssblast_gemm.solver.planning.precisions import Precision
+from ssblast_gemm.solver.planning.shares import Block, whole_share
 from ssblast_gemm.solver.scaling.passes import parts
 
 
 def _span(indices: range) -> slice:
     return slice(indices.start, indices.stop)
+
+
+def twin_block(work: torch.dtype) -> int:
+    """Returns the columns of a block."""
+    return (4 if work.to_real() == torch.float64 else 2) * panel_columns(work)
 
 
 class TwinOperations:
@@ -32,7 +39,8 @@ class TwinOperations:
     def __init__(self, work: torch.Tensor, job: Job) -> None:
         self.work, self.precision, self._method = work, job.precision, job.method
         self.panel = panel_columns(work.dtype)
-        self.block = (4 if job.precision.is_wide else 2) * self.panel
+        self.share = job.share or whole_share(len(work), self.panel, twin_block(work.dtype))
+        self._lower = UnpackedLower(work, self.share)
         self.order, self._scales = torch.arange(len(work)), outer_scales(job)
         self.shortlists, self._alarm = job.method is Method.PIVOTED, 0
 
@@ -40,11 +48,11 @@ class TwinOperations:
         self.precision = precision
 
     def update(self, rows: range, columns: range, inner: range, beside_panel: bool) -> None:
-        work, own = self.work, _span(inner)
-        lower, upper = work[_span(rows), own], work[own, _span(columns)].T
+        work = self.work
+        lower, upper = self._lower.at(rows, inner), work[_span(inner), _span(columns)].T
         if self._method.is_cholesky:  # by the factor L √D, whose entries are bounded
-            roots = work.diagonal()[own].real.sqrt()
-            lower, upper = lower * roots, (work[_span(columns), own] * roots).conj()
+            lower = lower * self._lower.pivots(inner).real.sqrt()
+            upper = lower[: len(columns)].conj()
         if upper.is_complex():  # two real columns, for the product's real and imaginary parts
             upper = torch.stack([upper.conj(), 1j * upper.conj()], dim=1).flatten(0, 1)
         # NumPy multiplies, as a process-wide switch can lower the precision of torch's float32.
@@ -59,8 +67,11 @@ class TwinOperations:
         target = parts(work[_span(rows), _span(columns)])
         target.sub_(product, alpha=1 / (self._scales[0] * self._scales[1]))
 
+    def _panel_at(self, j: int) -> torch.Tensor:
+        return self._lower.at(range(j, len(self.work)), range(j, j + self.panel))
+
     def factor_panel(self, j: int) -> None:
-        panel = self.work[j:, j : j + self.panel]
+        panel = self._panel_at(j)
         found = factor_by_shortlist(panel) if self.shortlists else None
         if self.shortlists:
             self._alarm = 0 if found else self._alarm + 1
@@ -69,32 +80,35 @@ class TwinOperations:
     def swap_rows(self, j: int) -> None:
         rows = torch.tensor(self._rows)
         moved = (rows != torch.arange(len(rows))).nonzero()[:, 0]
-        for array in (self.work[j:], self.order[j:]):
-            array[moved] = array[rows[moved]]
-        self.work[j:, j : j + self.panel] = self._factored
+        for array in (self.work, self.order, self._lower.received):
+            if array is not None:
+                array[j:][moved] = array[j:][rows[moved]]
+        self._panel_at(j).copy_(self._factored)
 
     def factor_diagonal(self, j: int) -> None:
-        block = self.work[j : j + self.panel, j : j + self.panel]
+        block = self._panel_at(j)[: self.panel]
         for k in range(self.panel - 1):
             block[k + 1 :, k] /= block[k, k]
             block[k + 1 :, k + 1 :].addr_(block[k + 1 :, k], block[k, k + 1 :], alpha=-1)
         self._watch(block.tril(-1))
 
     def finish_border(self, j: int) -> None:
-        own = range(j, j + self.panel)
-        if own.stop == len(self.work):
+        corner, lower = self._panel_at(j).tensor_split([self.panel])
+        if not len(lower):
             return
-        corner = self.work[_span(own), _span(own)]
-        lower, upper = self.work[own.stop :, _span(own)], self.work[_span(own), own.stop :]
-        if self._method is not Method.PIVOTED:
+        upper = self.work[j : j + self.panel, self.share.local(j + self.panel) : self.share.width]
+        if self._method is not Method.PIVOTED and self.share.block_at(j).here:
             lower.copy_(torch.linalg.solve_triangular(corner, lower, upper=True, left=False))
             self._watch(lower)
-        if self._method.is_cholesky:
-            upper.copy_((lower * corner.diagonal().real).mH)
-        else:
+        if not self._method.is_cholesky:
             upper.copy_(
                 torch.linalg.solve_triangular(corner, upper, upper=False, unitriangular=True)
             )
+        elif self.share.is_whole:
+            upper.copy_((lower * corner.diagonal().real).mH)
+
+    def parcel(self, block: Block) -> list[torch.Tensor]:
+        return self._lower.parcel(block)
 
     def _watch(self, multipliers: torch.Tensor) -> None:
         self._alarm |= not parts(multipliers).abs().amax() <= MULTIPLIER_LIMIT

@@ -19,6 +19,7 @@ from ssblast_gemm.runtime import Launch, LaunchCache, current_stream, load_kerne
 from ssblast_gemm.runtime.integers import ceil_div, round_up
 from ssblast_gemm.solver.factorization.lu import (
     MULTIPLIER_LIMIT,
+    PANEL_WORDS,
     Inspection,
     Job,
     panel_columns,
@@ -27,12 +28,21 @@ from ssblast_gemm.solver.gpu import params, sources
 from ssblast_gemm.solver.gpu.factors import GpuFactors
 from ssblast_gemm.solver.gpu.packed import Words
 from ssblast_gemm.solver.gpu.panels import PanelSearch
-from ssblast_gemm.solver.gpu.updates import LibraryUpdates, PackedUpdates, Window, storage_for
+from ssblast_gemm.solver.gpu.updates import (
+    LibraryUpdates,
+    PackedUpdates,
+    Window,
+    gpu_block,
+    storage_for,
+)
 from ssblast_gemm.solver.planning import costs
 from ssblast_gemm.solver.planning.plan import Method
 from ssblast_gemm.solver.planning.precisions import Precision, Storage
+from ssblast_gemm.solver.planning.shares import Block, whole_share
 
 _BORDER_METHODS = {Method.PIVOTED: 0, Method.UNPIVOTED: 1, Method.CHOLESKY: 2, Method.SHIFTED: 2}
+#: Updates leave this many SMs to the kernel of a broadcast, which would otherwise wait for them.
+TRANSFER_SMS = 8
 _kept_launches: LaunchCache[Hashable, dict[Hashable, Any]] = LaunchCache(8)
 
 
@@ -67,9 +77,12 @@ class GpuOperations:
         self._job, self._method, self._dtype = job, job.method, work.dtype
         self._size, self._words = work.shape[0], work.itemsize // 4
         self._address, self._pitch = work.data_ptr(), work.stride(0) * self._words
+        self.panel, self.precision = panel_columns(work.dtype), job.precision
+        self.share = job.share or whole_share(
+            self._size, self.panel, gpu_block(self._size, work.dtype, job.precision)
+        )
         kind = PackedUpdates if job.precision.storage else LibraryUpdates
-        self._updates, self.precision = kind(device, work, job), job.precision
-        self.panel, self.block = panel_columns(work.dtype), self._updates.block
+        self._updates: LibraryUpdates | PackedUpdates = kind(device, work, job, self.share)
         self.shortlists = job.method is Method.PIVOTED
         self._allocate()
         self._recall_launches(standby)
@@ -77,25 +90,25 @@ class GpuOperations:
     def _recall_launches(self, standby: tuple[Precision, ...]) -> None:
         self._updates.scratch = self._memory.data_ptr()
         addresses = self._address, self._pitch, self._updates.scratch, self._alarm
-        shape = self._size, self.block, self._dtype, self.precision, self._method
+        shape = self.share, self._dtype, self.precision, self._method
         key = self._updates.identity, addresses, shape
         self._launches = _kept_launches.get(key) or _kept_launches.keep(key, {})
         if not self._launches:
             self._load_kernels(standby)
 
     def use_precision(self, precision: Precision) -> None:
-        self._updates = PackedUpdates(
-            self._device, self.work, self._job._replace(precision=precision)
-        )
+        job = self._job._replace(precision=precision)
+        self._updates = PackedUpdates(self._device, self.work, job, self.share)
         self.precision = precision
         self._recall_launches(())
 
     def _allocate(self) -> None:
         """Allocates all scratch as one block, as torch reuses large blocks more steadily."""
         searches = self._search.scratch_words if self._method is Method.PIVOTED else 0
+        corners = 0 if self.share.is_whole else self.share.block * PANEL_WORDS
         # Where each array starts, in words. The last is the alarm.
-        sizes = self._updates.scratch_words, self._size, searches
-        _, order, search, alarm = [0, *itertools.accumulate(sizes)]
+        sizes = self._updates.scratch_words, corners, self._size, searches
+        self._corners_start, order, search, alarm = itertools.accumulate(sizes)
         self._memory = self.work.new_empty(alarm + 1, dtype=torch.int32)
         self._memory[search:].zero_()
         self.order = torch.arange(self._size, out=self._memory[order:search])
@@ -129,13 +142,18 @@ class GpuOperations:
 
     def _own_kernels(self) -> list[sources.Kernel]:
         dtype = self._dtype
-        found = [sources.invert(dtype), sources.substitute(dtype, 2, False)]
+        found = []
+        if self.share.is_whole:
+            found = [sources.invert(dtype), sources.substitute(dtype, 2, False)]
         if self._method is not Method.PIVOTED:
             return [*found, sources.diagonal(dtype)]
         return [*self._search.kernels(self._lines), *found, sources.swap(dtype)]
 
     def _at(self, row: int, column: int) -> int:
         return self._address + 4 * (row * self._pitch + column * self._words)
+
+    def _corner(self, j: int) -> int:
+        return self._at(j, self.share.local(j))
 
     def _busy_sms(self, rows: int) -> int:
         """Counts the SMs that a panel keeps from the update beside it."""
@@ -149,7 +167,9 @@ class GpuOperations:
         product = self._launches.get(key)
         if product is None:
             overlap = beside_panel and self._updates.can_overlap
-            sm_limit = max(2, self._info.sm_count - self._busy_sms(len(rows))) if overlap else 0
+            spared = 0 if self.share.is_whole else TRANSFER_SMS
+            spared = self._busy_sms(len(rows)) if overlap else spared
+            sm_limit = max(2, self._info.sm_count - spared) if spared else 0
             product = self._updates.prepare(Window(rows, columns, inner), sm_limit, overlap)
             self._launches[key] = product
         name, launch = product
@@ -157,7 +177,7 @@ class GpuOperations:
         self._kernels[name] = None
 
     def _panel_arguments(self, j: int) -> Structure:
-        place = self._at(j, j), self._pitch, self._size - j
+        place = self._corner(j), self._pitch, self._size - j
         return self._search.arguments(*place, self._alarm, self.shortlists)
 
     @_replayed
@@ -166,13 +186,13 @@ class GpuOperations:
 
     @_replayed
     def swap_rows(self, j: int) -> list[Launch]:
-        right = j + self.panel
+        left, right = self.share.local(j), self.share.local(j) + self.panel
         arrays: list[Words] = [
             self._search.row_array(),
             (self.order.data_ptr() + 4 * j, 1, 1, 1, False),
             *self._updates.row_arrays(j),
-            (self._at(j, 0), self._pitch, 1, j * self._words, False),
-            (self._at(j, right), self._pitch, 1, (self._size - right) * self._words, False),
+            (self._at(j, 0), self._pitch, 1, left * self._words, False),
+            (self._at(j, right), self._pitch, 1, (self.share.width - right) * self._words, False),
         ]
         blocks, records = 0, []
         for array in arrays:
@@ -192,30 +212,52 @@ class GpuOperations:
     @_replayed
     def factor_diagonal(self, j: int) -> list[Launch]:
         arguments = params.DiagonalParams(
-            self._at(j, j), self._alarm, self._pitch, MULTIPLIER_LIMIT
+            self._corner(j), self._alarm, self._pitch, MULTIPLIER_LIMIT
         )
         return [self._chained(sources.diagonal(self._dtype), arguments, 1)]
 
     @_replayed
     def finish_border(self, j: int) -> list[Launch]:
-        right, method = j + self.panel, _BORDER_METHODS[self._method]
-        tiles = (self._size - right) // self._lines
-        if not tiles:
+        share, below = self.share, j + self.panel
+        if below == self._size:
             return []
+        block, right, is_cholesky = share.block_at(j), share.local(below), self._method.is_cholesky
+        corner, corner_pitch = self._corner(j), self._pitch
+        if not block.here:
+            corner = self._corners(block)[(j - block.columns.start) // self.panel].data_ptr()
+            corner_pitch = PANEL_WORDS
+        upper_tiles = 0 if is_cholesky else (share.width - right) // self._lines
+        lower_tiles = (self._size - below) // self._lines if block.here else 0
         search = self._search if self._method is Method.PIVOTED else None
         arguments = params.BorderParams(
-            self._at(j, j),
+            corner,
+            self._at(j, right) if share.is_whole or not is_cholesky else 0,
             search.columns if search else 0,
             self._alarm,
+            corner_pitch,
             self._pitch,
             search.column_pitch if search else 0,
-            tiles,
-            method,
+            upper_tiles,
+            _BORDER_METHODS[self._method],
             MULTIPLIER_LIMIT,
             *self._updates.targets(j),
         )
-        sides = 1 if method == _BORDER_METHODS[Method.CHOLESKY] else 2
-        return [self._chained(self._border(self._updates.storage), arguments, sides * tiles)]
+        kernel = self._border(self._updates.storage)
+        return [self._chained(kernel, arguments, upper_tiles + lower_tiles)]
+
+    def _corners(self, block: Block) -> torch.Tensor:
+        """Returns the diagonal blocks of a block's panels, which for another rank's are copies."""
+        panel, count = self.panel, len(block.columns) // self.panel
+        if block.here:
+            square = self.work[block.columns.start :, block.here.start :]
+            pitch = square.stride(0)
+            return square.as_strided((count, panel, panel), (panel * (pitch + 1), pitch, 1))
+        words = self._memory[self._corners_start :][: count * panel * PANEL_WORDS]
+        return words.view(self._dtype).view(count, panel, panel)
+
+    def parcel(self, block: Block) -> list[torch.Tensor]:
+        corners = [] if self._method.is_cholesky else [self._corners(block)]
+        return [*corners, *self._updates.parcel(block, self._memory)]
 
     def look_ahead_columns(self, rows: int) -> int:
         if not self._updates.can_overlap:
@@ -223,7 +265,7 @@ class GpuOperations:
         seconds = costs.panel_seconds(self._info, rows, self.precision.is_wide, self.shortlists)
         free = max(0.0, 1 - self._busy_sms(rows) / self._info.sm_count)
         operations = free * seconds * costs.update_rate(self._info, self.precision)
-        per_column = (8 if self._dtype.is_complex else 2) * rows * self.block
+        per_column = (8 if self._dtype.is_complex else 2) * rows * self.share.block
         return round_up(1 + int(operations / per_column), 128)
 
     def alarm(self) -> torch.Tensor:

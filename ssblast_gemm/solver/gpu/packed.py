@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from ctypes import Structure
 
+import torch
+
 from ssblast_gemm.gemm.updates import Operand, Scale
 from ssblast_gemm.solver.gpu.params import Packed
 from ssblast_gemm.solver.planning.precisions import Storage
@@ -50,13 +52,14 @@ class PackedRing:
             return self._scales + row // 128 * self._scale_pitch + block // 4 * 512
         return self._scales + 4 * (block * self._rows + row)
 
-    def operand(self, k: int) -> Operand:
-        """Returns the whole ring, with the scales of the block at ``k`` if it holds digits."""
-        codes, scales, pitch, storage = self._codes, self._scales, self._pitch, self._storage
+    def operand(self, k: int, row: int = 0) -> Operand:
+        """Returns the ring from ``row`` down; if it holds digits, with the scales of k's block."""
+        codes, scales = self._codes_at(row, 0), self._scales_at(row, 0)
+        pitch, storage = self._pitch, self._storage
         if storage.has_microscales:
             return Operand(codes, pitch, microscales=scales, microscale_pitch=self._scale_pitch)
         if storage.is_digits:
-            return Operand(codes, pitch, Scale(self._scales_at(0, k), 1), low=codes + self.depth)
+            return Operand(codes, pitch, Scale(self._scales_at(row, k), 1), low=codes + self.depth)
         if storage.scale_block:
             return Operand(codes, pitch, Scale(scales, 1, self._rows))
         return Operand(codes, pitch, low=codes + pitch // 2 if storage.planes == 2 else 0)
@@ -75,3 +78,18 @@ class PackedRing:
         if self._storage.has_microscales:
             return [codes, (scales, self._scale_pitch // 4, 128, self._scale_count // 4, True)]
         return [codes, (scales, 1, self._rows, self._scale_count, False)]
+
+    def parcel(self, memory: torch.Tensor, row: int, k: range) -> list[torch.Tensor]:
+        """Returns one block from ``row`` down, as views of the words that hold the ring."""
+        storage, rows, slot = self._storage, self._rows, k.start // (self.depth // 2)
+        words = memory[(self._codes - memory.data_ptr()) // 4 :]
+        words = words[: ring_bytes(storage, rows, self.depth) // 4]
+        codes, scales = words.tensor_split([rows * self._pitch // 4])
+        parcel = [
+            codes.view(rows, storage.planes, 2, -1)[row:, :, slot, : len(k) * storage.bits // 32]
+        ]
+        if storage.has_microscales:
+            parcel.append(scales.view(rows // 128, 2, -1)[row // 128 :, slot])
+        elif self._scale_count:
+            parcel.append(scales.view(2, -1, rows)[slot, :, row:])
+        return parcel

@@ -11,7 +11,6 @@ import torch
 from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.runtime import Launch, load_kernel
 from ssblast_gemm.runtime.integers import ceil_div
-from ssblast_gemm.solver.factorization.factors import Breakdown
 from ssblast_gemm.solver.factorization.lu import MULTIPLIER_LIMIT, PANEL_WORDS, panel_columns
 from ssblast_gemm.solver.gpu import params, sources
 from ssblast_gemm.solver.gpu.packed import Words
@@ -32,8 +31,12 @@ class PanelSearch:
     def __init__(self, device: int, work: torch.dtype, tallest: int, has_clusters: bool) -> None:
         self._device, self._info, self._dtype = device, describe_gpu(device), work
         self._has_clusters = has_clusters
+        self._largest_team = min(sources.LARGEST_TEAM, 2 ** int(math.log2(self._info.sm_count)))
+        rows_of_thread = sources.panel_heights(work)[-1]
+        self._most_in_registers = self._largest_team * sources.THREADS * rows_of_thread
+        self._tallest = tallest
         blocks, self._largest_height = self.team(tallest)
-        self.column_pitch = blocks * self._largest_height * sources.THREADS
+        self.column_pitch = max(blocks * self._largest_height * sources.THREADS, tallest)
         #: The words that the launches need, zeroed, and the address that is given for them.
         self.scratch_words = sources.SHORTLIST_WORDS + sources.MAILBOX_WORDS
         self.scratch_words += PANEL_WORDS * (self.column_pitch + 2)
@@ -61,15 +64,18 @@ class PanelSearch:
         heights = [h for h in sources.panel_heights(dtype) if h <= largest or largest > 2]
         full = (self._full_kernel(height, self._has_clusters) for height in heights)
         listed = sources.shortlist(dtype), sources.shortlist_check(dtype, lines)
-        return [*full, *listed, sources.transpose_panel()]
+        tall = [sources.tall_panel(dtype)] if self._tallest > self._most_in_registers else []
+        return [*full, *tall, *listed, sources.transpose_panel()]
 
     def team(self, rows: int) -> tuple[int, int]:
-        """Returns the blocks that search all of so many rows, and the rows of each thread."""
-        most = min(sources.LARGEST_TEAM, 2 ** int(math.log2(self._info.sm_count)))
+        """Returns the blocks that search all of so many rows, and the rows of each thread.
+
+        For more rows than any team holds, it returns the largest.
+        """
         for height in sources.panel_heights(self._dtype):
-            if (blocks := ceil_div(rows, height * sources.THREADS)) <= most:
+            if (blocks := ceil_div(rows, height * sources.THREADS)) <= self._largest_team:
                 return max(2, 2 ** math.ceil(math.log2(blocks))), height
-        raise Breakdown(f"the pivoting panel cannot hold {rows} rows on this GPU")
+        return self._largest_team, height
 
     def arguments(
         self, corner: int, work_pitch: int, rows: int, alarm: int, shortlists: bool
@@ -99,10 +105,19 @@ class PanelSearch:
         return [check, self._full_search(arguments)]
 
     def _full_search(self, arguments: Structure) -> Launch:
+        if arguments.rows > self._most_in_registers:
+            return self._tall_search(arguments)
         blocks, height = self.team(arguments.rows)
         team = {"cluster": blocks, "overlap": True} if self._in_cluster else {"cooperative": True}
         kernel = self._full_kernel(height, self._in_cluster)
         return kernel.prepare(self._device, arguments, blocks, **team)
+
+    def _tall_search(self, arguments: Structure) -> Launch:
+        blocks = min(self._info.sm_count, sources.THREADS)
+        if arguments.rows > blocks * sources.THREADS * sources.TALL_ROWS:
+            raise ValueError(f"{self._info.name} cannot search {arguments.rows} rows for a pivot")
+        kernel = sources.tall_panel(self._dtype)
+        return kernel.prepare(self._device, arguments, blocks, cooperative=True)
 
     @functools.cached_property
     def _in_cluster(self) -> bool:

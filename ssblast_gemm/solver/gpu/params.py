@@ -75,9 +75,9 @@ Packed = struct_of(
 )
 BorderParams = struct_of(
     "BorderParams",
-    (c_void_p, "corner columns alarm"),
-    (c_longlong, "work_pitch"),
-    (c_int, "column_pitch tiles method"),
+    (c_void_p, "corner beside columns alarm"),
+    (c_longlong, "corner_pitch work_pitch"),
+    (c_int, "column_pitch upper_tiles method"),
     (c_float, "multiplier_limit"),
     (Packed, "lower upper"),
 )

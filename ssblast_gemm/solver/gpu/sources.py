@@ -23,7 +23,7 @@ from ssblast_gemm.runtime import (
 )
 from ssblast_gemm.solver.factorization.lu import PANEL_WORDS, panel_columns
 from ssblast_gemm.solver.gpu import params
-from ssblast_gemm.solver.planning.precisions import FP32, PRECISIONS, Storage
+from ssblast_gemm.solver.planning.precisions import PRECISIONS, Storage
 from ssblast_gemm.solver.scaling.powers import MODERATE, NO_EXPONENT
 
 THREADS, WIDE_THREADS = 256, 512
@@ -33,6 +33,8 @@ LARGEST_TEAM, MAILBOX_WORDS, LONGEST_BASIS = 16, 4 + 2 * 256 * 4, 64
 NOMINATED_ROWS, SHORTLIST_WORDS = 64, PANEL_WORDS * (PANEL_WORDS + 6) + 4
 #: The words of a row that one block swaps, if they are adjacent and if not.
 ADJACENT_WORDS, STRIDED_WORDS = 32, 2
+#: The most rows that a thread takes of a panel too tall for that team.
+TALL_ROWS = 64
 
 _CONSTANTS = {
     "survey": {"kSurveyRows": SURVEY_ROWS, "kModerate": MODERATE},
@@ -51,6 +53,7 @@ _CONSTANTS = {
         "kShortlistWords": SHORTLIST_WORDS,
     },
     "swap": {"kAdjacentWords": ADJACENT_WORDS, "kStridedWords": STRIDED_WORDS},
+    "tall_panel": {"kTallRows": TALL_ROWS, "kTallBlocks": THREADS},
     "border": {"kLineThreads": THREADS, "kPanelWords": PANEL_WORDS},
     "substitute": {"kSubstituteThreads": WIDE_THREADS},
 }
@@ -226,6 +229,12 @@ def panel(work: torch.dtype, rows: int, in_cluster: bool) -> Kernel:
 
 
 @functools.cache
+def tall_panel(work: torch.dtype) -> Kernel:
+    function = Function("tall_panel", "factor_tall_panel", params.PanelParams, resident=1)
+    return function.kernel(work, 36 << 10)
+
+
+@functools.cache
 def shortlist(work: torch.dtype) -> Kernel:
     function = Function("shortlist", "factor_shortlist", params.PanelParams, resident=1)
     return function.kernel(work, 56 << 10)
@@ -293,7 +302,7 @@ def all_sources(has_clusters: bool) -> list[KernelSource]:
         found += [shortlist_check(work, lines) for lines in tile_lines(work, None)]
         found += [panel(work, rows, has_clusters) for rows in panel_heights(work)]
         for row in PRECISIONS.values():
-            if row.is_wide == (work.to_real() == torch.float64) and row is not FP32:
+            if row.is_wide == (work.to_real() == torch.float64):
                 storages = {row.storage, row.widened or row.storage}
                 found += [
                     border(work, each, lines)
@@ -301,6 +310,6 @@ def all_sources(has_clusters: bool) -> list[KernelSource]:
                     for lines in tile_lines(work, each)
                 ]
         found += [substitute(work, columns, t) for columns in (2, 8) for t in both]
-        found.append(fill_transposed(work))
+        found += [fill_transposed(work), tall_panel(work)]
     passes = (source for c in both for source in pass_sources(c))
     return list(dict.fromkeys([*passes, *(kernel.source for kernel in found)]))

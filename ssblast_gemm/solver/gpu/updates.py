@@ -1,4 +1,4 @@
-"""The blocked factorization's updates on the GPU: by gemm's kernels, or by cuBLAS in float64."""
+"""The blocked factorization's updates on the GPU: by gemm's kernels, or by cuBLAS."""
 
 from __future__ import annotations
 
@@ -12,15 +12,20 @@ import torch
 from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.gemm.updates import Output, UpdateKernels, WindowedGemm, runs_on_tensor_cores
 from ssblast_gemm.runtime.integers import round_up
-from ssblast_gemm.solver.factorization.lu import Job, panel_columns
+from ssblast_gemm.solver.factorization.lu import Job
 from ssblast_gemm.solver.factorization.rounding import outer_scales
+from ssblast_gemm.solver.factorization.unpacked import UnpackedLower
 from ssblast_gemm.solver.gpu.packed import PackedRing, Words, ring_bytes
-from ssblast_gemm.solver.gpu.params import Packed
+from ssblast_gemm.solver.gpu.params import Packed, addresses
 from ssblast_gemm.solver.planning import costs
 from ssblast_gemm.solver.planning.precisions import Precision, Storage
+from ssblast_gemm.solver.planning.shares import Block, Share
+from ssblast_gemm.solver.validate import wide_dtype
 
 #: A window's K is a multiple of this. The digit packer fills the rest with zeros.
 _K_STEP = 128
+#: The entries of a float32 update that are made in float64 at a time, to avoid TF32.
+_WIDENED_ENTRIES = 2**24
 
 
 def runs_as_stored(device: int, precision: Precision) -> bool:
@@ -50,34 +55,80 @@ class Window(NamedTuple):
     inner: range
 
 
-class LibraryUpdates:
-    """Updates in float64, which cuBLAS makes from the work array itself."""
+def gpu_block(size: int, work: torch.dtype, precision: Precision) -> int:
+    """Returns the columns of a block."""
+    reals = 1 + work.is_complex
+    return costs.block_reals(size * reals, precision) // reals
+
+
+def _rounds_to_tf32() -> bool:
+    """Reads the switch for torch's float32 products, by the name that this release has for it."""
+    matmul = torch.backends.cuda.matmul
+    named = getattr(matmul, "fp32_precision", None)
+    return matmul.allow_tf32 if named is None else named == "tf32"
+
+
+class Updates:
+    """What the border and the swap need to know of the updates' operands."""
 
     storage: Storage | None = None
     #: The memory for the packed operands: the words wanted, and the address that is given.
     scratch_words = scratch = 0
     can_overlap = False
+    #: Equal for two objects whose launches are the same, at the same addresses.
+    identity: Hashable
 
-    def __init__(self, device: int, work: torch.Tensor, job: Job) -> None:
+    def __init__(self, device: int, work: torch.Tensor, job: Job, share: Share) -> None:
         info = describe_gpu(device)
-        self._work, self._reals = work, 1 + work.is_complex()
-        self._pitch, self._offset = work.stride(0), work.storage_offset()
-        self.block = costs.block_reals(work.shape[0] * self._reals, job.precision) // self._reals
+        self._work, self._reals, self._share = work, 1 + work.is_complex(), share
+        self._is_cholesky = job.method.is_cholesky
         self.shared_memory, self.has_clusters = info.shared_memory, costs.has_clusters(info)
-        #: Equal for two objects whose launches are the same, at the same addresses.
-        self.identity: Hashable = device
 
     def row_arrays(self, row: int) -> list[Words]:
-        """Lists the packed arrays that a swap must move too, from ``row`` down."""
-        return []
+        """Lists the arrays of L that a swap must move too, from ``row`` down."""
+        raise NotImplementedError
 
     def targets(self, j: int) -> tuple[Structure, Structure]:
         """Returns where the border kernel packs the L and the U of the panel at ``j``."""
         return Packed(), Packed()
 
+    def parcel(self, block: Block, scratch: torch.Tensor) -> list[torch.Tensor]:
+        """Lists the arrays that hold a block's part of the operands."""
+        raise NotImplementedError
+
+
+class LibraryUpdates(Updates):
+    """Updates that cuBLAS makes from the work array itself: float64, or float32 on a share."""
+
+    def __init__(self, device: int, work: torch.Tensor, job: Job, share: Share) -> None:
+        super().__init__(device, work, job, share)
+        self._pitch, self._offset = work.stride(0), work.storage_offset()
+        self._lower = UnpackedLower(work, share)
+        self.identity = device, *addresses(self._lower.received)
+        self._widens = not job.precision.is_wide and _rounds_to_tf32()
+
+    def row_arrays(self, row: int) -> list[Words]:
+        if (received := self._lower.received) is None:
+            return []
+        width = received[0].nbytes // 4
+        return [(received[row].data_ptr(), width, 1, width, False)]
+
+    def parcel(self, block: Block, scratch: torch.Tensor) -> list[torch.Tensor]:
+        return self._lower.parcel(block)
+
     def subtract(self, window: Window) -> None:
         rows, columns, inner = window
-        self._at(rows, columns).addmm_(self._at(rows, inner), self._at(inner, columns), alpha=-1)
+        target, lower = self._at(rows, columns), self._lower.at(rows, inner)
+        if self._is_cholesky and not self._share.is_whole:
+            upper = (lower[: len(columns)] * self._lower.pivots(inner).real).mH
+        else:
+            upper = self._at(inner, columns)
+        if not self._widens:
+            target.addmm_(lower, upper, alpha=-1)
+            return
+        upper, height = upper.to(wide_dtype(upper)), max(1, _WIDENED_ENTRIES // max(upper.shape))
+        for some, left in zip(target.split(height), lower.split(height), strict=True):
+            some.sub_(left.to(upper.dtype) @ upper)
 
     def _at(self, rows: range, columns: range) -> torch.Tensor:
         """Returns a view of the work array, in less time than slicing takes."""
@@ -85,24 +136,27 @@ class LibraryUpdates:
         return self._work.as_strided((len(rows), len(columns)), (self._pitch, 1), offset)
 
 
-class PackedUpdates(LibraryUpdates):
-    """Updates by gemm's kernels, from the rows of L and columns of U that the border has packed."""
+class PackedUpdates(Updates):
+    """Updates by gemm's kernels, from the rows of L and columns of U that the border has packed.
+
+    Cholesky's owner of a block packs both from L, so there U has all columns, and not the share's.
+    """
 
     storage: Storage
 
-    def __init__(self, device: int, work: torch.Tensor, job: Job) -> None:
-        super().__init__(device, work, job)
+    def __init__(self, device: int, work: torch.Tensor, job: Job, share: Share) -> None:
+        super().__init__(device, work, job, share)
         self.storage, self.gemm = storage_for(device, job.precision, work.is_complex())
         self.shared_memory = self.gemm.shared_memory
         self.can_overlap = self.has_clusters = self.gemm.can_overlap
-        self._scales, self._depth = outer_scales(job), 2 * self.block * self._reals
+        self._scales, self._depth = outer_scales(job), 2 * share.block * self._reals
         self.identity = self.gemm.identity, self._scales
-        self._heights = work.shape[0], work.shape[0] * self._reals
+        self._heights = share.size, work.shape[0 if self._is_cholesky else 1] * self._reals
         self._bytes = [ring_bytes(self.storage, rows, self._depth) for rows in self._heights]
         #: Real Cholesky multiplies L √D by its own transpose.
-        self._is_one_array = job.method.is_cholesky and not work.is_complex()
+        self._is_one_array = self._is_cholesky and not work.is_complex()
         self.scratch_words = sum(self._bytes[: 1 if self._is_one_array else 2]) // 4
-        self._windowed: dict[int, WindowedGemm] = {}
+        self._windowed: dict[tuple[int, int], WindowedGemm] = {}
 
     @functools.cached_property
     def _rings(self) -> list[PackedRing]:
@@ -118,27 +172,43 @@ class PackedUpdates(LibraryUpdates):
         return self._rings[0].words(row)
 
     def targets(self, j: int) -> tuple[Structure, Structure]:
-        panel = panel_columns(self._work.dtype)
-        place = j + panel, j * self._reals, panel * self._reals
-        return self._rings[0].target(*place), self._rings[1].target(*place)
+        share, (lower, upper) = self._share, self._rings
+        below, along_k = (
+            j + share.panel,
+            (share.packed_at(j) * self._reals, share.panel * self._reals),
+        )
+        beside = below if self._is_cholesky else share.local(below)
+        return lower.target(below, *along_k), upper.target(beside, *along_k)
+
+    def _in_ring(self, inner: range) -> range:
+        first_k = self._share.packed_at(inner.start) * self._reals
+        return range(first_k, first_k + round_up(len(inner) * self._reals, _K_STEP))
+
+    def parcel(self, block: Block, scratch: torch.Tensor) -> list[torch.Tensor]:
+        (lower, upper), k = self._rings, self._in_ring(block.columns)
+        parcel = lower.parcel(scratch, block.columns.start, k)
+        if self._is_cholesky and not self._is_one_array:
+            parcel += upper.parcel(scratch, block.columns.stop * self._reals, k)
+        return parcel
 
     def prepare(
         self, window: Window, sm_limit: int, overlap: bool
     ) -> tuple[str, Callable[[int], None]]:
         """Returns the name of the update's kernel, and its launch."""
         rows, columns, inner = window
-        first_k = inner.start * self._reals % self._depth
-        in_ring = range(first_k, first_k + round_up(len(inner) * self._reals, _K_STEP))
+        in_ring, skipped = self._in_ring(inner), rows.start - columns.start
         reals = range(columns.start * self._reals, columns.stop * self._reals)
-        return self._gemm_at(first_k).prepare(rows, reals, in_ring, sm_limit, overlap)
+        gemm = self._gemm_at(in_ring.start, skipped if self._is_cholesky else 0)
+        return gemm.prepare(rows, reals, in_ring, sm_limit, overlap)
 
-    def _gemm_at(self, first_k: int) -> WindowedGemm:
-        k = first_k if self.storage.is_digits else 0
-        if k not in self._windowed:
+    def _gemm_at(self, first_k: int, skipped: int) -> WindowedGemm:
+        """Returns the product in which the work array's column 0 is U's column ``skipped``."""
+        k, work, reals = first_k if self.storage.is_digits else 0, self._work, self._reals
+        if (k, skipped) not in self._windowed:
             out = "f64" if self.storage.is_digits else "f32"
-            c = Output(self._work.data_ptr(), self._work.stride(0) * self._reals, 1, out)
-            operands = self._rings[0].operand(k), self._rings[1].operand(k)
+            c = Output(work.data_ptr(), work.stride(0) * reals, 1, out)
+            operands = self._rings[0].operand(k), self._rings[1].operand(k, skipped * reals)
             alpha = -1 / (self._scales[0] * self._scales[1])
-            shape = (*self._heights, self._depth)
-            self._windowed[k] = self.gemm.on_windows(shape, *operands, c, alpha)
-        return self._windowed[k]
+            shape = work.shape[0], work.shape[1] * reals, self._depth
+            self._windowed[k, skipped] = self.gemm.on_windows(shape, *operands, c, alpha)
+        return self._windowed[k, skipped]

@@ -11,12 +11,13 @@ namespace solver {
 enum class Method : int { pivoted, unpivoted, cholesky };
 
 struct BorderParams {
-  float* corner;         // of the diagonal block
+  float* corner;  // of the diagonal block: in the work array, unless another rank has sent it
+  float* beside;  // where U starts in the work array; null if Cholesky is not to store it
   const float* columns;  // where the pivoting panel left L
   unsigned* alarm;       // set if a multiplier that no search has bounded is over the limit
-  long long work_pitch;
+  long long corner_pitch, work_pitch;
   int column_pitch;
-  int tiles;  // on each side; L's come last in the grid
+  int upper_tiles;  // those of L follow them in the grid
   Method method;
   float multiplier_limit;
   Packed lower, upper;
@@ -34,12 +35,12 @@ class Border {
   static constexpr bool kIsComplex = sizeof(T) > sizeof(Real);
 
  public:
-  __device__ explicit Border(const BorderParams& p)
-      : p_(p), tile_(shared_as<Tile>()), first_(blockIdx.x % p.tiles * kLines) {}
+  __device__ Border(const BorderParams& p, int tile)
+      : p_(p), tile_(shared_as<Tile>()), first_(tile * kLines) {}
 
   __device__ __forceinline__ void finish_upper() {
     Tile::template for_each<Line::column>([&](int n, int i) { tile_.at[n][i] = right(n, i); });
-    tile_.template solve<Line::column>(p_.corner, p_.work_pitch);
+    tile_.template solve<Line::column>(p_.corner, p_.corner_pitch);
     Tile::template for_each<Line::column>([&](int n, int i) { right(n, i) = tile_.at[n][i]; });
     pack<Line::column>([&](int n, int i) { return tile_.at[n][i]; });
   }
@@ -66,18 +67,21 @@ class Border {
   }
 
  private:
-  __device__ T& element(int row, int column) const {
-    return reinterpret_cast<T*>(p_.corner + row * p_.work_pitch)[column];
+  __device__ T& below(int line, int i) const {
+    return reinterpret_cast<T*>(p_.corner + (kWidth + first_ + line) * p_.work_pitch)[i];
   }
-  __device__ T& below(int line, int i) const { return element(kWidth + first_ + line, i); }
-  __device__ T& right(int line, int i) const { return element(i, kWidth + first_ + line); }
+  __device__ T& right(int line, int i) const {
+    return reinterpret_cast<T*>(p_.beside + i * p_.work_pitch)[first_ + line];
+  }
 
   // The factors are stored as L and U = D L^H, so the solves are those of LU. The updates use the
   // Cholesky factor L D^1/2, whose entries are bounded.
   __device__ __forceinline__ void mirror() {
     const auto pivot = [&](int i) { return real_part(tile_.triangle.diagonal(i)); };
-    Tile::template for_each<Line::column>(
-        [&](int n, int i) { right(n, i) = conjugate(tile_.at[n][i]) * pivot(i); });
+    if (p_.beside) {
+      Tile::template for_each<Line::column>(
+          [&](int n, int i) { right(n, i) = conjugate(tile_.at[n][i]) * pivot(i); });
+    }
     constexpr int kVector = Tile::kVector;
     Real roots[kVector];
 #pragma unroll
@@ -142,9 +146,10 @@ class Border {
 
 template <class Field, class Format, int kLines>
 __device__ __forceinline__ void finish_border(const BorderParams& p) {
-  Border<Field, Format, kLines> border(p);
+  const bool is_upper = blockIdx.x < p.upper_tiles;
+  Border<Field, Format, kLines> border(p, is_upper ? blockIdx.x : blockIdx.x - p.upper_tiles);
   follow_previous_kernel();
-  if (blockIdx.x + p.tiles < gridDim.x) {
+  if (is_upper) {
     border.finish_upper();
   } else {
     border.finish_lower();

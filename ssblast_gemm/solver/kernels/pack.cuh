@@ -110,7 +110,8 @@ struct WidenedFormat {
 
 // For updates that a library makes from the work array itself.
 struct Unpacked {
-  __device__ static void pack(const Packed&, int, double2) {}
+  template <class Reals>
+  __device__ static void pack(const Packed&, int, Reals) {}
 };
 
 // kDigits planes of signed 8-bit digits, under one power of two for a line's whole block. A panel

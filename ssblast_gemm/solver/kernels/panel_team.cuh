@@ -52,12 +52,35 @@ class ClusterTeam {
   Inbox<Message>& inbox_;
 };
 
+// A barrier for all blocks of a cooperative grid, on a counter that starts at zero.
+class GridBarrier {
+ public:
+  __device__ explicit GridBarrier(unsigned* counter) : counter_(counter) {}
+
+  __device__ void synchronize() {
+    arrivals_ += gridDim.x;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      __threadfence();
+      atomicAdd(counter_, 1u);
+      while (ptx::poll(counter_) < arrivals_) {
+      }
+      __threadfence();
+    }
+    __syncthreads();
+  }
+
+ private:
+  unsigned* counter_;
+  unsigned arrivals_ = 0;
+};
+
 // A cooperative grid, for GPUs without large clusters. `mailbox` starts with a zeroed counter.
 template <class Message>
-class GridTeam {
+class GridTeam : public GridBarrier {
  public:
   __device__ GridTeam(Inbox<Message>& inbox, unsigned* mailbox)
-      : inbox_(inbox), counter_(mailbox), slots_(reinterpret_cast<float4*>(mailbox) + 1) {}
+      : GridBarrier(mailbox), inbox_(inbox), slots_(reinterpret_cast<float4*>(mailbox) + 1) {}
 
   template <int kVectors>
   __device__ __forceinline__ const Message* exchange(const Message& mine, int turn) {
@@ -74,24 +97,9 @@ class GridTeam {
     return inbox_.from[turn % 2];
   }
 
-  __device__ void synchronize() {
-    arrivals_ += gridDim.x;
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      __threadfence();
-      atomicAdd(counter_, 1u);
-      while (ptx::poll(counter_) < arrivals_) {
-      }
-      __threadfence();
-    }
-    __syncthreads();
-  }
-
  private:
   Inbox<Message>& inbox_;
-  unsigned* counter_;
   float4* slots_;
-  unsigned arrivals_ = 0;
 };
 
 }  // namespace solver

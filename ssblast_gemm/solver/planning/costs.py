@@ -23,6 +23,12 @@ class Problem(NamedTuple):
     is_positive: bool = False
     #: How many solves, each with that many columns, the factors are expected to serve.
     solves: int = 1
+    #: How many ranks share A's rows; None outside a process group.
+    ranks: int | None = None
+    #: Whether A stays on the host, so that every pass over it crosses the bus.
+    is_streamed: bool = False
+    #: False where the device is known to have no room for a float64 work array.
+    float64_fits: bool = True
 
 
 class Profile(NamedTuple):
@@ -84,6 +90,8 @@ _BLOCKED_SECONDS = 0.4e-3
 #: GMRES takes about this many steps from the best of factors.
 _FEWEST_STEPS = 4
 _HOST_LINK = 25e9
+#: What the collectives of both triangular solves add for each column, across ranks.
+_SWEEP_SECONDS = 0.25e-6
 #: What launches and read-backs add to any solve on a GPU.
 _GPU_CALL_SECONDS = 1.5e-3
 
@@ -108,7 +116,7 @@ def update_rate(device: DeviceInfo, precision: Precision) -> float:
     """Returns the operations a second of a precision's updates. Widened ones run as fp16 does."""
     rate, storage = rates(device), precision.storage
     if storage is None or not device.has_tensor_cores:  # a library's product, or a twin's
-        return 1.12 * rate.fp64
+        return rate.fp32 if precision is FP32 else 1.12 * rate.fp64
     if storage.is_digits:
         return rate.int8 / storage.products
     speedups = {"e4m3": 1.6} if "e4m3" in device.native_formats else {}
@@ -144,7 +152,7 @@ def factor_seconds(device: DeviceInfo, problem: Problem, approach: Approach) -> 
     precision, is_blocked, pivots = approach
     n, reals, rate = problem.n, 1 + problem.is_complex, rates(device)
     share = 1 / 2 if problem.is_positive else 1
-    operations = share * 2 / 3 * n**3 * reals**2
+    operations = share * 2 / 3 * n**3 * reals**2 / (problem.ranks or 1)
     if not is_blocked:
         # On a CPU, this stands for the panels, which few of its threads share.
         latency = (
@@ -173,13 +181,17 @@ def factor_seconds(device: DeviceInfo, problem: Problem, approach: Approach) -> 
 def step_seconds(device: DeviceInfo, problem: Problem, approach: Approach) -> float:
     """Returns the time of a step: a product with A and two triangular solves, with the probe."""
     rate, reals, is_wide = rates(device), 1 + problem.is_complex, approach.precision.is_wide
-    elements, columns = problem.n**2 * reals, problem.columns + 1
+    elements, columns = problem.n**2 * reals / (problem.ranks or 1), problem.columns + 1
     solving = 1.5 / rate.fp64 if is_wide else 2 / rate.fp32
     arithmetic = 2 * elements * reals * columns * (1 / rate.fp64 + solving)
     seconds = max((16 if is_wide else 12) * elements / rate.bandwidth, arithmetic)
+    if problem.is_streamed:
+        seconds += 8 * elements / _HOST_LINK
+    if (problem.ranks or 1) > 1:
+        seconds += problem.n * reals * _SWEEP_SECONDS
     if not device.is_gpu:
         return seconds + 0.25e-3
-    if approach.precision is FP32:
+    if approach.precision is FP32 and not approach.is_blocked:
         # Its triangles are widened a block of rows at a time, for the library's float64 solves.
         seconds += 20 * elements / rate.bandwidth
     return (

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import re
 
 import psutil
 import torch
 
+#: A matrix that stays on the host comes to the GPU in strips of up to this size.
+STRIP_BYTES = 128 << 20
 #: Asking for the free memory would slow smaller solves; their allocation is the check.
 _SMALLEST_CHECKED = 2 << 30
 #: torch's host allocator, the driver, cuBLAS and cuSOLVER all raise a plain RuntimeError.
 _OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator|out.of.memory|_ALLOC_FAILED", re.IGNORECASE)
+_GPU_CURES = (
+    "free some, pass A on the host so that the GPU needs room for its factors only, spread A "
+    'over more GPUs with ssblast_gemm.distributed, pass device="cpu"'
+)
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
@@ -18,14 +25,24 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
 
 
-def free_bytes(device: torch.device, needed: int) -> int:
-    """Returns the free memory. What torch has cached is counted only if it is needed."""
+def free_bytes(device: torch.device, needed: float = math.inf) -> int:
+    """Returns the free memory, within any limit that torch has set on this process.
+
+    What torch has cached is counted only if it is needed.
+    """
     if device.type == "cpu":
         return psutil.virtual_memory().available + psutil.swap_memory().free
-    free = torch.cuda.mem_get_info(device)[0]
-    if free >= needed:
+    free, total = torch.cuda.mem_get_info(device)
+    fraction = torch.cuda.get_per_process_memory_fraction(device)
+    if free >= needed and fraction == 1:
         return free
-    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    usable = min(free + torch.cuda.memory_reserved(device), int(fraction * total))
+    return usable - torch.cuda.memory_allocated(device)
+
+
+def scratch_bytes(n: int, is_complex: bool) -> int:
+    """Returns a bound on the packed operands and the scratch of a blocked factorization."""
+    return 25_000 * n * (1 + is_complex)
 
 
 # Not a generator: that would tie the error, and the arrays in its frames, into a reference cycle.
@@ -47,7 +64,7 @@ class MemoryGuard:
         return free_bytes(self._device, self._needed)
 
     def _error(self) -> MemoryError:
-        cure = "free some" if self._device.type == "cpu" else 'free some, or pass device="cpu"'
+        cure = "free some" if self._device.type == "cpu" else _GPU_CURES
         return MemoryError(
             f"{self._purpose} needs {self._needed:,} bytes on {self._device}, and "
             f"{self._free():,} are free; {cure}, or raise any limit that is set on this process"

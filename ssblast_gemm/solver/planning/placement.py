@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 
 from ssblast_gemm.detect import DeviceInfo, describe_cpu, describe_gpu, gpu_count, gpu_problem
 from ssblast_gemm.runtime.arrays import upload
 from ssblast_gemm.solver.planning.costs import Problem
-from ssblast_gemm.solver.planning.memory import MemoryGuard
+from ssblast_gemm.solver.planning.memory import MemoryGuard, free_bytes, scratch_bytes
 from ssblast_gemm.solver.planning.plan import gpu_is_faster
 from ssblast_gemm.solver.planning.precisions import Precision
 from ssblast_gemm.solver.report import warn_once
@@ -18,6 +22,8 @@ _CPU = torch.device("cpu")
 _SMALLEST_FOR_GPU = 256
 #: From this order, a column-major A is used as the transpose of a row-major one instead of copied.
 _SMALLEST_LEFT_TRANSPOSED = 2048
+#: With fewer bytes than this, A is copied to the GPU without a look at the free memory.
+_SMALLEST_LEFT_ON_HOST = 64 << 20
 
 
 def describe(device: torch.device) -> DeviceInfo:
@@ -52,16 +58,50 @@ def choose_device(
     return torch.device("cuda", index)
 
 
-def place(matrix: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, bool]:
-    """Returns A in float64 on the device, with contiguous rows, and whether it is transposed."""
+class Placed(NamedTuple):
+    """A, or a rank's rows of it, where the solve will read it."""
+
+    #: In float64 on the device, with contiguous rows; or as it was given, if it stays on the host.
+    matrix: torch.Tensor
+    is_transposed: bool
+    stays_on_host: bool
+
+
+def factors_fit(shape: Sequence[int], dtype: torch.dtype, device: torch.device, more: int) -> bool:
+    """Tells whether the device has room to factor these rows in that type, and ``more`` bytes."""
+    needed = math.prod(shape) * dtype.itemsize + scratch_bytes(shape[1], dtype.is_complex) + more
+    return free_bytes(device, needed) >= needed
+
+
+def _stays_on_host(
+    matrix: torch.Tensor, device: torch.device, problem: Problem, precision: Precision | None
+) -> bool:
+    wide = wide_dtype(matrix)
+    copy = matrix.numel() * wide.itemsize
+    if matrix.device == device or matrix.is_cuda or copy < _SMALLEST_LEFT_ON_HOST:
+        return False
+    # As much of A as fits is kept on the GPU anyway, so a single solve loses nothing by leaving
+    # room to move on to float64. Later solves would each read all of A, to see that it is the same.
+    may_be_wide = precision.is_wide if precision and problem.solves > 1 else problem.solves == 1
+    narrow = torch.complex64 if wide.is_complex else torch.float32
+    return not factors_fit(matrix.shape, wide if may_be_wide else narrow, device, copy)
+
+
+def place(
+    matrix: torch.Tensor, device: torch.device, problem: Problem, precision: Precision | None
+) -> Placed:
+    """Puts A on the device, unless it is on the host and would leave its factors no room."""
     matrix, dtype = matrix.detach(), wide_dtype(matrix)
-    transposed = len(matrix) >= _SMALLEST_LEFT_TRANSPOSED and matrix.stride(0) == 1
-    if transposed:
+    is_column_major = problem.n >= _SMALLEST_LEFT_TRANSPOSED and matrix.stride(0) == 1
+    if transposed := is_column_major and problem.ranks is None:
         matrix = matrix.T
     is_lazy = matrix.is_conj() or matrix.is_neg()
     if (matrix.device, matrix.dtype, matrix.stride(1), is_lazy) == (device, dtype, 1, False):
-        return matrix, transposed
+        return Placed(matrix, transposed, False)
+    if _stays_on_host(matrix, device, problem, precision):
+        return Placed(matrix, transposed, True)
     with MemoryGuard("a float64 copy of A", matrix.numel() * dtype.itemsize, device):
         if matrix.device.type == "cpu" and device.type == "cuda":
-            return upload(matrix, device, dtype), transposed
-        return torch.empty(matrix.shape, dtype=dtype, device=device).copy_(matrix), transposed
+            return Placed(upload(matrix, device, dtype), transposed, False)
+        copy = torch.empty(matrix.shape, dtype=dtype, device=device).copy_(matrix)
+        return Placed(copy, transposed, False)

@@ -64,6 +64,8 @@ class Rung(NamedTuple):
     watch: Watch | None = None
     #: Whether Cholesky may go on in fewer digits once the matrix that is left has become small.
     sheds_digits: bool = False
+    #: Whether nothing can follow, so that its x stands, with a warning if need be.
+    is_last: bool = False
 
     @property
     def approach(self) -> Approach:
@@ -119,6 +121,8 @@ def _approach(situation: Situation, precision: Precision) -> Approach:
     device, problem, profile, *_ = situation
     library = Approach(precision, False, not problem.is_positive)
     blocked = Approach(precision, True, library.pivots and not profile.diagonal_leads)
+    if problem.ranks:  # no library factors a share
+        return blocked
     if precision is FP64 and runs_kernels(device) and problem.n >= _SMALLEST_BLOCKED_FLOAT64:
         return min(
             library, blocked, key=lambda each: costs.solve_seconds(device, problem, each, profile)
@@ -139,15 +143,19 @@ def _candidates(situation: Situation) -> list[Precision]:
     is_native = microscales and costs.has_block_scaling(device) and not problem.is_complex
     names = ["fp32", "fp16x2", "fp16", *(("mxfp8", "nvfp4") if is_native else ("fp8",))]
     # A float64 work array is taken only where memory is plentiful.
-    if 32 * problem.n**2 * (1 + problem.is_complex) < device.memory:
-        has_many = problem.columns * problem.solves >= _FEWEST_FOR_DIGITS
+    is_plentiful = 32 * problem.n**2 * (1 + problem.is_complex) < device.memory * (
+        problem.ranks or 1
+    )
+    if problem.float64_fits and (is_plentiful or problem.is_streamed):
+        has_many = problem.is_streamed or problem.columns * problem.solves >= _FEWEST_FOR_DIGITS
         names[2:2] = ["int8x6", "int8x5", "int8x4", "int8x3"] if has_many else ["int8x3"]
     return [PRECISIONS[name] for name in names]
 
 
 def _paying(situation: Situation) -> dict[Precision, float]:
     """Returns the low precisions that are expected to beat float64, with their seconds."""
-    device, limit = situation.device, _seconds(situation, FP64)
+    device, problem, *_ = situation
+    limit = _seconds(situation, FP64) if problem.float64_fits else math.inf
     if device.is_gpu and not runs_kernels(device):
         limit *= 1.3  # where the two tie, float32 still halves the memory
     seconds = {each: _seconds(situation, each) for each in _candidates(situation)}
@@ -207,12 +215,19 @@ def _methods(situation: Situation, approach: Approach) -> tuple[Method, ...]:
 
 
 def float64_rungs(situation: Situation) -> tuple[Rung, ...]:
-    """Returns the rungs that end every plan. The library has the last word on a breakdown."""
-    rungs = [Rung(FP64, (Method.PIVOTED,)), Rung(FP64, (Method.QR,))]
+    """Returns the rungs that end every plan. The library has the last word on a breakdown.
+
+    Across ranks the blocked algorithm has it, and there is no QR.
+    """
     patience = Patience(steps=30, grace=4) if situation.profile.is_asymmetric else None
+    approach = _approach(situation, FP64)
+    if situation.problem.ranks:
+        last = Rung(FP64, (Method.PIVOTED,), True, is_last=True)
+        first = _methods(situation, approach)[0]
+        return (last,) if first is Method.PIVOTED else (Rung(FP64, (first,), True, patience), last)
+    rungs = [Rung(FP64, (Method.PIVOTED,)), Rung(FP64, (Method.QR,), is_last=True)]
     if situation.problem.is_positive and not situation.is_guessed:
         rungs.insert(0, Rung(FP64, (Method.CHOLESKY,), patience=patience))
-    approach = _approach(situation, FP64)
     if approach.is_blocked:
         rungs.insert(0, Rung(FP64, _methods(situation, approach), True, patience))
     elif situation.is_guessed:
@@ -226,7 +241,7 @@ def _rungs(situation: Situation, precision: Precision, is_asked: bool = False) -
     device, problem, profile, *_ = situation
     approach = _approach(situation, precision)
     rung = Rung(precision, _methods(situation, approach), approach.is_blocked, Patience())
-    if is_asked:
+    if is_asked or (precision.is_general and not problem.float64_fits):
         return (rung,)
     # Go on for as long as starting again in float64 would take.
     affordable = (
@@ -291,7 +306,8 @@ def _plan_after(situation: Situation, failed: Precision, is_measured: bool) -> t
     better = [
         each for each in choices if each.is_general and step * each.roundoff < failed.roundoff
     ]
-    return _rungs(situation, min([FP64, *better], key=expected_seconds))
+    narrow = [] if situation.problem.float64_fits else [p for p in better if not p.is_wide]
+    return _rungs(situation, min(narrow or [FP64, *better], key=expected_seconds))
 
 
 def plan_within(situation: Situation, roundoff: float) -> tuple[Rung, ...]:

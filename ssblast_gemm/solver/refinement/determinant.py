@@ -26,11 +26,11 @@ def corrected(
     found: LogDeterminant, system: System, factors: Factors
 ) -> tuple[LogDeterminant, float]:
     """Returns the scaled matrix's determinant, given the factors', and its logarithm's error."""
-    generator, like = torch.Generator().manual_seed(0), system.matrix
+    generator, device = torch.Generator().manual_seed(0), system.exponents.rows.device
     bits = torch.randint(
         2, (_SAMPLES, system.n), generator=generator, dtype=torch.int8, device="cpu"
     )
-    signs = (2 * bits.to(like.device) - 1).to(like.dtype)
+    signs = (2 * bits.to(device) - 1).to(system.dtype)
     defects = system.multiply(factors.solve(signs, False)).sub_(signs)
     sums = torch.stack([torch.linalg.vecdot(each, defects) for each in (signs, defects)])
     traces, squares = sums.numpy(force=True)

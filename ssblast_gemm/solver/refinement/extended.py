@@ -9,33 +9,42 @@ from __future__ import annotations
 
 import torch
 
-from ssblast_gemm.solver.scaling.passes import Scaled, parts, row_chunks
+from ssblast_gemm.solver.scaling.passes import Passes, Scaled, parts
 
 
-def _leading(rows: torch.Tensor, bits: int) -> torch.Tensor:
-    """Rounds each row to that many bits of its largest entry."""
+def _leading(rows: torch.Tensor, bits: int, bound: float | None = None) -> torch.Tensor:
+    """Rounds each row to that many bits of a bound on its entries: by default, its largest."""
     values = parts(rows)
-    largest = values.abs().amax(1, keepdim=True).clamp_(min=2.0**-400)
+    largest = values.new_tensor(bound) if bound else values.abs().amax(1, keepdim=True)
+    largest.clamp_(min=2.0**-400)
     # Adding a number whose last place is the one wanted makes the adder round.
     rounder = largest / torch.frexp(largest).mantissa * 2.0 ** (53 - bits)
     return (values + rounder).sub_(rounder).view(rows.dtype)
 
 
 def extended_residual(
-    scaled: Scaled, vectors: torch.Tensor, b: torch.Tensor, transposed: bool
+    passes: Passes,
+    scaled: Scaled,
+    largest: float,
+    vectors: torch.Tensor,
+    b: torch.Tensor,
+    transposed: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns b − Ax and |A||x|. The leading bits are so few that their product is exact."""
-    if transposed:
-        columns = torch.ones_like(scaled.rows) if scaled.columns is None else scaled.columns
-        scaled = Scaled(scaled.matrix.T, columns, scaled.rows)
-    bits = (52 - len(scaled.matrix).bit_length()) // 2
+    """Returns b − Ax and |A||x|. The leading bits are so few that their product is exact.
+
+    ``largest`` is the scaled matrix's largest entry.
+    """
+    vectors, n = passes.common(vectors), vectors.shape[1]
+    bits = (52 - n.bit_length()) // 2
     leading, sizes = _leading(vectors, bits), vectors.abs()
     trailing = vectors - leading
-    residual, magnitudes = torch.empty_like(b), torch.empty_like(sizes)
-    for rows in row_chunks(scaled.matrix):
-        chunk = scaled.write_to(b.new_empty(scaled.matrix[rows].shape), rows)
-        head = _leading(chunk, bits)
-        rest = trailing @ head.T + vectors @ (chunk - head).T
-        residual[:, rows] = (b[:, rows] - leading @ head.T) - rest
-        magnitudes[:, rows] = sizes @ chunk.abs().T
-    return residual, magnitudes
+    (exact, rest), magnitudes = b.new_zeros((2, *b.shape)), sizes.new_zeros(b.shape)
+    for inputs, outputs, entries in passes.tiles(scaled, transposed):
+        # The parts of a row must have the same last place, for their sum to be exact too.
+        head = _leading(entries, bits, None if entries.shape[1] == n else largest)
+        exact[:, outputs].addmm_(leading[:, inputs], head.T)
+        rest[:, outputs].addmm_(trailing[:, inputs], head.T)
+        rest[:, outputs].addmm_(vectors[:, inputs], (entries - head).T)
+        magnitudes[:, outputs].addmm_(sizes[:, inputs], entries.abs().T)
+    passes.total("an extended residual", exact, rest, magnitudes)
+    return (b - exact).sub_(rest), magnitudes

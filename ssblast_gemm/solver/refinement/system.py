@@ -12,6 +12,7 @@ from ssblast_gemm.solver.refinement.extended import extended_residual
 from ssblast_gemm.solver.refinement.vectors import Exponents, Vectors
 from ssblast_gemm.solver.scaling.equilibrate import Equilibrated
 from ssblast_gemm.solver.scaling.passes import Passes
+from ssblast_gemm.solver.validate import wide_dtype
 
 UNIT_ROUNDOFF = 2.0**-53
 #: A bound on what underflow takes from one equation, for an x of size 1.
@@ -43,7 +44,8 @@ class System:
         self, matrix: Equilibrated, passes: Passes, vectors: Vectors, transposed: bool
     ) -> None:
         self.transposed, self.vectors = transposed, vectors
-        self._scaled, self._passes, self.matrix = matrix.scaled, passes, matrix.scaled.matrix
+        self._scaled, self._passes, self._largest = matrix.scaled, passes, matrix.profile.largest
+        self.dtype = wide_dtype(matrix.scaled.matrix)
         self.n, self.has_extended_residual = matrix.exponents.shape[1], matrix.profile.is_sparse
         survey, (rows, columns) = matrix.survey, matrix.exponents.unbind()
         row_range = int(survey.lowest_row), int(survey.highest_row)
@@ -63,7 +65,7 @@ class System:
         """Returns ‖Â‖∞, and ‖A‖∞ at the lowest row and column exponents, to keep it in range."""
         rows, columns, *_ = self.exponents
         down, across = ((e.min() - e).double().exp2_() for e in (rows, columns))
-        vectors = torch.stack([torch.ones_like(across), across]).to(self._scaled.matrix.dtype)
+        vectors = torch.stack([torch.ones_like(across), across]).to(self.dtype)
         sums = self._passes.multiply_accurately(self._scaled, vectors, self.transposed)[1]
         sums[1] *= down
         norm, given_norm = sums.amax(1).tolist()
@@ -92,7 +94,9 @@ class System:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns b̂ − Ây, recomputed from A, and |Â||y|, which ``is_rough`` lets be 1% off."""
         if self.has_extended_residual:
-            return extended_residual(self._scaled, y, b, self.transposed)
+            return extended_residual(
+                self._passes, self._scaled, self._largest, y, b, self.transposed
+            )
         product, magnitudes = self._passes.multiply_accurately(
             self._scaled, y, self.transposed, is_rough
         )

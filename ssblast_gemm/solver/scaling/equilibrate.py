@@ -12,7 +12,7 @@ from numpy.linalg import LinAlgError
 from ssblast_gemm.solver.planning.costs import Profile
 from ssblast_gemm.solver.planning.memory import MemoryGuard
 from ssblast_gemm.solver.scaling.matching import matching_exponents
-from ssblast_gemm.solver.scaling.passes import Passes, Scaled, Survey, row_chunks
+from ssblast_gemm.solver.scaling.passes import Passes, Scaled, Survey, rounding_asymmetry
 from ssblast_gemm.solver.scaling.powers import (
     MODERATE,
     NO_EXPONENT,
@@ -20,7 +20,7 @@ from ssblast_gemm.solver.scaling.powers import (
     powers_of_two,
     times_power_of_two,
 )
-from ssblast_gemm.solver.validate import check_finite
+from ssblast_gemm.solver.validate import check_finite, wide_dtype
 
 #: Columns whose maxima are within 2 to this power of each other are left as they are.
 _EVEN_COLUMNS = 4
@@ -65,24 +65,30 @@ def _equilibrated(
     return Equilibrated(scaled, exponents, survey, row_sums, profile, given_norm)
 
 
-def _copy_at_scale(matrix: torch.Tensor, exponents: torch.Tensor) -> Scaled:
-    with MemoryGuard("a rescaled copy of A", matrix.numel() * matrix.itemsize, matrix.device):
-        copy, (down, across) = matrix.new_empty(matrix.shape), exponents
-        for chunk in row_chunks(matrix):
-            copy[chunk] = times_power_of_two(matrix[chunk], down[chunk, None] + across)
+def _copy_at_scale(matrix: torch.Tensor, passes: Passes, exponents: torch.Tensor) -> Scaled:
+    dtype = wide_dtype(matrix)
+    with MemoryGuard("a rescaled copy of A", matrix.numel() * dtype.itemsize, matrix.device):
+        copy, (down, across) = matrix.new_empty(matrix.shape, dtype=dtype), exponents
+        for rows, chunk in passes.chunks(matrix):
+            target = copy[rows.start - passes.first_row :][: len(chunk)]
+            target.copy_(times_power_of_two(chunk, down[rows, None] + across))
     return Scaled(copy, torch.ones_like(down, dtype=torch.float64))
 
 
-def _at_scale(matrix: torch.Tensor, exponents: torch.Tensor, largest: int) -> Scaled:
+def _at_scale(
+    matrix: torch.Tensor, passes: Passes, exponents: torch.Tensor, largest: int
+) -> Scaled:
     if largest > MODERATE // 2:
-        return _copy_at_scale(matrix, exponents)
+        return _copy_at_scale(matrix, passes, exponents)
     return Scaled(matrix, *powers_of_two(exponents))
 
 
-def _column_exponents(matrix: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+def _column_exponents(matrix: torch.Tensor, passes: Passes, down: torch.Tensor) -> torch.Tensor:
     """Scales columns by their maxima. It works on exponents, as scaled entries may underflow."""
-    chunks = [exponents_of(matrix[c], rows[c, None]).amax(0) for c in row_chunks(matrix)]
-    largest = torch.stack(chunks).amax(0)
+    largest = torch.full_like(down, NO_EXPONENT)
+    for rows, chunk in passes.chunks(matrix):
+        torch.maximum(largest, exponents_of(chunk, down[rows, None]).amax(0), out=largest)
+    passes.maximize("the columns' exponents", largest)
     return (-largest).masked_fill_(largest == NO_EXPONENT, 0)
 
 
@@ -109,8 +115,8 @@ def equilibrate(matrix: torch.Tensor, passes: Passes, work: torch.Tensor | None)
         or first.smallest_column_maximum < 2.0**-MODERATE
     )
     if is_extreme:
-        exponents[1] = _column_exponents(matrix, exponents[0])
-        scaled = _copy_at_scale(matrix, exponents)
+        exponents[1] = _column_exponents(matrix, passes, exponents[0])
+        scaled = _copy_at_scale(matrix, passes, exponents)
         survey, row_sums = passes.survey(scaled, exponents, work)
     smallest, given_norm = survey.smallest_column_maximum, None
     is_uneven = smallest < 2.0**-_EVEN_COLUMNS or survey.highest_column > _EVEN_COLUMNS
@@ -133,33 +139,30 @@ def equilibrate_positive(
         check_finite("A", passes.row_maxima(matrix).max())
         raise LinAlgError(f'A is not {cause}; use assume_a="gen"')
 
-    diagonal = matrix.diagonal().real.numpy(force=True)
+    on_device = passes.diagonal(matrix).real
+    diagonal, device = on_device.numpy(force=True), on_device.device
     if not ((diagonal > 0) & (diagonal < np.inf)).all():
         refuse("positive definite, but singular or indefinite: its diagonal is not positive")
-    asymmetry = passes.asymmetry(matrix, torch.from_numpy(diagonal**-0.5).to(matrix.device))
+    asymmetry = passes.asymmetry(matrix, torch.from_numpy(diagonal**-0.5).to(device))
     if not asymmetry <= _LARGEST_ASYMMETRY:
         refuse(f"Hermitian: mirrored entries differ by {asymmetry:.1e} of the diagonal")
     halves = -np.frexp(diagonal)[1] // 2
-    exponents = torch.from_numpy(np.array([halves, halves], np.int64)).to(matrix.device)
-    scaled = _at_scale(matrix, exponents, np.abs(halves).max())
+    exponents = torch.from_numpy(np.array([halves, halves], np.int64)).to(device)
+    scaled = _at_scale(matrix, passes, exponents, np.abs(halves).max())
     survey, row_sums = passes.survey(scaled, exponents, work)
-    if not survey.norm < 2 * len(matrix):  # the scaled diagonal is below 1
+    if not survey.norm < 2 * len(diagonal):  # the scaled diagonal is below 1
         refuse("positive definite: entries off its diagonal are too large")
     found = _equilibrated(scaled, exponents, survey, row_sums)
-    is_asymmetric = asymmetry > _rounding_asymmetry(len(matrix))
+    is_asymmetric = asymmetry > rounding_asymmetry(len(diagonal))
     return found._replace(profile=found.profile._replace(is_asymmetric=is_asymmetric))
-
-
-def _rounding_asymmetry(n: int) -> float:
-    return max(n, 256) * 2.0**-51
 
 
 def as_hermitian(matrix: torch.Tensor, passes: Passes, before: Equilibrated) -> Equilibrated | None:
     """Returns A scaled alike on both sides, if it is Hermitian and may be positive definite."""
     survey = before.survey
     if survey.lowest_row == survey.highest_row and survey.lowest_column == survey.highest_column:
-        weights = matrix.diagonal().real.rsqrt()
-        is_hermitian = passes.asymmetry(matrix, weights) <= _rounding_asymmetry(len(matrix))
+        weights = passes.diagonal(matrix).real.rsqrt()
+        is_hermitian = passes.asymmetry(matrix, weights) <= rounding_asymmetry(len(weights))
         return before if is_hermitian else None
     try:
         found = equilibrate_positive(matrix, passes, None)
@@ -171,14 +174,14 @@ def as_hermitian(matrix: torch.Tensor, passes: Passes, before: Equilibrated) -> 
 
 def by_matching(matrix: torch.Tensor, passes: Passes, before: Equilibrated) -> Equilibrated | None:
     """Scales A by a maximum-product matching. Returns None where that would not help."""
-    if len(matrix) > _LARGEST_DENSE_MATCHED and not before.profile.is_sparse:
+    if matrix.shape[1] > _LARGEST_DENSE_MATCHED and not before.profile.is_sparse:
         return None
-    exponents = matching_exponents(matrix, before.exponents)
+    exponents = matching_exponents(matrix, passes, before.exponents)
     if exponents is None:
         return None
     change = exponents - before.exponents
     if (change.amax(1) - change.amin(1)).amax() <= _EVEN_COLUMNS:
         return None
     exponents += exponents[1].amin() * exponents.new_tensor([[1], [-1]])
-    scaled = _at_scale(matrix, exponents, int(exponents.abs().amax()))
+    scaled = _at_scale(matrix, passes, exponents, int(exponents.abs().amax()))
     return _equilibrated(scaled, exponents, *passes.survey(scaled, exponents, None))

@@ -12,7 +12,7 @@ import scipy.sparse
 import torch
 from scipy.sparse import csgraph
 
-from ssblast_gemm.solver.scaling.passes import row_chunks
+from ssblast_gemm.solver.scaling.passes import Passes
 from ssblast_gemm.solver.scaling.powers import NO_EXPONENT, exponents_of
 
 #: About this many entries are considered: all of a small matrix, and else each row's largest.
@@ -22,10 +22,12 @@ _FEWEST_IN_ROW = 32
 _MOST_VISITS = 2**29
 
 
-def matching_exponents(matrix: torch.Tensor, exponents: torch.Tensor) -> torch.Tensor | None:
+def matching_exponents(
+    matrix: torch.Tensor, passes: Passes, exponents: torch.Tensor
+) -> torch.Tensor | None:
     """Returns new row and column exponents, near the given ones; None if A has no matching."""
-    n = len(matrix)
-    rows, columns, sizes = _largest_entries(matrix, exponents)
+    n = matrix.shape[1]
+    rows, columns, sizes = _largest_entries(matrix, passes, exponents)
     costs = scipy.sparse.csr_array(((sizes.max(initial=0) + 1.0 - sizes), (rows, columns)), (n, n))
     if (csgraph.maximum_bipartite_matching(costs) < 0).any():
         return None
@@ -42,15 +44,17 @@ def matching_exponents(matrix: torch.Tensor, exponents: torch.Tensor) -> torch.T
     return exponents + torch.from_numpy(change).to(exponents.device)
 
 
-def _largest_entries(matrix: torch.Tensor, exponents: torch.Tensor) -> np.ndarray:
+def _largest_entries(matrix: torch.Tensor, passes: Passes, exponents: torch.Tensor) -> np.ndarray:
     """Lists rows, columns and scaled exponents of nonzero entries, in the order of the rows."""
-    n, (down, across), found = len(matrix), exponents, []
+    n, (down, across) = matrix.shape[1], exponents
     kept = min(n, max(_MOST_ENTRIES // n, _FEWEST_IN_ROW))
-    for chunk in row_chunks(matrix):
-        sizes, columns = exponents_of(matrix[chunk], down[chunk, None] + across).topk(kept, dim=1)
-        rows = torch.arange(n, device=matrix.device)[chunk, None].expand_as(columns)
-        found.append(torch.stack([rows, columns, sizes])[:, sizes != NO_EXPONENT])
-    return torch.cat(found, dim=1).numpy(force=True)
+    found = exponents.new_zeros((2, n, kept))
+    for rows, chunk in passes.chunks(matrix):
+        found[:, rows] = torch.stack(exponents_of(chunk, down[rows, None] + across).topk(kept, 1))
+    passes.total("the rows' largest entries", found)
+    sizes, columns = found.numpy(force=True)
+    is_entry = sizes != NO_EXPONENT
+    return np.array([is_entry.nonzero()[0], columns[is_entry], sizes[is_entry]])
 
 
 def _shortest_paths(

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from ssblast_gemm.solver.scaling.powers import MODERATE, powers_of_two
+from ssblast_gemm.solver.validate import wide_dtype
 
 #: A row is short if about this many of its entries matter.
 _FEW_TERMS = 32
@@ -36,6 +37,14 @@ class Scaled(NamedTuple):
     def write_to(self, out: torch.Tensor, rows: slice = slice(None)) -> torch.Tensor:
         torch.mul(self.matrix[rows], self.rows[rows, None], out=out)
         return out if self.columns is None else out.mul_(self.columns)
+
+
+class Tile(NamedTuple):
+    """A part of the scaled matrix or of its transpose, which takes some inputs to some outputs."""
+
+    inputs: slice
+    outputs: slice
+    entries: torch.Tensor
 
 
 class Survey(NamedTuple):
@@ -110,6 +119,11 @@ def checksum_weights(width: int, device: torch.device) -> torch.Tensor:
         return torch.from_numpy(weights).to(device)
 
 
+def rounding_asymmetry(n: int) -> float:
+    """Returns the largest ``Passes.asymmetry`` that rounding errors explain."""
+    return max(n, 256) * 2.0**-51
+
+
 def take_hermitian_part(matrix: torch.Tensor) -> None:
     """Replaces a matrix by the mean of itself and its conjugate transpose."""
     for rows in row_chunks(matrix):
@@ -146,6 +160,41 @@ class Passes:
     """The operations that read all of A."""
 
     _scratch: torch.Tensor | None = None
+    #: The row of A at which ``matrix`` starts. ``strips.py`` has passes for a part of A.
+    first_row = 0
+
+    def chunks(self, matrix: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Yields runs of A's rows on the device. What is found in them is then to be combined."""
+        return ((rows, matrix[rows]) for rows in row_chunks(matrix))
+
+    def tiles(self, scaled: Scaled, transposed: bool) -> Iterator[Tile]:
+        """Likewise yields the scaled matrix, or its transpose."""
+        matrix = scaled.matrix
+        if transposed:
+            ones = scaled.rows.new_ones(matrix.shape[1])
+            scaled = Scaled(
+                matrix.T, ones if scaled.columns is None else scaled.columns, scaled.rows
+            )
+        for rows in row_chunks(scaled.matrix):
+            entries = scaled.write_to(matrix.new_empty(scaled.matrix[rows].shape), rows)
+            yield Tile(slice(None), rows, entries)
+
+    def total(self, what: str, *tensors: torch.Tensor) -> None:
+        """Adds to each tensor what other ranks have found in their rows."""
+
+    def maximize(self, what: str, tensor: torch.Tensor) -> None:
+        """Likewise takes the maximum."""
+
+    def common(self, vectors: torch.Tensor) -> torch.Tensor:
+        """Returns the vectors as every rank is to multiply them."""
+        return vectors
+
+    def diagonal(self, matrix: torch.Tensor) -> torch.Tensor:
+        return matrix.diagonal()
+
+    def write(self, scaled: Scaled, out: torch.Tensor) -> torch.Tensor:
+        """Copies the scaled matrix to an array of its own type, in any layout."""
+        return scaled.write_to(out)
 
     def _temporary(self, like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Returns scratch space. A CPU keeps it, as faulting in pages takes longer than a pass."""
@@ -201,7 +250,7 @@ class Passes:
         The rows' 1-norms are returned too.
         """
         found = scaled.rows.new_zeros((5, exponents.shape[1]))
-        self.measure(scaled, 0, found, work)
+        self.measure(scaled, self.first_row, found, work)
         down, across = exponents.numpy(force=True)
         is_mirrored = _looks_hermitian(*self.mirrored_sample(scaled.matrix))
         return _summary(found.numpy(force=True), down, across, is_mirrored), found[0]
@@ -259,11 +308,11 @@ class Passes:
         matrix, limits = scaled.matrix, (2.0**-MODERATE, 2.0**MODERATE)
 
         def inverse_sums(weights: torch.Tensor, transposed: bool) -> torch.Tensor:
-            sums = self.multiply_accurately(scaled, weights.to(matrix.dtype), transposed)[1]
+            sums = self.multiply_accurately(scaled, weights.to(wide_dtype(matrix)), transposed)[1]
             return sums.reciprocal_().clamp_(*limits)
 
         by_sums = inverse_sums(1 / scaled.rows[None], transposed=True)[0]
-        by_diagonal = matrix.diagonal().abs().rsqrt().nan_to_num_(posinf=1.0).clamp_(*limits)
+        by_diagonal = self.diagonal(matrix).abs().rsqrt().nan_to_num_(posinf=1.0).clamp_(*limits)
         columns = torch.stack([torch.ones_like(by_sums), by_sums, by_diagonal])
         for _ in range(2):
             rows = inverse_sums(columns, transposed=False)

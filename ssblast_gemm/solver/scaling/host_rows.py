@@ -1,0 +1,56 @@
+"""Brings a matrix that stays on the host to the GPU, a strip of rows at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from ssblast_gemm.runtime.arrays import upload
+from ssblast_gemm.solver.planning.memory import STRIP_BYTES, free_bytes
+from ssblast_gemm.solver.progress import ProgressBars
+
+#: A smaller matrix comes in this many strips, so that two of them are small beside its factors.
+_FEWEST_STRIPS = 32
+
+
+class HostRows:
+    """A on the host, in any type and layout. As many of its strips as fit are kept on the GPU."""
+
+    def __init__(
+        self, matrix: torch.Tensor, device: torch.device, dtype: torch.dtype, bars: ProgressBars
+    ) -> None:
+        self._matrix, self._device, self._dtype, self._bars = matrix, device, dtype, bars
+        row_bytes = matrix.shape[1] * dtype.itemsize
+        self._height = max(1, min(STRIP_BYTES // row_bytes, len(matrix) // _FEWEST_STRIPS))
+        self._strip_bytes = self._height * row_bytes
+        self._kept: list[torch.Tensor] = []
+        self._most_kept = 0
+
+    @property
+    def kept_fraction(self) -> float:
+        return sum(map(len, self._kept)) / len(self._matrix)
+
+    def release(self) -> None:
+        self._kept, self._most_kept = [], 0
+
+    def leave_room(self, needed: int) -> None:
+        """Keeps no more strips than leave that many bytes free, beside those in transit."""
+        spare = free_bytes(self._device) - needed - 3 * STRIP_BYTES
+        self._most_kept = max(0, len(self._kept) + spare // self._strip_bytes)
+        del self._kept[self._most_kept :]
+
+    def strips(self, matrix: torch.Tensor, anew: bool) -> Iterator[tuple[int, torch.Tensor]]:
+        """Yields the strips of A or of a copy of it, each after the number of its first row.
+
+        With ``anew``, all are read from the host.
+        """
+        uses_kept, starts = matrix is self._matrix and not anew, range(0, len(matrix), self._height)
+        for number, first in enumerate(self._bars.over(starts, "reading A", "strip")):
+            if uses_kept and number < len(self._kept):
+                yield first, self._kept[number]
+                continue
+            strip = upload(matrix[first : first + self._height], self._device, self._dtype)
+            if uses_kept and number == len(self._kept) < self._most_kept:
+                self._kept.append(strip)
+            yield first, strip
