@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 import ssblast_gemm as sg
 from benchmarks.by_rows import FAMILIES, make_rows, residual_and_norm, right_side, verdict
+from ssblast_gemm.solver.gpu.operations import TRANSFER_SMS
 
 
 @contextlib.contextmanager
@@ -106,6 +107,7 @@ def main():
         os.environ.update(
             NCCL_HOSTID=os.environ["RANK"], NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"
         )
+    os.environ.setdefault("NCCL_MAX_CTAS", str(TRANSFER_SMS))
     if torch.cuda.is_available():
         device = torch.device("cuda", 0 if arguments.one_gpu else int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)

@@ -6,13 +6,14 @@ import importlib.util
 import json
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ssblast_gemm.cli import files, plot
+from ssblast_gemm import distributed
+from ssblast_gemm.cli import files, launched, plot
 from ssblast_gemm.cli.console import (
     Commands,
     add_command,
@@ -21,7 +22,7 @@ from ssblast_gemm.cli.console import (
     say,
 )
 from ssblast_gemm.runtime.files import write_together
-from ssblast_gemm.solver import solve
+from ssblast_gemm.solver import SolveReport, solve
 
 _JSON_VERSION = 1
 _DECIMAL_MARKS = {"point": ".", "comma": ","}
@@ -50,15 +51,39 @@ def add_commands(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    if launched.has_peers():
+        return _run_with_peers(arguments)
     _check_outputs(arguments)
     a, b, notes = _read_system(arguments)
-    expects_ones = b is None
-    if b is None:
-        b = _row_sums(a)
-        notes.append("no b was given, so b = A*1 and x should be all ones")
+    right_side = _row_sums(a) if b is None else b
+    _deliver(arguments, _solve(solve, arguments, a, right_side), notes, b is None)
+    return 0
+
+
+def _run_with_peers(arguments: argparse.Namespace) -> int:
+    """Has each rank read its rows of A, and the first deliver x. All have the same errors."""
+    with launched.joined(arguments.device) as (ranks, arguments.device):
+        is_first = ranks.rank == 0
+        ranks.run(lambda: _check_outputs(arguments) if is_first else None)
+        a, b, notes = ranks.run(lambda: _read_system(arguments, (ranks.rank, ranks.count)))
+        right_side = b
+        if b is None:
+            right_side = ranks.run(lambda: np.concatenate(ranks.gather("A*1", _row_sums(a))))
+        solved = _solve(distributed.solve, arguments, a, right_side)
+        ranks.run(lambda: _deliver(arguments, solved, notes, b is None) if is_first else None)
+    return 0
+
+
+class _Solved(NamedTuple):
+    x: np.ndarray
+    report: SolveReport
+    cautions: list[str]
+
+
+def _solve(solver: Callable[..., Any], arguments: argparse.Namespace, a: Any, b: Any) -> _Solved:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        x, report = solve(
+        x, report = solver(
             a,
             b,
             precision=arguments.precision,
@@ -67,6 +92,16 @@ def _run(arguments: argparse.Namespace) -> int:
             tol=arguments.tol,
             return_report=True,
         )
+    return _Solved(x, report, [str(warning.message) for warning in caught])
+
+
+def _deliver(
+    arguments: argparse.Namespace, solved: _Solved, notes: list[str], expects_ones: bool
+) -> None:
+    """Writes the files, and prints the rest."""
+    x, report, cautions = solved
+    if expects_ones:
+        notes = [*notes, "no b was given, so b = A*1 and x should be all ones"]
     contents = {}
     if arguments.output:
         contents[arguments.output] = files.encoder_for(arguments.output)(x)
@@ -75,7 +110,6 @@ def _run(arguments: argparse.Namespace) -> int:
     write_together(contents)
 
     # Only now, so that a failure stays one line.
-    cautions = [str(warning.message) for warning in caught]
     for kind, messages in (("note", notes), ("warning", cautions)):
         for message in messages:
             say(kind, message)
@@ -89,7 +123,6 @@ def _run(arguments: argparse.Namespace) -> int:
         if expects_ones:
             print(f"largest |x - 1|: {np.abs(x - 1).max():.1e}")
         print(f"wrote x to {arguments.output}" if arguments.output else _excerpt(x))
-    return 0
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:
@@ -104,18 +137,20 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
             raise ValueError("--plot needs matplotlib: pip install matplotlib")
 
 
-def _read_system(arguments: argparse.Namespace) -> tuple[np.ndarray, np.ndarray | None, list[str]]:
-    """Reads A and, if there is one, b. Also returns the notes on what was assumed."""
+def _read_system(
+    arguments: argparse.Namespace, part: tuple[int, int] | None = None
+) -> tuple[np.ndarray, np.ndarray | None, list[str]]:
+    """Reads A, or a part of it, and b if there is one. Also returns notes on what was assumed."""
     decimal = _DECIMAL_MARKS.get(arguments.decimal)
-    request = files.Request(decimal=decimal)
+    request = files.Request(decimal=decimal, part=part)
     if arguments.b is None:
         a, b = files.read_system(arguments.A, request)
         return a, b, [f"{arguments.A}: {note}" for note in request.notes]
     a = files.read_operand(arguments.A, request)
     notes = [f"{arguments.A}: {note}" for note in request.notes]
-    request = files.Request(len(a), decimal, arguments.b_index)
+    request = files.Request(a.shape[1], decimal, arguments.b_index)
     b = files.read_operand(arguments.b, request)
-    if np.array_equal(a, b.reshape(len(a), -1)):
+    if np.array_equal(a, b.reshape(len(b), -1)):
         request.notes.append("b is the same array as A, so x should be the identity")
     return a, b, notes + [f"{arguments.b}: {note}" for note in request.notes]
 

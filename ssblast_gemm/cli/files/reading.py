@@ -21,7 +21,7 @@ from ssblast_gemm.cli.files.formats.harwell_boeing import (
 )
 from ssblast_gemm.cli.files.formats.matlab import is_matlab, matlab_variables
 from ssblast_gemm.cli.files.formats.matrix_market import is_matrix_market, read_matrix_market
-from ssblast_gemm.cli.files.formats.npy import npz_variables, read_npy
+from ssblast_gemm.cli.files.formats.npy import map_npy, npz_variables, read_npy
 from ssblast_gemm.cli.files.formats.octave import is_octave, octave_variables
 from ssblast_gemm.cli.files.request import FileError, Request
 from ssblast_gemm.cli.files.text import read_lines
@@ -58,7 +58,7 @@ def read_system(source: str, request: Request) -> tuple[np.ndarray, np.ndarray |
         if (side := stored_b(variables, name)) is None:
             return a, None
         request.notes.append(f"no b was given, so the file's {side} is used")
-        return a, _read(variables, side, Request(rows=len(a), notes=request.notes))
+        return a, _read(variables, side, Request(rows=a.shape[1], notes=request.notes))
 
 
 def split_source(source: str) -> tuple[Path, str | None]:
@@ -108,7 +108,8 @@ def _list_variables(stream: IO[bytes], path: Path, stack: ExitStack) -> Variable
     if start.startswith(b"PK\x03\x04"):
         return npz_variables(stream)
     if start.startswith(np.lib.format.MAGIC_PREFIX):
-        return {"": lambda _: read_npy(stream)}
+        is_plain = isinstance(stream, io.BufferedReader)
+        return {"": lambda asked: (map_npy if asked.part and is_plain else read_npy)(stream)}
     if is_matlab(start, suffixes):
         return matlab_variables(stream, stack)
     for magic, refusal in _REFUSED.items():
@@ -128,9 +129,15 @@ def _list_variables(stream: IO[bytes], path: Path, stack: ExitStack) -> Variable
 def _read(variables: Variables, name: str, request: Request) -> np.ndarray:
     array = variables[name](request)
     request.check_shape(array.shape)
+    wanted = request.wanted_rows(len(array))
+    if request.part and isinstance(array, np.memmap):
+        array = array[wanted]
+    elif request.part:
+        array = array[wanted].copy()
+        request.notes.append("every rank has read all of it; of a plain .npy, each reads its rows")
     with np.errstate(over="ignore"):  # a long double that overflows is reported just below
         array = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False)
-    for row, values in enumerate(np.atleast_2d(array)):
+    for row, values in enumerate(np.atleast_2d(array), wanted.start):
         if not np.isfinite(values).all():
             column = int(np.argmin(np.isfinite(values)))
             place = f"row {row + 1}, column" if array.ndim == 2 else "entry"

@@ -24,10 +24,16 @@ class Request:
     """Whether a text file's first column labels the rows, if the user said."""
     notes: list[str] = field(default_factory=list)
     """Readers add here what they assumed, for the user to see."""
+    part: tuple[int, int] | None = None
+    """A rank and the number of ranks, if only that rank's rows of A are wanted."""
 
     @property
     def name(self) -> str:
         return "A" if self.rows is None else "b"
+
+    def wanted_rows(self, n: int) -> slice:
+        rank, count = self.part or (0, 1)
+        return slice(n * rank // count, n * (rank + 1) // count)
 
     def accepts(self, shape: Sequence[int]) -> bool:
         if len(shape) not in (1, 2) or 0 in shape:
