@@ -45,12 +45,16 @@ for dtype, n, count in ((torch.float64, int(sys.argv[1]), 1), (torch.complex128,
     sg.factorize(uneven, precision="fp16x2", device="cuda").solve(b, trans="T", fallback=False)
     sg.solve(shifted, b, precision="fp8", device="cuda", fallback=False)
     sg.solve(shifted, b, precision="fp16x2", assume_a="pos", device="cuda", fallback=False)
+# Shortlists fail on a sine transform, so its panels are searched again.
+index = torch.arange(1.0, 401, dtype=torch.float64)
+sine = torch.outer(index, index).mul(torch.pi / 401).sin()
+sg.solve(sine, index, precision="fp16x2", device="cuda")
 """
 
 
 @pytest.mark.skipif(not which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize(
-    ("tool", "n"), [("memcheck", 1100), ("synccheck", 300), ("racecheck", 140)]
+    ("tool", "n"), [("memcheck", 1100), ("synccheck", 300), ("racecheck", 260)]
 )
 def test_compute_sanitizer_is_clean(monkeypatch, tool, n):
     # With torch's cache, an access past one tensor would land unseen in another.
