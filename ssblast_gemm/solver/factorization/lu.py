@@ -17,6 +17,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
+from ssblast_gemm.runtime.integers import round_up
 from ssblast_gemm.solver.factorization.factors import LARGEST_GROWTH, Breakdown, Doomed
 from ssblast_gemm.solver.planning.costs import Profile
 from ssblast_gemm.solver.planning.forecast import Watch
@@ -31,6 +32,9 @@ PANEL_WORDS = 128
 MULTIPLIER_LIMIT = 16.0
 #: Shortlists are given up if a look finds that this many in a row have failed.
 _FAILED_SHORTLISTS = 2
+#: A matrix with a falling spectrum makes its largest errors in its first columns, and shortlists
+#: would add to them. At these orders the extra steps would cost more than searching all rows there.
+_ORDERS_WITH_FULL_START, _FULL_START_SHARE = range(8193, 65537), 1 / 8
 #: Up to this order, an early look waits until more work is queued, so that the GPU is never idle.
 _LARGEST_WITH_LATE_LOOKS = 8192
 #: After this many blocks, Cholesky looks whether it can do with fewer digits.
@@ -69,7 +73,7 @@ class Operations(Protocol):
     share: Share
     #: That of the updates.
     precision: Precision
-    #: Whether pivots are first sought in a shortlist of rows. It may be cleared between panels.
+    #: Whether pivots are first sought in a shortlist of rows. It may be changed between panels.
     shortlists: bool
 
     def use_precision(self, precision: Precision) -> None:
@@ -213,6 +217,12 @@ class _Factorization:
         self._share, self._method = operations.share, job.method
         self._previous, self._late, self._slice = range(0), range(0), 0
         self._look: Inspection | None = None
+        #: The column from which shortlists are tried.
+        self._first_listed = 0
+        is_delicate = self._share.size in _ORDERS_WITH_FULL_START and not job.precision.is_wide
+        if operations.shortlists and is_delicate:
+            columns = int(_FULL_START_SHARE * self._share.size)
+            self._first_listed, operations.shortlists = round_up(columns, self._share.block), False
 
     def run(self) -> Inspection:
         share, peers, bars = self._share, self._peers, self._job.bars
@@ -235,6 +245,7 @@ class _Factorization:
             self._previous, self._late = block.columns, range(0)
             if block.columns.stop < share.size:
                 self._look_after(block)
+                self._operations.shortlists |= block.columns.stop == self._first_listed
                 self._update_rest(block, share.blocks[number + 1], number + 1)
         return Inspection(peers.evidence(share.size, self._job), self._job, is_early=False)
 
@@ -261,6 +272,8 @@ class _Factorization:
         operations, method, update = self._operations, self._method, self._update
         size, width, panel = self._share.size, self._share.width, self._share.panel
         start, is_cholesky = block.columns.start, method.is_cholesky
+        # The GPU must have work for as long as the host takes to judge a look.
+        judged_at = block.columns[::panel][: 3 if method is Method.PIVOTED else 2][-1]
         for j, column in zip(block.columns[::panel], block.here[::panel], strict=True):
             own, done, right = range(j, j + panel), range(start, j), range(column + panel, width)
             update(range(j, size), range(column, column + panel), done)
@@ -278,7 +291,7 @@ class _Factorization:
                 operations.factor_diagonal(j)
                 update(own, right, done, beside_panel=True)
             operations.finish_border(j)
-            if self._look and j == start + panel:
+            if self._look and j == judged_at:
                 self._judge(self._look)
 
     def _finish_rows(self, block: Block) -> None:
@@ -292,13 +305,14 @@ class _Factorization:
 
     def _judge(self, look: Inspection) -> None:
         look.check()
+        self._look = None
         self._operations.shortlists &= not look.wants_full_search
 
     def _look_after(self, block: Block) -> None:
         """Looks at the pivots if it is time. Most failures show at once, the rest at the end."""
         job, share, end = self._job, self._share, block.columns.stop
-        fewest_left = (2 if self._operations.shortlists else 8) * share.block
-        looks_early = block.columns.start == 0 and share.size - end > fewest_left
+        fewest_left = (2 if job.method is Method.PIVOTED else 8) * share.block
+        looks_early = block.columns.start == self._first_listed and share.size - end > fewest_left
         is_watched = job.watch and job.watch.looks_after(
             block.columns, job.method is Method.PIVOTED
         )
