@@ -12,7 +12,9 @@ import torch
 
 ArrayKind = Literal["numpy", "cupy", "torch"]
 
-_FEWEST_STAGED_BYTES, _STAGING_BYTES = 4 << 20, 32 << 20
+#: Staging less would gain a millisecond or two, and lose ten while a BLAS's threads still spin.
+_FEWEST_STAGED_BYTES = 48 << 20
+_STAGING_BYTES = 32 << 20
 #: CUDA's handles for the null, the legacy and the per-thread stream.
 _DEFAULT_STREAMS = (0, 1, 2)
 
