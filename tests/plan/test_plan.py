@@ -161,3 +161,9 @@ def test_only_auto_watches_the_pivots():
 def test_cholesky_is_guessed_where_it_saves_more_than_the_check_costs():
     assert cholesky_pays(Situation(H100, LARGE, Profile(40, True)))
     assert not cholesky_pays(Situation(H100, Problem(100), Profile(40, True)))
+
+
+@pytest.mark.parametrize("n", [16384, 32768, 60000])
+def test_a_cholesky_that_float32_has_failed_gets_a_spare_digit(n):
+    problem, evidence = Problem(n, is_positive=True), Evidence(1e6, is_measured=True)
+    assert after(H100, "fp16x2", evidence, problem)[0].precision.name == "int8x5"

@@ -303,6 +303,10 @@ def _plan_after(situation: Situation, failed: Precision, is_measured: bool) -> t
 
     choices = [FP32] if not runs_kernels(situation.device) else PRECISIONS.values()
     step = 16 if failed.is_general else 1
+    if failed.is_general and not failed.is_wide and situation.problem.is_positive:
+        # Pivots that sink into float32's rounding hide how far they fall, and Cholesky can shed a
+        # spare digit.
+        step *= 256
     better = [
         each for each in choices if each.is_general and step * each.roundoff < failed.roundoff
     ]
