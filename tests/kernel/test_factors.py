@@ -185,8 +185,9 @@ def test_shortlists_are_given_up_where_they_keep_failing(device, family, goes_on
     assert factor_error(a, factors, "fp16x2") < ALLOWED["fp16x2"][1]
 
 
-def test_a_large_matrix_starts_with_full_searches(monkeypatch):
-    monkeypatch.setattr(lu, "_ORDERS_WITH_FULL_START", range(1024, 1025))
+@pytest.mark.parametrize("rule", [("_ORDERS_WITH_FULL_START", [1024]), ("_TALLEST_LISTED", 768)])
+def test_a_large_matrix_starts_with_full_searches(monkeypatch, rule):
+    monkeypatch.setattr(lu, *rule)
     a = make("gaussian", 1024)
     lower, _ = triangles(factored(a, "fp16x2", Method.PIVOTED, kernels=False), a)
     assert lower[:, :256].abs().max() <= 1 < lower[:, 256:512].abs().max()

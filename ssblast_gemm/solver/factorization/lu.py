@@ -32,9 +32,12 @@ PANEL_WORDS = 128
 MULTIPLIER_LIMIT = 16.0
 #: Shortlists are given up if a look finds that this many in a row have failed.
 _FAILED_SHORTLISTS = 2
-#: A matrix with a falling spectrum makes its largest errors in its first columns, and shortlists
-#: would add to them. At these orders the extra steps would cost more than searching all rows there.
+#: Shortlists add to the errors. At these orders the extra steps would cost more than searching all
+#: rows in the first columns, where a matrix with a falling spectrum makes its largest errors.
 _ORDERS_WITH_FULL_START, _FULL_START_SHARE = range(8193, 65537), 1 / 8
+#: On one GPU, the updates beside a taller panel hide that search, as long as registers hold the
+#: panel: that is so many rows for each of its columns.
+_TALLEST_LISTED, _ROWS_IN_REGISTERS = 28672, 1024
 #: Up to this order, an early look waits until more work is queued, so that the GPU is never idle.
 _LARGEST_WITH_LATE_LOOKS = 8192
 #: After this many blocks, Cholesky looks whether it can do with fewer digits.
@@ -204,6 +207,16 @@ def factor(operations: Operations, job: Job, peers: Peers | None = None) -> Insp
     return _Factorization(operations, job, peers or Peers(operations)).run()
 
 
+def _first_listed(share: Share, job: Job) -> int:
+    """Returns the column from which shortlists are tried."""
+    if job.precision.is_wide:
+        return 0
+    columns = int(_FULL_START_SHARE * share.size) if share.size in _ORDERS_WITH_FULL_START else 0
+    if share.is_whole and share.size <= _ROWS_IN_REGISTERS * share.panel:
+        columns = max(columns, share.size - _TALLEST_LISTED)
+    return round_up(columns, share.block)
+
+
 class _Factorization:
     """The order of the work.
 
@@ -217,12 +230,8 @@ class _Factorization:
         self._share, self._method = operations.share, job.method
         self._previous, self._late, self._slice = range(0), range(0), 0
         self._look: Inspection | None = None
-        #: The column from which shortlists are tried.
-        self._first_listed = 0
-        is_delicate = self._share.size in _ORDERS_WITH_FULL_START and not job.precision.is_wide
-        if operations.shortlists and is_delicate:
-            columns = int(_FULL_START_SHARE * self._share.size)
-            self._first_listed, operations.shortlists = round_up(columns, self._share.block), False
+        self._first_listed = _first_listed(self._share, job) if operations.shortlists else 0
+        operations.shortlists &= self._first_listed == 0
 
     def run(self) -> Inspection:
         share, peers, bars = self._share, self._peers, self._job.bars
