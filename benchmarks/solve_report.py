@@ -173,9 +173,10 @@ def plot(cells, stem):
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     sizes = sorted({cell["n"] for cell in cells})
     for axes, (title, pick) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
-        for (family,), group in _grouped(cells, "family").items():
+        for number, ((family,), group) in enumerate(_grouped(cells, "family").items()):
             points = sorted((cell["n"], pick(_speedups(cell))) for cell in group)
-            axes.plot(*zip(*points, strict=True), marker="o", label=family)
+            style = "-" if number < 10 else "--"  # the colours repeat after ten
+            axes.plot(*zip(*points, strict=True), marker="o", linestyle=style, label=family)
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set(title=title, xlabel="n", xscale="log")
         axes.set_xticks(sizes, [f"{n:,}" for n in sizes], fontsize=8, rotation=45)
