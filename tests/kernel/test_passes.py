@@ -137,6 +137,13 @@ def test_equal_terms_do_not_pile_up_rounding(kernel_device, transposed, count):
         assert (product - exact).abs().max() <= roundings * 2.0**-53 * exact
 
 
+def test_small_terms_survive_beside_a_large_one_in_another_lane(kernel_device):
+    a = torch.full((32, 32), 2.0**-56, dtype=torch.float64, device=kernel_device).fill_diagonal_(1)
+    ones = torch.ones_like(a[0])
+    product = GpuPasses(0, False).multiply(Scaled(a, ones), ones[None], False)[0]
+    assert product.tolist() == [float(sum(map(Fraction, row))) for row in a.tolist()]
+
+
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_the_order_of_the_rows_does_not_make_a_matrix_look_sparse(kernel_device, is_sparse):
     a = make("dominant", 300)

@@ -47,11 +47,17 @@ class DotProducts {
     }
   }
 
+  // Knuth's exact sum keeps what each addition loses. Where one term carries a row, as a dominant
+  // diagonal does, five more roundings of it would often cost another cycle of refinement.
   __device__ __forceinline__ void sum_over_warp() {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      sums_[v] = warp_sum(sums_[v]);
-      run_[v] = warp_sum(run_[v]);
+      for (int step = 16; step; step /= 2) {
+        const Wide own = sums_[v], other = from_lane(own, step), sum = own + other;
+        const Wide taken = sum - own, lost = (own - (sum - taken)) + (other - taken);
+        sums_[v] = sum;
+        run_[v] = run_[v] + from_lane(run_[v], step) + lost;
+      }
       if (kMagnitudes) magnitudes_[v] = warp_sum(magnitudes_[v]);
     }
   }
