@@ -59,7 +59,7 @@ class Backend:
             self.passes = GpuPasses(self._gpu, matrix.is_complex())
             self.vectors = GpuVectors(self._gpu, matrix.is_complex())
         self._host_rows = HostRows(matrix, device, self.dtype, self.bars) if streamed_to else None
-        self.passes = self._passes_over_parts(self.passes)
+        self.passes, self._is_streamed = self._passes_over_parts(self.passes), False
         #: The names of the GEMM kernels that have run, as keys.
         self.kernels: dict[str, None] = {}
         #: What the report's reason should add about the latest factors.
@@ -83,8 +83,17 @@ class Backend:
         """Tells the plan what memory allows, where A's place shows that it is short."""
         if not self._host_rows:
             return problem
-        fits = factors_fit(self.matrix.shape, self.dtype, self.device, 3 * STRIP_BYTES)
-        return problem._replace(is_streamed=True, float64_fits=fits)
+        self._is_streamed, float64_fits = self._what_fits()
+        return problem._replace(is_streamed=self._is_streamed, float64_fits=float64_fits)
+
+    def _what_fits(self) -> tuple[bool, bool]:
+        """Tells whether passes over A must cross the bus, and whether float64 factors fit."""
+        shape, device = self.matrix.shape, self.device
+        if not self._host_rows:
+            return False, factors_fit(shape, self.dtype, device, 0)
+        copy = self.matrix.numel() * self.dtype.itemsize
+        all_is_kept = factors_fit(shape, self._work_dtype(FP32), device, copy)
+        return not all_is_kept, factors_fit(shape, self.dtype, device, 3 * STRIP_BYTES)
 
     def remarks(self) -> str:
         """Returns what the report's reason should add."""
@@ -239,6 +248,8 @@ class Backend:
         return GpuOperations(self._gpu, work, job, self.kernels, standby)
 
     def _run(self, operations: lu.Operations, job: lu.Job, peers: lu.Peers) -> lu.Inspection:
+        # A shortlist's larger errors may cost a step, which over the bus outweighs a full search.
+        operations.shortlists &= not self._is_streamed
         inspection = lu.factor(operations, job, peers)
         if operations.precision is not job.precision:
             self._remark = (

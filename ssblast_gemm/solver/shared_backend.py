@@ -26,8 +26,6 @@ from ssblast_gemm.solver.factorization.shared_factors import SharedFactors
 from ssblast_gemm.solver.factorization.twin import twin_block
 from ssblast_gemm.solver.gpu.updates import gpu_block
 from ssblast_gemm.solver.planning.costs import Problem
-from ssblast_gemm.solver.planning.memory import STRIP_BYTES
-from ssblast_gemm.solver.planning.placement import factors_fit
 from ssblast_gemm.solver.planning.plan import Method, Rung
 from ssblast_gemm.solver.planning.precisions import FP64, Precision
 from ssblast_gemm.solver.planning.shares import Share, share_of
@@ -75,12 +73,9 @@ class SharedBackend(Backend):
         return StripPasses(passes, self.device, self._host_rows, self._ranks, self._spread.rows)
 
     def as_placed(self, problem: Problem) -> Problem:
-        is_streamed = self._host_rows is not None
-        fits = factors_fit(
-            self.matrix.shape, self.dtype, self.device, 3 * STRIP_BYTES * is_streamed
-        )
-        streams, all_fit = zip(*self._ranks.gather("memory", (is_streamed, fits)), strict=True)
-        return problem._replace(is_streamed=any(streams), float64_fits=all(all_fit))
+        streams, all_fit = zip(*self._ranks.gather("memory", self._what_fits()), strict=True)
+        self._is_streamed = any(streams)
+        return problem._replace(is_streamed=self._is_streamed, float64_fits=all(all_fit))
 
     def remarks(self) -> str:
         remarks = self._ranks.gather("the report", super().remarks())

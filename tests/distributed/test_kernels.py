@@ -1,4 +1,4 @@
-"""Shares that the GPU's kernels factor: on the emulator over gloo, and on one GPU over NCCL."""
+"""Shares that the GPU's kernels factor: on the emulator, and on one GPU."""
 
 import contextlib
 from unittest import mock
@@ -14,13 +14,6 @@ from ssblast_gemm.solver.planning.precisions import PRECISIONS
 from tests.support.emulator import emulated_gpu
 from tests.support.ranks import Ranks, own_rows
 from tests.support.systems import assert_contract, normal, positive_definite
-
-
-@pytest.fixture(scope="module")
-def nccl_ranks(tmp_path_factory):
-    started = Ranks(3, tmp_path_factory.mktemp("nccl"), "nccl")
-    yield started
-    started.close()
 
 
 def factor_and_solve(group, a, b, counts, arch, **options):
@@ -55,8 +48,8 @@ def check(ranks, arch, precision, method, is_complex, counts):
     assert [attempt[:2] for attempt in report.attempts] == [(precision, method)]
     assert bool(report.kernels) == bool(PRECISIONS[precision].storage)
     # Refinement would make up for a missing update, so the factors are judged alone too.
-    roundoff = max(PRECISIONS[precision].roundoff, 8 * 2.0 ** (-53 if "64" in precision else -99))
-    allowed = min(16 * roundoff, 0.1) if "fp4" not in precision else 0.2
+    allowed = {"nvfp4": 0.2, "fp8": 0.1, "fp64": 2.0**-46}.get(precision)
+    allowed = allowed or 16 * PRECISIONS[precision].roundoff
     assert np.linalg.norm(rough - x) < allowed * np.linalg.norm(x)
 
 
@@ -75,9 +68,21 @@ def test_on_the_emulator(ranks, arch, precision, method, is_complex, counts):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("method", ["LU", "LU without pivoting", "Cholesky"])
-@pytest.mark.parametrize("is_complex", [False, True])
-def test_on_a_gpu(nccl_ranks, precision, method, is_complex):
-    counts = (700, 0, 450) if is_complex else (600, 900)
-    check(nccl_ranks, None, precision, method, is_complex, counts)
+@pytest.mark.parametrize(
+    ("precision", "method", "is_complex"),
+    [
+        *((precision, "LU", False) for precision in ("nvfp4", "fp8", "fp32", "int8x4", "fp64")),
+        *((precision, "Cholesky", False) for precision in ("fp8", "int8x4", "fp64")),
+        ("fp16", "LU without pivoting", False),
+        ("fp16x2", "LU", True),
+        ("fp16x2", "Cholesky", True),
+    ],
+)
+def test_on_a_gpu(ranks, precision, method, is_complex):
+    check(ranks, None, precision, method, is_complex, (400, 330) if is_complex else (600, 900))
+
+
+@pytest.mark.gpu
+def test_over_nccl(tmp_path):
+    with contextlib.closing(Ranks(3, tmp_path, "nccl")) as nccl_ranks:
+        check(nccl_ranks, None, "fp16x2", "LU", False, (600, 0, 300))

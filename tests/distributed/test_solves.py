@@ -1,13 +1,16 @@
 """Solves on one to four gloo ranks, through the twins."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from scipy.linalg import LinAlgWarning
+from torch.overrides import TorchFunctionMode
 
 import ssblast_gemm as sg
+from ssblast_gemm.solver.backend import Backend
 from tests.support.ranks import own_rows
 from tests.support.systems import PRECISIONS, assert_contract, make, normal, positive_definite
 
@@ -98,6 +101,45 @@ def test_escalation(ranks, counts):
     assert (report.attempts[0].precision, report.precision) == ("fp8", "fp64")
     with pytest.raises(sg.ConvergenceError):
         solved(ranks, a, b, counts, precision="fp8", fallback=False)
+
+
+class LargestArray(TorchFunctionMode):
+    """Notes the bytes of the largest array that torch returns."""
+
+    size = 0
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **(options or {}))
+        if isinstance(result, torch.Tensor):
+            self.size = max(self.size, result.untyped_storage().nbytes())
+        return result
+
+
+def largest_array(group, n):
+    rows = own_rows(group, positive_definite(n), (n // 4,) * 4).copy()
+    with LargestArray() as largest:
+        report = sg.distributed.solve(
+            rows, normal(n), group=group, precision="fp64", return_report=True
+        )[1]
+    return largest.size, report.precision
+
+
+def test_no_rank_holds_all_of_the_float64_factors(ranks):
+    for outcome in ranks.outcomes(4, largest_array, 1024):
+        assert outcome.value[1] == "fp64" and outcome.value[0] < 8 * 1024**2 / 3
+
+
+def solve_shedding(group, a, b, counts):
+    job = Backend._job
+    with mock.patch.object(Backend, "_job", lambda *given: job(*given)._replace(sheds_digits=True)):
+        return solve(group, a, b, counts, precision="int8x5", assume_a="pos")
+
+
+def test_all_ranks_shed_digits_together(ranks):
+    a, b = make("jitter", 800), normal(800)
+    x, report = ranks.run(2, solve_shedding, a, b, (410, 390))
+    assert_contract(a, x, b)
+    assert methods(report) == ["int8x5 Cholesky"] and "int8x5 went on in" in report.reason
 
 
 def test_a_large_multiplier_on_one_rank_leads_to_pivoting(ranks):

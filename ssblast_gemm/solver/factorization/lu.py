@@ -337,10 +337,10 @@ class _Factorization:
         may_shed = self._job.sheds_digits and is_cholesky and operations.precision in DIGITS[1:]
         may_shed = may_shed and blocks_done in _SHEDDING_BLOCKS and share.size >= 3 * end
         if following.here and not may_shed:
-            self._slice = 0
-            if self._method is not Method.UNPIVOTED:
-                rows = share.size - end
-                self._slice = share.block if is_cholesky else operations.look_ahead_columns(rows)
+            if self._method is Method.PIVOTED:
+                self._slice = operations.look_ahead_columns(share.size - end)
+            elif is_cholesky and share.is_whole:  # far longer than a diagonal block takes
+                self._slice = share.block
             most = self._slice * (share.block // share.panel) if share.is_whole else share.width
             self._late = range(max(following.after.start, share.width - most), share.width)
         elif not may_shed:

@@ -100,8 +100,7 @@ def _by_row_maxima(
         survey, row_sums = passes.survey(*guess, work)
         if survey.largest < 2:
             return *guess, survey, row_sums
-    scales = passes.scale_rows(matrix)
-    return *scales, *passes.survey(*scales, work)
+    return passes.scale_and_survey(matrix, work)
 
 
 def equilibrate(matrix: torch.Tensor, passes: Passes, work: torch.Tensor | None) -> Equilibrated:

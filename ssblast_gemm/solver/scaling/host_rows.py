@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterator
 
 import torch
@@ -9,9 +10,20 @@ import torch
 from ssblast_gemm.runtime.arrays import upload
 from ssblast_gemm.solver.planning.memory import STRIP_BYTES, free_bytes
 from ssblast_gemm.solver.progress import ProgressBars
+from ssblast_gemm.solver.scaling.passes import Scaled
 
 #: A smaller matrix comes in this many strips, so that two of them are small beside its factors.
 _FEWEST_STRIPS = 32
+
+
+class Reading(enum.Enum):
+    """Where a pass takes the strips from."""
+
+    #: From the host, to see them as they are now.
+    SENT = enum.auto()
+    KEPT_OR_SENT = enum.auto()
+    #: What is not kept may stay on the host, as one strip.
+    KEPT_OR_LEFT = enum.auto()
 
 
 class HostRows:
@@ -40,17 +52,37 @@ class HostRows:
         self._most_kept = max(0, len(self._kept) + spare // self._strip_bytes)
         del self._kept[self._most_kept :]
 
-    def strips(self, matrix: torch.Tensor, anew: bool) -> Iterator[tuple[int, torch.Tensor]]:
-        """Yields the strips of A or of a copy of it, each after the number of its first row.
-
-        With ``anew``, all are read from the host.
-        """
-        uses_kept, starts = matrix is self._matrix and not anew, range(0, len(matrix), self._height)
+    def strips(self, matrix: torch.Tensor, reading: Reading) -> Iterator[tuple[int, torch.Tensor]]:
+        """Yields the strips of A or of a copy of it, each after the number of its first row."""
+        uses_kept = matrix is self._matrix and reading is not Reading.SENT
+        is_plain = matrix.dtype == self._dtype and matrix.stride(1) == 1 and not matrix.is_conj()
+        may_stay = reading is Reading.KEPT_OR_LEFT and is_plain
+        starts = range(0, len(matrix), self._height)
         for number, first in enumerate(self._bars.over(starts, "reading A", "strip")):
-            if uses_kept and number < len(self._kept):
+            strip, is_kept = (
+                matrix[first : first + self._height],
+                uses_kept and number < self._most_kept,
+            )
+            if is_kept and number == len(self._kept):
+                self._kept.append(upload(strip, self._device, self._dtype))
+            if is_kept:
                 yield first, self._kept[number]
-                continue
-            strip = upload(matrix[first : first + self._height], self._device, self._dtype)
-            if uses_kept and number == len(self._kept) < self._most_kept:
-                self._kept.append(strip)
-            yield first, strip
+            elif may_stay:
+                yield first, matrix[first:]
+                return
+            else:
+                yield first, upload(strip, self._device, self._dtype)
+
+
+def multiply_on_host(scaled: Scaled, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
+    """Does as ``Passes.multiply``, where only the matrix is on the host."""
+    before, after = scaled.oriented(transposed)
+    inputs = (vectors if before is None else vectors * before).cpu()
+    products = _host_product(inputs, scaled.matrix if transposed else scaled.matrix.T).to(
+        vectors.device
+    )
+    return products if after is None else products.mul_(after)
+
+
+def _host_product(vectors: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    return vectors @ matrix

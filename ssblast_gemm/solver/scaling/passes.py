@@ -251,6 +251,18 @@ class Passes:
         """
         found = scaled.rows.new_zeros((5, exponents.shape[1]))
         self.measure(scaled, self.first_row, found, work)
+        return self._summarize(scaled, exponents, found)
+
+    def scale_and_survey(
+        self, matrix: torch.Tensor, work: torch.Tensor | None
+    ) -> tuple[Scaled, torch.Tensor, Survey, torch.Tensor]:
+        """Returns the results of ``scale_rows``, and then those of a survey at its scales."""
+        scales = self.scale_rows(matrix)
+        return *scales, *self.survey(*scales, work)
+
+    def _summarize(
+        self, scaled: Scaled, exponents: torch.Tensor, found: torch.Tensor
+    ) -> tuple[Survey, torch.Tensor]:
         down, across = exponents.numpy(force=True)
         is_mirrored = _looks_hermitian(*self.mirrored_sample(scaled.matrix))
         return _summary(found.numpy(force=True), down, across, is_mirrored), found[0]

@@ -13,10 +13,11 @@ import numpy as np
 import torch
 
 from ssblast_gemm.solver.ranks import Ranks
-from ssblast_gemm.solver.scaling.host_rows import HostRows
+from ssblast_gemm.solver.scaling.host_rows import HostRows, Reading, multiply_on_host
 from ssblast_gemm.solver.scaling.passes import (
     Passes,
     Scaled,
+    Survey,
     Tile,
     rounding_asymmetry,
     sampled_places,
@@ -26,6 +27,8 @@ from ssblast_gemm.solver.validate import wide_dtype
 
 #: The entries of A that are sent at a time, to be set beside their mirror images.
 _MIRRORED_ENTRIES = 2**23
+#: The host multiplies up to this many vectors sooner than it would send A.
+_MOST_HOST_VECTORS = 4
 
 
 def _moved(indices: slice, first: int, count: int) -> slice:
@@ -51,14 +54,16 @@ class StripPasses(Passes):
         self.first_row, self._own = rows[ranks.rank].start, rows[ranks.rank]
 
     def _strips(
-        self, matrix: torch.Tensor, anew: bool = False
+        self, matrix: torch.Tensor, reading: Reading = Reading.KEPT_OR_SENT
     ) -> Iterator[tuple[slice, torch.Tensor]]:
-        strips = self._host_rows.strips(matrix, anew) if self._host_rows else [(0, matrix)]
+        strips = self._host_rows.strips(matrix, reading) if self._host_rows else [(0, matrix)]
         for first, strip in strips if len(matrix) else ():
             yield _moved(slice(None), self.first_row + first, len(strip)), strip
 
-    def _scaled_strips(self, scaled: Scaled) -> Iterator[tuple[slice, Scaled]]:
-        for rows, strip in self._strips(scaled.matrix):
+    def _scaled_strips(
+        self, scaled: Scaled, reading: Reading = Reading.KEPT_OR_SENT
+    ) -> Iterator[tuple[slice, Scaled]]:
+        for rows, strip in self._strips(scaled.matrix, reading):
             yield rows, Scaled(strip, scaled.rows[rows], scaled.columns)
 
     def _zeros(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
@@ -118,23 +123,31 @@ class StripPasses(Passes):
         return self._of_each_row("the rows' maxima", torch.float64, strips)
 
     def checksum(self, matrix: torch.Tensor) -> np.ndarray:
-        strips = self._strips(matrix, anew=True)
+        strips = self._strips(matrix, Reading.SENT)
         sums = ((rows, self._passes.checksum(strip)) for rows, strip in strips)
         return self._of_each_row("A's checksum", torch.int64, sums)
 
-    def scale_rows(self, matrix: torch.Tensor) -> tuple[Scaled, torch.Tensor]:
-        exponents = self._zeros(torch.int64, 2, matrix.shape[1])
-        for rows, strip in self._strips(matrix):
-            exponents[:, rows] = self._passes.scale_rows(strip)[1]
-        self.total("the rows' scales", exponents[0])
-        return Scaled(matrix, powers_of_two(exponents[0].clamp(-MODERATE, MODERATE))), exponents
+    def scale_and_survey(
+        self, matrix: torch.Tensor, work: torch.Tensor | None
+    ) -> tuple[Scaled, torch.Tensor, Survey, torch.Tensor]:
+        n = matrix.shape[1]
+        exponents, found = self._zeros(torch.int64, 2, n), self._zeros(torch.float64, 5, n)
+        for rows, strip in self._strips(matrix):  # each crosses the bus once for both
+            scaled, exponents[:, rows] = self._passes.scale_rows(strip)
+            self._passes.measure(scaled, rows.start, found, None if work is None else work[rows])
+        self._combine_survey(found, exponents[0])
+        scaled = Scaled(matrix, powers_of_two(exponents[0].clamp(-MODERATE, MODERATE)))
+        return scaled, exponents, *self._summarize(scaled, exponents, found)
 
     def measure(
         self, strip: Scaled, first_row: int, found: torch.Tensor, work: torch.Tensor | None
     ) -> None:
         for rows, scaled in self._scaled_strips(strip):
             self._passes.measure(scaled, rows.start, found, None if work is None else work[rows])
-        self.total("the survey", found[:3], found[4])
+        self._combine_survey(found)
+
+    def _combine_survey(self, found: torch.Tensor, *of_rows: torch.Tensor) -> None:
+        self.total("the survey", found[:3], found[4], *of_rows)
         self.maximize("the columns' maxima", found[3])
 
     def fill(self, scaled: Scaled, work: torch.Tensor) -> None:
@@ -209,10 +222,11 @@ class StripPasses(Passes):
         transposed: bool,
         multiply: Callable[[Scaled, torch.Tensor], tuple[torch.Tensor, ...]],
         *dtypes: torch.dtype,
+        reading: Reading = Reading.KEPT_OR_SENT,
     ) -> list[torch.Tensor]:
         """Adds up the strips' parts of each result of ``multiply``, given the results' types."""
         results = [self._zeros(dtype, *vectors.shape) for dtype in dtypes]
-        for rows, strip in self._scaled_strips(scaled):
+        for rows, strip in self._scaled_strips(scaled, reading):
             parts = multiply(strip, vectors[:, rows] if transposed else vectors)
             for result, part in zip(results, parts, strict=True):
                 (result if transposed else result[:, rows]).add_(part)
@@ -221,9 +235,19 @@ class StripPasses(Passes):
 
     def multiply(self, scaled: Scaled, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         def multiply(strip: Scaled, some: torch.Tensor) -> tuple[torch.Tensor]:
-            return (self._passes.multiply(strip, some, transposed),)
+            is_on_host = strip.matrix.device != some.device
+            return (
+                (multiply_on_host if is_on_host else self._passes.multiply)(
+                    strip, some, transposed
+                ),
+            )
 
-        return self._products(scaled, vectors, transposed, multiply, vectors.dtype)[0]
+        reading = (
+            Reading.KEPT_OR_LEFT if len(vectors) <= _MOST_HOST_VECTORS else Reading.KEPT_OR_SENT
+        )
+        return self._products(
+            scaled, vectors, transposed, multiply, vectors.dtype, reading=reading
+        )[0]
 
     def accurate_product(
         self, scaled: Scaled, vectors: torch.Tensor, transposed: bool

@@ -1,0 +1,35 @@
+"""The order of a share's work, which decides whether broadcasts are hidden."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from ssblast_gemm.solver.factorization import lu
+from ssblast_gemm.solver.planning.costs import Profile
+from ssblast_gemm.solver.planning.plan import Method
+from ssblast_gemm.solver.planning.precisions import PRECISIONS
+from ssblast_gemm.solver.planning.shares import Share
+
+
+@pytest.mark.parametrize("method", [Method.PIVOTED, Method.UNPIVOTED, Method.CHOLESKY])
+def test_every_broadcast_starts_before_the_bulk_of_an_update(method):
+    share = Share((range(96), range(96, 192)), rank=0, panel=4, block=8)
+    operations, peers, log = mock.MagicMock(share=share), mock.MagicMock(), []
+    operations.look_ahead_columns.return_value = 4
+    peers.evidence.side_effect = lambda end, _: (torch.arange(1 + end) > 0).float()
+    peers.holding_back = lu.Peers(operations).holding_back
+    peers.send = peers.expect = lambda block: log.append(block)
+    operations.update = lambda rows, columns, inner, _: log.append(
+        (len(rows) * len(columns), inner)
+    )
+    lu.factor(operations, lu.Job(PRECISIONS["fp16"], method, Profile(1.0, False)), peers)
+
+    assert [each for each in log if each in share.blocks] == share.blocks
+    for block, following in zip(share.blocks[:6], share.blocks[1:], strict=False):
+        start = log.index(following)
+        before, after = (
+            sum(each[0] for each in part if each[1] == block.columns)
+            for part in (log[:start], log[start:])
+        )
+        assert after > before if following.here else before == 0 < after
