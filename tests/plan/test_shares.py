@@ -30,8 +30,8 @@ def test_every_row_has_one_column_on_its_own_rank(counts):
         assert list(share.places[stop - count : stop]) == list(share.own_columns[:count])
         assert list(share.rows_of_a[share.places]) == list(range(sum(counts)))
         assert [share.local(j) for j in share.own_columns] == list(range(share.width))
-        for first, slab in share.slabs(range(min(4, share.width), share.width)):
-            assert list(share.own_columns[slab]) == list(range(first, first + len(slab)))
+        for first, run in share.runs(range(min(4, share.width), share.width)):
+            assert list(share.own_columns[run]) == list(range(first, first + len(run)))
 
 
 def test_blocks_are_taken_in_turn_or_in_proportion():

@@ -269,8 +269,8 @@ class _Factorization:
         size, previous = self._share.size, self._previous
         if not self._method.is_cholesky:
             return self._update(range(row, size), columns, previous, beside_panel)
-        for diagonal, slab in self._share.slabs(columns):
-            self._update(range(diagonal, size), slab, previous, beside_panel)
+        for diagonal, run in self._share.runs(columns):
+            self._update(range(diagonal, size), run, previous, beside_panel)
             beside_panel = False
 
     def _catch_up_beside_panel(self, j: int) -> None:

@@ -70,7 +70,7 @@ class Share:
         block = self.block_at(j)
         return block.slot * self.block + j - block.columns.start
 
-    def slabs(self, columns: range) -> Iterator[tuple[int, range]]:
+    def runs(self, columns: range) -> Iterator[tuple[int, range]]:
         """Cuts this rank's columns into runs that are adjacent in the whole, of up to a block.
 
         Each comes after the place of its first in the whole.
