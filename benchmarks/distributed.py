@@ -111,7 +111,8 @@ def main():
     if torch.cuda.is_available():
         device = torch.device("cuda", 0 if arguments.one_gpu else int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    is_gpu = device.type == "cuda"
+    dist.init_process_group("nccl" if is_gpu else "gloo", device_id=device if is_gpu else None)
     if dist.get_rank() == 0:
         print(torch.cuda.get_device_name() if device.type == "cuda" else "CPU")
     for family in arguments.families:

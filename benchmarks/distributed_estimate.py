@@ -36,7 +36,7 @@ CASES += ("16x200000", "32x200000", "64x200000")
 #: Assumed: a broadcast's bytes a second, and the seconds of a small collective.
 LINKS = {"NVLink": (150e9, 20e-6), "PCIe": (20e9, 40e-6)}
 #: Assumed: the triangular solves of refinement, and the passes over A with the survey's.
-SOLVES, PASSES = 8, 13
+SOLVES, PASSES = 10, 15
 #: The order at which one GPU's rate is taken.
 REFERENCE = 100_000
 _PRECISION = PRECISIONS["fp16x2"]

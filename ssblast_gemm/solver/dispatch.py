@@ -370,7 +370,7 @@ class Dispatcher:
     def _answer(self, solution: Solution, demand: Demand) -> Answer:
         if not solution.is_finite:
             raise LinAlgError("x is not finite: it overflows float64, or A is singular")
-        doubt = solution.doubt or self._backend.doubt
+        doubt = self._backend.doubt or solution.doubt
         if not demand.watch.is_read:
             return Answer(solution.x, doubt, None)
         assert self._refiner is not None and self._refiner.condition is not None

@@ -21,6 +21,7 @@ from ssblast_gemm.solver.factorization.factors import (
     Factors,
     NotDefinite,
     Transposed,
+    ZeroPivot,
 )
 from ssblast_gemm.solver.factorization.shared_factors import SharedFactors
 from ssblast_gemm.solver.factorization.twin import twin_block
@@ -134,9 +135,10 @@ class SharedBackend(Backend):
             inspection = self._run(operations, job, Exchange(operations, self._ranks, self.device))
             inspection.check()
         except Breakdown as breakdown:
-            self._judge(breakdown, matrix, rung)
+            self._judge(breakdown, rung)
             raise
-        if rung.is_last and (growth := _growth(inspection.pivots, matrix)) > LARGEST_GROWTH:
+        growth = inspection.pivots.max() / matrix.profile.largest
+        if rung.is_last and growth > LARGEST_GROWTH:
             self.doubt = f"the pivots grew {growth:.0e} times, {_NO_QR}"
         if share.is_whole:
             return Transposed(operations.factors(inspection))
@@ -146,18 +148,14 @@ class SharedBackend(Backend):
             SharedFactors(work, order, share, self._ranks, pivots, method.is_cholesky)
         )
 
-    def _judge(self, breakdown: Breakdown, matrix: Equilibrated, rung: Rung) -> None:
+    def _judge(self, breakdown: Breakdown, rung: Rung) -> None:
         """Raises the error that a breakdown in float64 stands for, if it stands for one."""
         if rung.precision is not FP64 or breakdown.pivots is None:
             return
         pivot = f"pivot {len(breakdown.pivots) + 1} of {self.n}"
         if rung.methods[0].is_cholesky:
             raise NotDefinite(f"A is not positive definite: {pivot} is not positive")
-        if rung.is_last and _growth(breakdown.pivots, matrix) > LARGEST_GROWTH:
-            raise LinAlgError(f"the pivots grew until {pivot} was lost, {_NO_QR}")
-        if rung.is_last:
+        if rung.is_last and isinstance(breakdown, ZeroPivot):
             raise LinAlgError(f"{SINGULAR}: {pivot} is exactly zero")
-
-
-def _growth(pivots: np.ndarray, matrix: Equilibrated) -> float:
-    return float(pivots.max(initial=0)) / matrix.profile.largest
+        if rung.is_last:
+            raise LinAlgError(f"the pivots grew until {pivot} overflowed, {_NO_QR}")

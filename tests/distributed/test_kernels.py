@@ -67,6 +67,13 @@ def test_on_the_emulator(ranks, arch, precision, method, is_complex, counts):
     check(ranks, arch, precision, method, is_complex, counts)
 
 
+@pytest.mark.parametrize("arch", ["sm_90a", pytest.param(None, marks=pytest.mark.gpu)])
+def test_the_kernels_leave_a_zero_pivot_as_it_is(ranks, arch):
+    a = normal(200, 200) * (np.arange(200) != 70)[:, None]
+    with pytest.raises(np.linalg.LinAlgError, match="A is singular: pivot 71 of 200"):
+        ranks.run(2, factor_and_solve, a, a[0], (128, 72), arch, precision="fp64")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("precision", "method", "is_complex"),

@@ -252,9 +252,15 @@ def test_a_dropped_gradient_is_a_warning(ranks):
         ranks.run(2, solve_with_gradient, make("gaussian", 10), normal(10))
 
 
-def test_growth_is_a_warning_in_place_of_qr(ranks):
-    a = np.eye(128) - np.triu(np.ones((128, 128)), 1)
+def solve_with_growth(ranks, n):
+    """Solves with the transpose of Wilkinson's matrix, in which LU's entries keep doubling."""
+    a = np.eye(n) - 0.999 * np.triu(np.ones((n, n)), 1)
     a[-1] = 1
-    with pytest.warns(LinAlgWarning):
-        report = ranks.run(2, solve, a, normal(128), (128, 0))[1]
-    assert report.attempts[-1][:2] == ("fp64", "LU")
+    return ranks.run(2, solve, a, normal(n), (n, 0), precision="fp64")
+
+
+def test_growth_is_a_warning_in_place_of_qr(ranks):
+    with pytest.warns(LinAlgWarning, match="the pivots grew .* QR"):
+        solve_with_growth(ranks, 128)
+    with pytest.raises(np.linalg.LinAlgError, match="the pivots grew until"):
+        solve_with_growth(ranks, 1088)

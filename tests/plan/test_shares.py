@@ -48,7 +48,9 @@ def test_no_library_factors_a_share(is_positive):
 
 
 def test_passes_over_the_bus_buy_better_factors_only_if_they_fit():
-    problem = Problem(32768, is_streamed=True)
+    one_column = Situation(H100, Problem(100_000, is_streamed=True), GENERAL)
+    assert make_plan(one_column, None).rungs[0].precision.name == "fp16x2"
+    problem = Problem(32768, columns=8, is_streamed=True)
     assert make_plan(Situation(H100, problem, GENERAL), None).rungs[0].precision.is_wide
     short = Situation(H100, problem._replace(float64_fits=False), GENERAL)
     assert make_plan(short, None).rungs[0].precision.name == "fp16x2"

@@ -29,6 +29,10 @@ class Breakdown(Exception):
         self.pivots = pivots
 
 
+class ZeroPivot(Breakdown):
+    """The first pivot that cannot serve is exactly zero, and not the result of an overflow."""
+
+
 class NotDefinite(Breakdown):
     """Cholesky has broken down in float64, which is an error if it was asked for."""
 

@@ -17,8 +17,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
-from ssblast_gemm.runtime.integers import round_up
-from ssblast_gemm.solver.factorization.factors import LARGEST_GROWTH, Breakdown, Doomed
+from ssblast_gemm.solver.factorization.factors import LARGEST_GROWTH, Breakdown, Doomed, ZeroPivot
 from ssblast_gemm.solver.planning.costs import Profile
 from ssblast_gemm.solver.planning.forecast import Watch
 from ssblast_gemm.solver.planning.plan import Method
@@ -187,7 +186,8 @@ class Inspection:
             raise Breakdown(f"a multiplier is over {MULTIPLIER_LIMIT:.0f}")
         if not is_sound:
             fault = "not positive" if method.is_cholesky else "zero"
-            raise Breakdown(f"a pivot is {fault}, or overflowed", self.pivots)
+            kind = ZeroPivot if sizes[len(self.pivots)] == 0 else Breakdown
+            raise kind(f"a pivot is {fault}, or overflowed", self.pivots)
         growth = sizes.max() / profile.largest
         if precision.is_wide and not self._is_early and growth > self._job.largest_growth:
             raise Breakdown(f"the pivots grew {growth:.0e} times")
@@ -214,7 +214,7 @@ def _first_listed(share: Share, job: Job) -> int:
     columns = int(_FULL_START_SHARE * share.size) if share.size in _ORDERS_WITH_FULL_START else 0
     if share.is_whole and share.size <= _ROWS_IN_REGISTERS * share.panel:
         columns = max(columns, share.size - _TALLEST_LISTED)
-    return round_up(columns, share.block)
+    return share.block_at(columns - 1).columns.stop if columns else 0
 
 
 class _Factorization:

@@ -12,34 +12,14 @@ import numpy as np
 import torch
 
 from ssblast_gemm.solver.factorization.factors import Factors, LogDeterminant, swaps_in
+from ssblast_gemm.solver.factorization.library_product import add_product
 from ssblast_gemm.solver.planning.shares import Block, Share
 from ssblast_gemm.solver.ranks import Ranks
 from ssblast_gemm.solver.validate import wide_dtype
 
-#: With more vectors than this, one product is quicker than a pass for each.
-_MOST_VECTORS = 4
-#: The entries of the factors that are widened at a time.
-_WIDENED_ENTRIES = 2**24
-
 
 def _span(indices: range) -> slice:
     return slice(indices.start, indices.stop)
-
-
-def _add_product(out: torch.Tensor, vectors: torch.Tensor, matrix: torch.Tensor, sign: int) -> None:
-    """Adds ± vectors @ matrix, out of reach of torch's switches for float32 matrix products."""
-    wide = wide_dtype(matrix)
-    if not matrix.numel():
-        return
-    if matrix.dtype == wide:
-        out.addmm_(vectors, matrix, alpha=sign)
-    elif matrix.is_cuda and len(vectors) <= _MOST_VECTORS:
-        for result, vector in zip(out, vectors, strict=True):
-            result.addmv_(matrix.T, vector, alpha=sign)
-    else:
-        vectors, step = vectors.to(wide), max(1, _WIDENED_ENTRIES // len(matrix))
-        for result, columns in zip(out.split(step, 1), matrix.split(step, 1), strict=True):
-            result.add_(vectors @ columns.to(wide), alpha=sign)
 
 
 class SharedFactors(Factors):
@@ -122,8 +102,8 @@ class SharedFactors(Factors):
             rows, known = _span(block.columns), _span(block.after if is_upper else block.before)
             rest = buffers[len(block.columns)]
             with ranks.holding_back():
-                rest.copy_(b[:, rows]) if block.here else rest.zero_()
-                _add_product(rest, own[:, known], self._work[rows, known].T, -1)
+                rest[:] = b[:, rows] if block.here else 0
+                add_product(rest, own[:, known], self._work[rows, known].T, -1)
             ranks.add_up(rest)
             with ranks.holding_back():
                 if block.here:
@@ -146,7 +126,7 @@ class SharedFactors(Factors):
                     self._divide(solved.zero_(), own[:, _span(block.here)], block, is_upper, True)
             ranks.broadcast(solved, block.owner)
             with ranks.holding_back():
-                _add_product(own[:, later], solved, self._work[rows, later], -1)
+                add_product(own[:, later], solved, self._work[rows, later], -1)
                 x[:, rows] = solved
         return x
 
@@ -161,7 +141,7 @@ class SharedFactors(Factors):
             out.copy_(self._substitute(b, block, is_upper, transposed))
         else:
             inverse = self._inverses[block.columns.start, is_upper]
-            _add_product(out, b, inverse if transposed else inverse.T, 1)
+            add_product(out, b, inverse if transposed else inverse.T, 1)
 
     def _substitute(
         self, b: torch.Tensor, block: Block, is_upper: bool, transposed: bool

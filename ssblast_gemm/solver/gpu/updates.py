@@ -12,6 +12,7 @@ import torch
 from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.gemm.updates import Output, UpdateKernels, WindowedGemm, runs_on_tensor_cores
 from ssblast_gemm.runtime.integers import round_up
+from ssblast_gemm.solver.factorization.library_product import add_product
 from ssblast_gemm.solver.factorization.lu import Job
 from ssblast_gemm.solver.factorization.rounding import outer_scales
 from ssblast_gemm.solver.factorization.unpacked import UnpackedLower
@@ -20,12 +21,9 @@ from ssblast_gemm.solver.gpu.params import Packed, addresses
 from ssblast_gemm.solver.planning import costs
 from ssblast_gemm.solver.planning.precisions import Precision, Storage
 from ssblast_gemm.solver.planning.shares import Block, Share
-from ssblast_gemm.solver.validate import wide_dtype
 
 #: A window's K is a multiple of this. The digit packer fills the rest with zeros.
 _K_STEP = 128
-#: The entries of a float32 update that are made in float64 at a time, to avoid TF32.
-_WIDENED_ENTRIES = 2**24
 
 
 def runs_as_stored(device: int, precision: Precision) -> bool:
@@ -59,13 +57,6 @@ def gpu_block(size: int, work: torch.dtype, precision: Precision) -> int:
     """Returns the columns of a block."""
     reals = 1 + work.is_complex
     return costs.block_reals(size * reals, precision) // reals
-
-
-def _rounds_to_tf32() -> bool:
-    """Reads the switch for torch's float32 products, by the name that this release has for it."""
-    matmul = torch.backends.cuda.matmul
-    named = getattr(matmul, "fp32_precision", None)
-    return matmul.allow_tf32 if named is None else named == "tf32"
 
 
 class Updates:
@@ -105,7 +96,6 @@ class LibraryUpdates(Updates):
         self._pitch, self._offset = work.stride(0), work.storage_offset()
         self._lower = UnpackedLower(work, share)
         self.identity = device, *addresses(self._lower.received)
-        self._widens = not job.precision.is_wide and _rounds_to_tf32()
 
     def row_arrays(self, row: int) -> list[Words]:
         if (received := self._lower.received) is None:
@@ -123,12 +113,7 @@ class LibraryUpdates(Updates):
             upper = (lower[: len(columns)] * self._lower.pivots(inner).real).mH
         else:
             upper = self._at(inner, columns)
-        if not self._widens:
-            target.addmm_(lower, upper, alpha=-1)
-            return
-        upper, height = upper.to(wide_dtype(upper)), max(1, _WIDENED_ENTRIES // max(upper.shape))
-        for some, left in zip(target.split(height), lower.split(height), strict=True):
-            some.sub_(left.to(upper.dtype) @ upper)
+        add_product(target, lower, upper, -1)
 
     def _at(self, rows: range, columns: range) -> torch.Tensor:
         """Returns a view of the work array, in less time than slicing takes."""

@@ -89,9 +89,11 @@ class Approach(NamedTuple):
 _BLOCKED_SECONDS = 0.4e-3
 #: GMRES takes about this many steps from the best of factors.
 _FEWEST_STEPS = 4
-_HOST_LINK = 25e9
+_HOST_LINK, _HOST_MEMORY = 25e9, 80e9
+#: The host multiplies its own A with up to this many vectors sooner than it would send it.
+MOST_HOST_VECTORS = 4
 #: What the collectives of both triangular solves add for each column, across ranks.
-_SWEEP_SECONDS = 0.25e-6
+_SWEEP_SECONDS = 0.15e-6
 #: What launches and read-backs add to any solve on a GPU.
 _GPU_CALL_SECONDS = 1.5e-3
 
@@ -186,7 +188,9 @@ def step_seconds(device: DeviceInfo, problem: Problem, approach: Approach) -> fl
     arithmetic = 2 * elements * reals * columns * (1 / rate.fp64 + solving)
     seconds = max((16 if is_wide else 12) * elements / rate.bandwidth, arithmetic)
     if problem.is_streamed:
-        seconds += 8 * elements / _HOST_LINK
+        # Good factors leave only residuals to do, and those are the GPU's.
+        is_on_host = columns <= MOST_HOST_VECTORS and not is_wide
+        seconds += 8 * elements / (_HOST_MEMORY if is_on_host else _HOST_LINK)
     if (problem.ranks or 1) > 1:
         seconds += problem.n * reals * _SWEEP_SECONDS
     if not device.is_gpu:

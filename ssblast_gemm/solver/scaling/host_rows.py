@@ -78,11 +78,6 @@ def multiply_on_host(scaled: Scaled, vectors: torch.Tensor, transposed: bool) ->
     """Does as ``Passes.multiply``, where only the matrix is on the host."""
     before, after = scaled.oriented(transposed)
     inputs = (vectors if before is None else vectors * before).cpu()
-    products = _host_product(inputs, scaled.matrix if transposed else scaled.matrix.T).to(
-        vectors.device
-    )
+    matrix = scaled.matrix if transposed else scaled.matrix.T
+    products = (inputs @ matrix).to(vectors.device)
     return products if after is None else products.mul_(after)
-
-
-def _host_product(vectors: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    return vectors @ matrix

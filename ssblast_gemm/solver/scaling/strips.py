@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
+from ssblast_gemm.solver.planning.costs import MOST_HOST_VECTORS
 from ssblast_gemm.solver.ranks import Ranks
 from ssblast_gemm.solver.scaling.host_rows import HostRows, Reading, multiply_on_host
 from ssblast_gemm.solver.scaling.passes import (
@@ -27,8 +28,6 @@ from ssblast_gemm.solver.validate import wide_dtype
 
 #: The entries of A that are sent at a time, to be set beside their mirror images.
 _MIRRORED_ENTRIES = 2**23
-#: The host multiplies up to this many vectors sooner than it would send A.
-_MOST_HOST_VECTORS = 4
 
 
 def _moved(indices: slice, first: int, count: int) -> slice:
@@ -243,7 +242,7 @@ class StripPasses(Passes):
             )
 
         reading = (
-            Reading.KEPT_OR_LEFT if len(vectors) <= _MOST_HOST_VECTORS else Reading.KEPT_OR_SENT
+            Reading.KEPT_OR_LEFT if len(vectors) <= MOST_HOST_VECTORS else Reading.KEPT_OR_SENT
         )
         return self._products(
             scaled, vectors, transposed, multiply, vectors.dtype, reading=reading
