@@ -176,6 +176,7 @@ def main():
     )
     print("| GPUs | n | block | GB sent | GB received | GiB of scratch | factor | refine |", end="")
     print("".join(f" {name} |" for name in LINKS))
+    print("|---" * (8 + len(LINKS)) + "|")
     for count, n in cases:
         share, steps, sizes, one_pass, one_solve, extra = rehearse(count, n)
         alone = cubic * (n / REFERENCE) ** 3 + quadratic * (n / REFERENCE) ** 2

@@ -26,7 +26,7 @@ def main():
     parser.add_argument("--size", type=int, default=32768)
     parser.add_argument("--limit", type=float, help="the GiB of GPU memory that torch may use")
     parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--scipy", action="store_true", help="time scipy.linalg.solve too")
+    parser.add_argument("--scipy", action="store_true", help="time SciPy's LU too")
     arguments = parser.parse_args()
     n = arguments.size
     a, b = make_rows("gaussian", n, range(n), "cuda", "cpu").numpy(), right_side(n, "cpu").numpy()
@@ -42,10 +42,12 @@ def main():
         print(
             f"solve: {seconds:.2f} s, {torch.cuda.max_memory_reserved() / 2**30:.2f} GiB reserved"
         )
-    print(f"{report}\n{checked(a, x, b)}", flush=True)
+    print(report, flush=True)
+    print(checked(a, x, b), flush=True)
     if arguments.scipy:
         start = time.perf_counter()
-        x = scipy.linalg.solve(a, b, assume_a="gen")
+        # scipy.linalg.solve has been seen to raise MemoryError at n = 32,768, with room to spare.
+        x = scipy.linalg.lu_solve(scipy.linalg.lu_factor(a), b)
         peer = time.perf_counter() - start
         print(f"SciPy: {peer:.1f} s, {peer / seconds:.1f} times as long; {checked(a, x, b)}")
 
