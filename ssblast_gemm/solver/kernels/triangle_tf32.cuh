@@ -30,8 +30,12 @@ struct Tf32Sum {
   __device__ __forceinline__ void add(const Tf32Terms<4>& a, const Tf32Terms<2>& b) {
     constexpr auto kTf32 = gemm::Element::tf32;
     gemm::ptx::mma_16x8<kTf32, kTf32>(small, a.low, b.high[0], b.high[1]);
-    gemm::ptx::mma_16x8<kTf32, kTf32>(large, a.high, b.high[0], b.high[1]);
     gemm::ptx::mma_16x8<kTf32, kTf32>(small, a.high, b.low[0], b.low[1]);
+    // The tensor cores truncate their sums, which would bias a long one.
+    float product[4] = {};
+    gemm::ptx::mma_16x8<kTf32, kTf32>(product, a.high, b.high[0], b.high[1]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) large[i] += product[i];
   }
 };
 
