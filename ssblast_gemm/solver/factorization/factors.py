@@ -5,6 +5,7 @@ from __future__ import annotations
 import cmath
 import functools
 import math
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -58,6 +59,14 @@ class LogDeterminant(NamedTuple):
     def times(self, angle: float, log_modulus: float) -> LogDeterminant:
         sign = self.sign * cmath.rect(1, angle) if angle else self.sign
         return LogDeterminant(sign, self.log_modulus + log_modulus)
+
+
+def swapped(rows: Iterable[int], swaps: torch.Tensor) -> list[int]:
+    """Returns the rows in their order after LAPACK's swaps, which count from 1."""
+    order = list(rows)
+    for row, pivot in enumerate(swaps.tolist()):
+        order[row], order[pivot - 1] = order[pivot - 1], order[row]
+    return order
 
 
 def swaps_in(order: torch.Tensor) -> int:
@@ -169,9 +178,7 @@ class LibraryLu(_AdjointSolver):
 
     @functools.cached_property
     def _order(self) -> torch.Tensor:
-        order = list(range(len(self.lu)))
-        for row, pivot in enumerate(self.swaps.tolist()):
-            order[row], order[pivot - 1] = order[pivot - 1], order[row]
+        order = swapped(range(len(self.lu)), self.swaps)
         return torch.tensor(order, device=self.lu.device)
 
 

@@ -11,15 +11,12 @@ import functools
 import numpy as np
 import torch
 
+from ssblast_gemm.runtime.integers import as_slice
 from ssblast_gemm.solver.factorization.factors import Factors, LogDeterminant, swaps_in
 from ssblast_gemm.solver.factorization.library_product import add_product
 from ssblast_gemm.solver.planning.shares import Block, Share
 from ssblast_gemm.solver.ranks import Ranks
 from ssblast_gemm.solver.validate import wide_dtype
-
-
-def _span(indices: range) -> slice:
-    return slice(indices.start, indices.stop)
 
 
 class SharedFactors(Factors):
@@ -99,7 +96,10 @@ class SharedFactors(Factors):
         )
         buffers = self._begin_sweep(len(b), is_upper)
         for block in reversed(blocks) if is_upper else blocks:
-            rows, known = _span(block.columns), _span(block.after if is_upper else block.before)
+            rows, known = (
+                as_slice(block.columns),
+                as_slice(block.after if is_upper else block.before),
+            )
             rest = buffers[len(block.columns)]
             with ranks.holding_back():
                 rest[:] = b[:, rows] if block.here else 0
@@ -107,7 +107,7 @@ class SharedFactors(Factors):
             ranks.add_up(rest)
             with ranks.holding_back():
                 if block.here:
-                    self._divide(own[:, _span(block.here)], rest, block, is_upper, False)
+                    self._divide(own[:, as_slice(block.here)], rest, block, is_upper, False)
         return own
 
     def _solve_transposed(self, own: torch.Tensor, is_upper: bool) -> torch.Tensor:
@@ -119,11 +119,16 @@ class SharedFactors(Factors):
         )
         buffers = self._begin_sweep(len(own), is_upper, "transposed")
         for block in blocks if is_upper else reversed(blocks):
-            rows, later = _span(block.columns), _span(block.after if is_upper else block.before)
+            rows, later = (
+                as_slice(block.columns),
+                as_slice(block.after if is_upper else block.before),
+            )
             solved = buffers[len(block.columns)]
             with ranks.holding_back():
                 if block.here:
-                    self._divide(solved.zero_(), own[:, _span(block.here)], block, is_upper, True)
+                    self._divide(
+                        solved.zero_(), own[:, as_slice(block.here)], block, is_upper, True
+                    )
             ranks.broadcast(solved, block.owner)
             with ranks.holding_back():
                 add_product(own[:, later], solved, self._work[rows, later], -1)
@@ -146,7 +151,7 @@ class SharedFactors(Factors):
     def _substitute(
         self, b: torch.Tensor, block: Block, is_upper: bool, transposed: bool
     ) -> torch.Tensor:
-        corner = self._work[_span(block.columns), _span(block.here)].to(b.dtype)
+        corner = self._work[as_slice(block.columns), as_slice(block.here)].to(b.dtype)
         return torch.linalg.solve_triangular(
             corner if transposed else corner.T,
             b,

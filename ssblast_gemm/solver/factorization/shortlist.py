@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ssblast_gemm.solver.factorization.factors import swapped
 from ssblast_gemm.solver.factorization.lu import MULTIPLIER_LIMIT
 
 
@@ -29,10 +30,7 @@ def shortlist(panel: torch.Tensor) -> list[int]:
 def factor_rows(panel: torch.Tensor, rows: list[int]) -> tuple[torch.Tensor, list[int]]:
     """Returns those rows' LU with partial pivoting, and their numbers in its order."""
     factored, swaps, _ = torch.linalg.lu_factor_ex(panel[rows])
-    order = list(rows)
-    for i, other in enumerate((swaps - 1).tolist()):
-        order[i], order[other] = order[other], order[i]
-    return factored, order
+    return factored, swapped(rows, swaps)
 
 
 def factor_by_shortlist(panel: torch.Tensor) -> tuple[torch.Tensor, list[int]] | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
+from ssblast_gemm.runtime.integers import as_slice
 from ssblast_gemm.solver.factorization.factors import Factors, LogDeterminant, swaps_in
 from ssblast_gemm.solver.factorization.lu import (
     MULTIPLIER_LIMIT,
@@ -22,10 +23,6 @@ from ssblast_gemm.solver.planning.plan import Method
 from ssblast_gemm.solver.planning.precisions import Precision
 from ssblast_gemm.solver.planning.shares import Block, whole_share
 from ssblast_gemm.solver.scaling.passes import parts
-
-
-def _span(indices: range) -> slice:
-    return slice(indices.start, indices.stop)
 
 
 def twin_block(work: torch.dtype) -> int:
@@ -49,7 +46,7 @@ class TwinOperations:
 
     def update(self, rows: range, columns: range, inner: range, beside_panel: bool) -> None:
         work = self.work
-        lower, upper = self._lower.at(rows, inner), work[_span(inner), _span(columns)].T
+        lower, upper = self._lower.at(rows, inner), work[as_slice(inner), as_slice(columns)].T
         if self._method.is_cholesky:  # by the factor L √D, whose entries are bounded
             lower = lower * self._lower.pivots(inner).real.sqrt()
             upper = lower[: len(columns)].conj()
@@ -64,7 +61,7 @@ class TwinOperations:
         pairs = [(i, total - i) for total in reversed(range(len(left))) for i in range(total + 1)]
         with np.errstate(all="ignore"):
             product = torch.from_numpy(np.asarray(sum(left[i] @ right[j].T for i, j in pairs)))
-        target = parts(work[_span(rows), _span(columns)])
+        target = parts(work[as_slice(rows), as_slice(columns)])
         target.sub_(product, alpha=1 / (self._scales[0] * self._scales[1]))
 
     def _panel_at(self, j: int) -> torch.Tensor:

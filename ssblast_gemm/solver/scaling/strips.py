@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
+from ssblast_gemm.runtime.integers import as_slice
 from ssblast_gemm.solver.planning.costs import MOST_HOST_VECTORS
 from ssblast_gemm.solver.ranks import Ranks
 from ssblast_gemm.solver.scaling.host_rows import HostRows, Reading, multiply_on_host
@@ -164,7 +165,7 @@ class StripPasses(Passes):
 
     def fill_hermitian_part(self, scaled: Scaled, places: torch.Tensor, work: torch.Tensor) -> None:
         """Does as ``fill_transposed`` with the mean of the matrix and its conjugate transpose."""
-        own = slice(self._own.start, self._own.stop)
+        own = as_slice(self._own)
 
         def write(columns: slice, entries: torch.Tensor, mirrored: torch.Tensor) -> None:
             mean = (entries + mirrored).mul_(scaled.rows[own, None] / 2)
@@ -183,7 +184,7 @@ class StripPasses(Passes):
         plain, transposed = (self.accurate_product(scaled, vector, t) for t in (False, True))
         if (seen := float((plain - transposed.conj()).abs().amax())) <= rounding_asymmetry(n):
             return seen
-        largest, own = self._zeros(torch.float64, 1), slice(self._own.start, self._own.stop)
+        largest, own = self._zeros(torch.float64, 1), as_slice(self._own)
 
         def compare(columns: slice, entries: torch.Tensor, mirrored: torch.Tensor) -> None:
             sizes = (entries - mirrored).abs().mul_(weights[own, None]).mul_(weights[columns])
@@ -204,7 +205,7 @@ class StripPasses(Passes):
         for owner, rows in enumerate(self._rows):
             for first in range(0, len(rows), height):
                 some = rows[first : first + height]
-                sent, columns = buffer[: len(some)], slice(some.start, some.stop)
+                sent, columns = buffer[: len(some)], as_slice(some)
                 with ranks.holding_back():
                     if owner == ranks.rank:
                         sent.copy_(matrix[first : first + height])
