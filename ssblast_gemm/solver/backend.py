@@ -33,6 +33,7 @@ from ssblast_gemm.solver.refinement.vectors import Vectors
 from ssblast_gemm.solver.report import warn_once
 from ssblast_gemm.solver.scaling import equilibrate
 from ssblast_gemm.solver.scaling.equilibrate import Equilibrated
+from ssblast_gemm.solver.scaling.host_passes import HostPasses
 from ssblast_gemm.solver.scaling.host_rows import HostRows
 from ssblast_gemm.solver.scaling.passes import Passes, take_hermitian_part
 from ssblast_gemm.solver.scaling.strips import StripPasses
@@ -54,7 +55,9 @@ class Backend:
         self.n, self.dtype = matrix.shape[1], wide_dtype(matrix)
         self.device = device = streamed_to or matrix.device
         self._gpu = None if info.kernel_problem else device.index or 0
-        self.passes, self.vectors = Passes(), Vectors() if device.type == "cuda" else HostVectors()
+        self.passes, self.vectors = (
+            (Passes(), Vectors()) if device.type == "cuda" else (HostPasses(), HostVectors())
+        )
         if self._gpu is not None:
             self.passes = GpuPasses(self._gpu, matrix.is_complex())
             self.vectors = GpuVectors(self._gpu, matrix.is_complex())

@@ -1,6 +1,7 @@
 """Refinement alone, on factors of a known quality."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from ssblast_gemm.solver.refinement.refiner import Refiner
 from ssblast_gemm.solver.refinement.system import System
 from ssblast_gemm.solver.refinement.vectors import Vectors
 from ssblast_gemm.solver.scaling.equilibrate import equilibrate
+from ssblast_gemm.solver.scaling.host_passes import HostPasses
 from ssblast_gemm.solver.scaling.passes import Passes
 from tests.support.cued import CuedFactors, dense
 
@@ -22,10 +24,10 @@ B = make("gaussian", N, seed=1)[:5]
 GMRES = Request(None, Patience(), wants_estimates=True)
 
 
-def refiner_for(a, noise):
+def refiner_for(a, noise, passes=None):
     matrix = equilibrate(a, Passes(), None)
     factors = CuedFactors(dense(matrix.scaled) + noise * make("uniform", len(a), seed=2))
-    return Refiner(factors, functools.partial(System, matrix, Passes(), Vectors()))
+    return Refiner(factors, functools.partial(System, matrix, passes or Passes(), Vectors()))
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -83,3 +85,15 @@ def test_an_unseen_second_step_gives_the_same_x_with_and_without_a_report(patien
     assert errors(a, plain.x.T, B.T)["meets_contract"]
     first, second = reported.refined.history
     assert first > 1e-13 > 1e-15 > second
+
+
+@pytest.mark.parametrize(("noise", "is_done"), [(1e-12, True), (1e-7, False)])
+def test_a_floor_under_the_magnitudes_spares_their_pass_only_if_x_is_done(noise, is_done):
+    a, passes = make("shifted", N), mock.Mock(wraps=HostPasses())
+    request = Request(None, Patience(), run=2, is_stationary=True)
+    refiner = refiner_for(a, noise, passes)
+    refiner.solve(B[:0], request)
+    passes.reset_mock()
+    solution = refiner.solve(B[:1], request)
+    assert passes.multiply_accurately.called != is_done
+    assert errors(a, solution.x.T, B[:1].T)["componentwise_error"] <= 2.0**-51

@@ -22,7 +22,7 @@ from ssblast_gemm.solver.direct.findings import (
 )
 from ssblast_gemm.solver.direct.host_factors import Figure, ScaledFactors, largest
 from ssblast_gemm.solver.refinement.system import UNIT_ROUNDOFF
-from ssblast_gemm.solver.scaling.passes import Passes
+from ssblast_gemm.solver.scaling.host_passes import HostPasses
 
 #: Members are taken in chunks of about this many entries, whose temporaries stay in the cache.
 _CHUNK_ENTRIES = 1 << 17
@@ -50,7 +50,7 @@ class HostSolver(Stack):
         self._checksum = self._take_checksum() if self.keeps else b""
 
     def _take_checksum(self) -> bytes:
-        return Passes().checksum(self.matrices.flatten(0, -2).contiguous()).tobytes()
+        return HostPasses().checksum(self.matrices.flatten(0, -2).contiguous()).tobytes()
 
     def _factor(self, a: np.ndarray, columns: int) -> Iterator[tuple[slice, ScaledFactors]]:
         for chunk in chunks(len(a), a.shape[1], columns):

@@ -162,7 +162,9 @@ class _Refinement:
             else:
                 candidate, correction = self._begin(residual, first, active)
             self._factors.check()
-            residual, errors = self._system.measure(candidate, b if is_all else b[rows], correction)
+            residual, errors = self._system.measure(
+                candidate, b if is_all else b[rows], correction, self._hoped()
+            )
             self._steps += len(progress.reductions) - 1 if progress else 1
             if self._request.wants_estimates:
                 self._record(errors, progress, active)
@@ -192,6 +194,12 @@ class _Refinement:
             math.nan if probe_size is None else float(probe_size),
             self._probe_chance(),
         )
+
+    def _hoped(self) -> float:
+        """Returns the componentwise goal if this step is likely to meet it, and otherwise 0."""
+        request = self._request
+        is_polished = not request.uses_gmres and (self._steps or request.run > 1)
+        return _COMPONENTWISE_GOAL if is_polished and not request.wants_estimates else 0.0
 
     def _apply(self, vectors: torch.Tensor) -> torch.Tensor:
         return self._factors.solve(vectors, self._system.transposed)

@@ -109,10 +109,30 @@ class System:
         return b - self._passes.accurate_product(self._scaled, y, self.transposed)
 
     def measure(
-        self, y: torch.Tensor, b: torch.Tensor, correction: torch.Tensor
+        self, y: torch.Tensor, b: torch.Tensor, correction: torch.Tensor, hoped: float = 0.0
     ) -> tuple[torch.Tensor, Errors]:
-        """Returns the residual, and the errors of y."""
+        """Returns the residual, and the errors of y.
+
+        A componentwise error under ``hoped`` may be overstated, though not past ``hoped``.
+        """
+        if hoped and not self.has_extended_residual:
+            found = self._passes.product_with_floor(self._scaled, y, self.transposed)
+            if found:
+                residual = b - found[0]
+                errors = self._errors(residual, found[1], y, b, correction)
+                if (errors.componentwise <= hoped).all():
+                    return residual, errors
         residual, magnitudes = self.residual(y, b, is_rough=self._has_moderate_columns)
+        return residual, self._errors(residual, magnitudes, y, b, correction)
+
+    def _errors(
+        self,
+        residual: torch.Tensor,
+        magnitudes: torch.Tensor,
+        y: torch.Tensor,
+        b: torch.Tensor,
+        correction: torch.Tensor,
+    ) -> Errors:
         sizes = self.vectors.measure(residual, y, correction, b, magnitudes, self.exponents)
         r, x = sizes.residual, sizes.solution
         with np.errstate(all="ignore"):
@@ -125,4 +145,4 @@ class System:
             sensitivity = np.where(doubt == 0, 0.0, doubt / sizes.given_solution)
         norms = sizes.residual_norm, sizes.solution_norm, x
         figures = normwise, sizes.componentwise, *norms, step, sensitivity, sizes.smallest_terms
-        return residual, Errors(*figures)
+        return Errors(*figures)

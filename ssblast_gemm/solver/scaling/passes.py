@@ -1,4 +1,4 @@
-"""The passes over A, in plain torch. ``gpu/passes.py`` has the fused kernels.
+"""The passes over A, in plain torch. ``gpu/passes.py`` and ``host_passes.py`` have quicker ones.
 
 Vectors are the rows of a (count, n) tensor, here and in all of the solver.
 """
@@ -132,7 +132,7 @@ def take_hermitian_part(matrix: torch.Tensor) -> None:
         matrix[rows, right], matrix[right, rows] = mean, mean.mH
 
 
-def _times(vectors: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+def times(vectors: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
     return vectors if scale is None else vectors * scale
 
 
@@ -140,12 +140,17 @@ def _magnitudes_in_place(values: torch.Tensor) -> torch.Tensor:
     return values.abs() if values.is_complex() else values.abs_()
 
 
-def _summed_in_blocks(vectors: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    """Computes vectors @ matrix.T from short dot products.
+def block_terms(n: int) -> int:
+    """Returns the length of the blocks that a dot product of n terms is summed in.
 
-    Blocks of 2√n terms keep even a sum of equal terms well inside the contract's √n roundings.
+    About 2√n keeps even a sum of equal terms well inside the contract's √n roundings.
     """
-    block = max(2 * math.isqrt(matrix.shape[1]) // 8 * 8, 8)
+    return max(2 * math.isqrt(n) // 8 * 8, 8)
+
+
+def _summed_in_blocks(vectors: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """Computes vectors @ matrix.T from short dot products."""
+    block = block_terms(matrix.shape[1])
     product = vectors.new_zeros((len(vectors), len(matrix)))
     for left, right in zip(vectors.split(block, 1), matrix.T.split(block), strict=True):
         # cuBLAS adds a finished block to the sum; a CPU's BLAS may add term by term.
@@ -347,7 +352,7 @@ class Passes:
     def multiply(self, scaled: Scaled, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         before, after = scaled.oriented(transposed)
         matrix = scaled.matrix if transposed else scaled.matrix.T
-        return _times(_times(vectors, before) @ matrix, after)
+        return times(times(vectors, before) @ matrix, after)
 
     def accurate_product(
         self, scaled: Scaled, vectors: torch.Tensor, transposed: bool
@@ -355,7 +360,7 @@ class Passes:
         """Returns Ax, with an error that hardly grows with n."""
         before, after = scaled.oriented(transposed)
         matrix = scaled.matrix.T if transposed else scaled.matrix
-        return _times(_summed_in_blocks(_times(vectors, before), matrix), after)
+        return times(_summed_in_blocks(times(vectors, before), matrix), after)
 
     def multiply_accurately(
         self, scaled: Scaled, vectors: torch.Tensor, transposed: bool, is_rough: bool = False
@@ -367,13 +372,19 @@ class Passes:
         before, after = scaled.oriented(transposed)
         matrix = scaled.matrix.T if transposed else scaled.matrix
         if len(vectors) == 1:
-            products, magnitudes = self._multiply_one(matrix, _times(vectors, before))
-            return _times(products, after), _times(magnitudes, after)
+            products, magnitudes = self._multiply_one(matrix, times(vectors, before))
+            return times(products, after), times(magnitudes, after)
         products = self.accurate_product(scaled, vectors, transposed)
         # On a GPU, float32 would obey torch's TF32 switch.
         rough = torch.bfloat16 if matrix.is_cuda else torch.float32
         dtype = rough if is_rough and len(vectors) >= _FEWEST_ROUGH else torch.float64
         return products, self._magnitudes(scaled, vectors, transposed, dtype)
+
+    def product_with_floor(
+        self, scaled: Scaled, vectors: torch.Tensor, transposed: bool
+    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Returns that product and a lower bound on |A||x|, or None if that would save little."""
+        return None
 
     def _multiply_one(
         self, matrix: torch.Tensor, vector: torch.Tensor
@@ -390,7 +401,7 @@ class Passes:
     def _magnitudes(
         self, scaled: Scaled, vectors: torch.Tensor, transposed: bool, dtype: torch.dtype
     ) -> torch.Tensor:
-        sizes = _times(vectors.abs(), None if transposed else scaled.columns).to(dtype)
+        sizes = times(vectors.abs(), None if transposed else scaled.columns).to(dtype)
         sums = scaled.rows.new_zeros((len(vectors), scaled.matrix.shape[transposed]))
         for rows in row_chunks(scaled.matrix):
             chunk = scaled.matrix[rows]
@@ -400,4 +411,4 @@ class Passes:
                 sums += sizes[:, rows] @ block.abs_()
             else:
                 sums[:, rows] = sizes @ block.abs_().T
-        return _times(sums, scaled.columns if transposed else None)
+        return times(sums, scaled.columns if transposed else None)
