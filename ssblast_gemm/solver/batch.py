@@ -12,6 +12,7 @@ import torch
 from numpy.linalg import LinAlgError
 
 from ssblast_gemm.runtime.arrays import upload
+from ssblast_gemm.solver.direct.determinants import log_determinants
 from ssblast_gemm.solver.direct.findings import NO_MEMBERS, DirectSolver, Findings, report_of
 from ssblast_gemm.solver.direct.route import CPU, Route, direct_solver, route_on
 from ssblast_gemm.solver.direct.triage import is_hopeless
@@ -117,9 +118,7 @@ class Batch:
             for each in (dtype, torch.float64)
         )
         if self._is_direct and self._problem.n <= _LARGEST_LIBRARY_DETERMINANT:
-            matrices = _in_float64(self._matrices, self.device)
-            signs, logarithms = torch.linalg.slogdet(matrices)
-            logarithms.masked_fill_(~matrices.isfinite().all((1, 2)), torch.nan)
+            signs, logarithms = log_determinants(_in_float64(self._matrices, self.device))
         # The general path also explains, or avoids, what was not finite.
         for member in (~(logarithms < torch.inf)).nonzero()[:, 0].tolist():
             try:
@@ -130,7 +129,7 @@ class Batch:
                     raise
                 found = LogDeterminant(0, -torch.inf)
             signs[member] = torch.tensor(
-                found.sign if dtype.is_complex else found.sign.real, dtype=dtype
+                found.sign if dtype.is_complex else found.sign.real, dtype=dtype, device="cpu"
             )
             logarithms[member] = found.log_modulus
         return signs, logarithms

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import numbers
+import sys
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,8 @@ def check_atol(atol: Any) -> float | None:
         return None
     if isinstance(atol, bool) or not isinstance(atol, numbers.Real) or not float(atol) >= 0:
         raise ValueError(f"atol must be a number that is not negative, or None; got {atol!r}")
-    return float(atol)
+    # An infinite error says that not even the sign is known, which no atol accepts.
+    return min(float(atol), sys.float_info.max)
 
 
 def parse_device(device: Any) -> torch.device | None:

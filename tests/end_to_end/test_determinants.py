@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -66,6 +69,38 @@ def test_a_determinant_beyond_float64s_range(device):
 def test_batches(device, shape, is_complex):
     a = normal(*shape, is_complex=is_complex)
     assert_allclose(slogdet(a, device)[0], np.linalg.slogdet(a), rtol=1e-11)
+
+
+def test_a_batch_does_not_hang_in_a_threaded_mkl():
+    program = (
+        "import torch, ssblast_gemm as sg; torch.set_num_threads(2); "
+        "a = torch.rand(4, 300, 300).triu(1) + torch.eye(300); "
+        "print(sg.linalg.det(a.flip(1)).tolist())"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=120)
+    assert printed.strip() == "[1.0, 1.0, 1.0, 1.0]"
+
+
+@pytest.mark.parametrize(
+    ("a", "sign"),
+    [
+        ([[1e-170, 1e170], [2e-170, 1e170]], -1),
+        ([[1e-170, 2e-170], [1e170, 1e170]], -1),
+        ([[1e-200, 0], [1e200, 1e200]], 1),
+        (np.array([[1e-17, 1, 1], [1, 1, 2], [1, 0, 2]]) * [1e30, 1, 1e-30], -1),
+    ],
+)
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_units_do_not_spoil_a_small_determinant(device, a, sign, order):
+    a = np.array(a, order=order)
+    assert_allclose(slogdet(a[None], device)[0], [[sign], [0]], atol=1e-13)
+    assert_allclose(sg.linalg.det(torch.from_numpy(a).to(device)).item(), sign, rtol=1e-13)
+
+
+def test_no_atol_accepts_factors_that_may_have_the_wrong_sign():
+    a = make("gaussian", 300)
+    found, _ = slogdet(a, "cpu", np.inf, precision="fp8")
+    assert_allclose(found, np.linalg.slogdet(a), atol=1)
 
 
 @pytest.mark.parametrize("shape", [(4, 4), (2, 3, 3)])
