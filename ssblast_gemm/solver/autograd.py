@@ -6,12 +6,14 @@ shaped them, so ``vmap`` only has to add an axis to the batch.
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd.forward_ad import _set_fwd_grad_enabled, unpack_dual
 
 from ssblast_gemm.solver.dispatch import Demand
 from ssblast_gemm.solver.inverse import Inverse
@@ -63,6 +65,13 @@ def _propagate(a: Tensor, b: Tensor, is_lost: Tensor, inverse: Inverse, call: Ca
     return torch.where(is_lost, 0, torch.where(is_finite, x, torch.nan))
 
 
+@contextlib.contextmanager
+def _saved_for_jvp(ctx: Any) -> Iterator[list[Tensor]]:
+    """Lets an outer ``jacfwd`` follow the block. torch would hide it, and so give zeros."""
+    with _set_fwd_grad_enabled(True):
+        yield [unpack_dual(each).primal for each in ctx.saved_tensors]
+
+
 def _stacked(tensor: Tensor, axis: int | None, ndim: int) -> Tensor:
     """Brings ``vmap``'s axis to the front, before at least ``ndim`` others."""
     if axis is None:
@@ -104,9 +113,10 @@ class Solve(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, of_a: Tensor, of_b: Tensor, *_: None) -> Tensor:
-        (a, x), op = ctx.saved_tensors, ctx.call.op
-        change = of_b.to(x.device, x.dtype) - _applied(op, of_a.to(x.dtype)) @ x
-        return _propagate(a, change, x.isnan(), ctx.inverse, ctx.call.for_derivative(op))
+        op = ctx.call.op
+        with _saved_for_jvp(ctx) as (a, x):
+            change = of_b.to(x.device, x.dtype) - _applied(op, of_a.to(x.dtype)) @ x
+            return _propagate(a, change, x.isnan(), ctx.inverse, ctx.call.for_derivative(op))
 
     @staticmethod
     def vmap(
@@ -158,9 +168,9 @@ class Slogdet(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, of_a: Tensor, *_: None) -> tuple[Tensor | None, Tensor]:
-        a, sign = ctx.saved_tensors
-        trace = (_inverted(a, ctx.inverse).mT * of_a).sum((-2, -1))
-        return (1j * trace.imag * sign, trace.real) if a.is_complex() else (None, trace)
+        with _saved_for_jvp(ctx) as (a, sign):
+            trace = (_inverted(a, ctx.inverse).mT * of_a).sum((-2, -1))
+            return (1j * trace.imag * sign, trace.real) if a.is_complex() else (None, trace)
 
     @staticmethod
     def vmap(

@@ -55,6 +55,22 @@ def test_vmap(device, transform, axes, solver):
     )
 
 
+@pytest.mark.parametrize("inner", [func.jacfwd, func.hessian])
+@pytest.mark.parametrize("is_complex", [False, True])
+def test_forward_mode_of_forward_mode(device, inner, is_complex):
+    a, b = tensors(device, (3, 3), (3,))
+    phase = torch.exp(1j * a) if is_complex else 1
+
+    def curvature(solve, det):
+        def loss(a):
+            return (solve(a * phase, b * a[0]).sum() + det(a * phase)).real
+
+        return func.jacfwd(inner(loss))(a)
+
+    expected = curvature(lambda a, b: a.inverse() @ b.to(a), lambda a: a[0] @ a[1].cross(a[2], 0))
+    torch.testing.assert_close(curvature(sg.solve, sg.linalg.det), expected)
+
+
 def test_factors_from_outside_serve_inside(device):
     a, b = tensors(device, (5, 5), (3, 5))
     factors = sg.factorize(a)
