@@ -11,7 +11,6 @@ from ssblast_gemm.solver import collective, validate
 from ssblast_gemm.solver.autograd import Call, Slogdet
 from ssblast_gemm.solver.direct.shortcut import solve_as_given
 from ssblast_gemm.solver.dispatch import Demand
-from ssblast_gemm.solver.introduction import is_sharded
 from ssblast_gemm.solver.inverse import Inverse
 from ssblast_gemm.solver.layout import layout_of
 from ssblast_gemm.solver.options import Options
@@ -19,6 +18,7 @@ from ssblast_gemm.solver.planning.precisions import FP64
 from ssblast_gemm.solver.report import Stopwatch
 from ssblast_gemm.solver.reuse import Factorization, is_tracked, result_of, tracked_solve
 from ssblast_gemm.solver.surroundings import isolated, public_call
+from ssblast_gemm.solver.validate import is_sharded
 
 
 @public_call

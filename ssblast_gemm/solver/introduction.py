@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import os
-import sys
 import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -20,14 +19,9 @@ from ssblast_gemm.solver.options import Options
 from ssblast_gemm.solver.planning.placement import describe
 from ssblast_gemm.solver.ranks import Ranks, Spread
 from ssblast_gemm.solver.report import warn
+from ssblast_gemm.solver.validate import is_sharded
 
 _CPU = torch.device("cpu")
-
-
-def is_sharded(array: Any) -> bool:
-    """Tells whether it is a DTensor, of which none exists before the caller imports the class."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(array, module.DTensor)
 
 
 def own_gpu() -> torch.device:

@@ -23,7 +23,16 @@ from ssblast_gemm.solver.planning.memory import is_out_of_memory
 _Value = TypeVar("_Value")
 #: What bad input or a poor machine can cause. Any other error is a bug or a broken group, and ends
 #: its rank. A warning is here as a filter can make it an error.
-_SHARED_ERRORS = (ValueError, TypeError, OSError, MemoryError, Warning, CompileError, CudaError)
+_SHARED_ERRORS = (
+    ValueError,
+    TypeError,
+    ArithmeticError,
+    OSError,
+    MemoryError,
+    Warning,
+    CompileError,
+    CudaError,
+)
 
 
 class _Failure(NamedTuple):
@@ -56,7 +65,8 @@ class Ranks:
         self._group, self._device = group, device
         self.rank, self.count = (group.rank(), group.size()) if group else (0, 1)
         self._failure: _Failure | None = None
-        self._status = torch.zeros(3, dtype=torch.int64, device=device)
+        with torch.inference_mode(False):  # or no call outside that mode could write to it
+            self._status = torch.zeros(3, dtype=torch.int64, device=device)
 
     def run(self, work: Callable[[], _Value]) -> _Value:
         """Returns what ``work`` does, unless it fails on any rank: then all raise that error."""

@@ -55,6 +55,12 @@ def check_tol(tol: Any) -> float | None:
     return float(tol)
 
 
+def is_sharded(array: Any) -> bool:
+    """Tells whether it is a DTensor, of which none exists before the caller imports the class."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(array, module.DTensor)
+
+
 def check_array(name: str, array: Any) -> torch.Tensor:
     """Returns an array of numbers as a tensor, in its own type and place."""
     # The usual case comes first, as a small solve is over in microseconds.
@@ -69,6 +75,11 @@ def check_array(name: str, array: Any) -> torch.Tensor:
         raise TypeError(f"{name} is masked; give every entry a value first, as .filled() does")
     kind = array_kind(array)
     if kind == "torch":
+        if is_sharded(array):
+            raise TypeError(
+                f"{name} is a DTensor, which serves only where ssblast_gemm.solve or factorize is "
+                f"given one as A; pass {name}.full_tensor()"
+            )
         if array.layout != torch.strided:
             raise TypeError(f"{name} is sparse, and this solver is dense; pass {name}.to_dense()")
         if array.device.type not in ("cpu", "cuda"):
@@ -79,6 +90,8 @@ def check_array(name: str, array: Any) -> torch.Tensor:
             array = np.asarray(array)
         except ValueError as error:
             raise ValueError(f"{name} has no regular shape: {error}") from error
+        except RuntimeError as error:  # from a tensor in a list
+            raise TypeError(f"{name} is not an array; join it with torch.stack: {error}") from error
     if array.dtype.kind not in "biufc" and not np.can_cast(array.dtype, np.float64):
         held = {"U": "text", "S": "text", "O": "Python objects"}.get(array.dtype.kind, array.dtype)
         raise TypeError(f"{name} holds {held}; convert it to numbers, as with .astype(float)")

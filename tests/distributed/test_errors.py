@@ -58,6 +58,8 @@ def spoiled(array, value):
         ({"precision": "fp12"}, ValueError, "^rank 2: precision must be one of"),
         ({"assume_a": "pos"}, ValueError, "assume_a must be the same"),
         ({"tol": 1e-8}, ValueError, "tol must be the same"),
+        ({"tol": 10**400}, OverflowError, "^rank 2: int too large"),
+        ({"b": [torch.ones((), requires_grad=True)] * N}, TypeError, "^rank 2: b .* torch.stack"),
         ({"fallback": False}, ValueError, "fallback must be the same"),
         ({"return_report": True}, ValueError, "return_report must be the same"),
         ({"device": "tpu"}, ValueError, "^rank 2: device must be"),

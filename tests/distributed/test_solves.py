@@ -205,6 +205,17 @@ def test_reused_factors(ranks, counts, family):
     np.testing.assert_allclose(slogdet, np.linalg.slogdet(a), rtol=1e-10)
 
 
+def solve_after_inference(group, a, b):
+    with torch.inference_mode():
+        factors = sg.distributed.factorize(own_rows(group, a, (15, 25)), group=group)
+    return factors.solve(b)
+
+
+def test_factors_outlive_inference_mode(ranks):
+    a, b = make("gaussian", 40), normal(40)
+    assert_contract(a, ranks.run(2, solve_after_inference, a, b), b)
+
+
 def solve_mixed(group, a, b):
     rows = own_rows(group, a, (30, 0, 30))
     rows = [np.asfortranarray(rows.real.astype(np.float32)), np.empty((0, 60)), torch.tensor(rows)]
@@ -226,6 +237,9 @@ def solve_sharded(group, a, b):
     sharded, side = (distribute_tensor(torch.tensor(each), mesh, [Shard(0)]) for each in (a, b))
     with pytest.raises(ValueError, match="sharded by rows"):
         sg.solve(sharded.redistribute(placements=[Replicate()]), b)
+    for refused in (lambda: sg.solve(a, side), lambda: sg.linalg.det(sharded)):
+        with pytest.raises(TypeError, match="is a DTensor.*full_tensor"):
+            refused()
     found = (
         sg.solve(sharded, b),
         sg.distributed.solve(sharded, side),
