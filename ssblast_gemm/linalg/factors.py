@@ -21,6 +21,7 @@ class Factors:
     def __init__(self, a: Any, structure: str, lower: bool, check_finite: bool) -> None:
         with on_callers_stream(a):
             given, self._result = operand("a", a)
+            given = given.reshape(1, 1) if given.ndim < 2 and given.numel() == 1 else given
             matrix = matrix_as_read(given, structure, lower, check_finite)
             self._shape, self._factors = tuple(matrix.shape), None
             if matrix.numel():
@@ -57,7 +58,7 @@ class Factors:
                 empty = torch.empty(self._shape)
                 return result.made_from(solve_tensors(empty, right_side, False, result.dtype))
             x = self._factors.solve(right_side, trans=trans, tol=tolerance_for(result.dtype))
-            return result.made_from(x)
+            return result.made_from(x, right_side)
 
 
 def _checked(factors: Any, maker: str) -> Factors:

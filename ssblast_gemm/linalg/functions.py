@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ssblast_gemm.linalg.operands import (
+    is_inexact,
     is_traced_by_jax,
     on_callers_stream,
     operand,
 )
-from ssblast_gemm.linalg.structure import check_structure
+from ssblast_gemm.linalg.structure import as_division, check_structure
 from ssblast_gemm.linalg.tensors import check_square, matrix_as_read, solve_tensors
 from ssblast_gemm.solver import api, validate
 from ssblast_gemm.solver.surroundings import public_call
@@ -45,16 +46,20 @@ def solve(
     with on_callers_stream(a, b):
         (matrix, of_a), (right_side, of_b) = operand("a", a), operand("b", b)
         result, shape = of_a.joined(of_b), None
+        if not (is_inexact(matrix) or is_inexact(right_side)):
+            result = result.typed(torch.float64)
+        if of_a.kind != "torch" and right_side.requires_grad:
+            matrix = matrix.clone()  # torch would not notice a change before the backward pass
         matrix = matrix if matrix.ndim > 1 else matrix.reshape(1, -1)
         matrix = matrix_as_read(matrix, structure, lower, check_finite)
-        if matrix.numel() == 1:  # a scalar divides b of any shape
-            shape = (1,) * (matrix.ndim - max(right_side.ndim, 2)) + (right_side.shape or (1,))
-            matrix, right_side = matrix.reshape(1, 1), right_side.reshape(1, right_side.numel())
+        if matrix.numel() == 1:
+            matrix, right_side, shape = as_division(matrix, right_side)
         is_positive = structure == "positive definite"
         x = solve_tensors(
             matrix.mT if transposed else matrix, right_side, is_positive, result.dtype
         )
-        return result.made_from(x if shape is None else x.reshape(shape))
+        x = result.made_from(x, right_side)
+        return x if shape is None else x.reshape(shape)
 
 
 @public_call
@@ -69,15 +74,17 @@ def inv(
     """Inverts a, as ``scipy.linalg.inv`` does. Each column is as accurate as a solve's."""
     structure = check_structure(assume_a)
     if is_traced_by_jax(a):
-        from ssblast_gemm.linalg.traced import solve_traced
+        from ssblast_gemm.linalg.traced import invert_traced
 
-        return solve_traced(a, None, structure, lower, False)
+        return invert_traced(a, structure, lower)
     with on_callers_stream(a):
         matrix, result = operand("a", a)
         matrix = matrix_as_read(matrix, structure, lower, check_finite)
         identity = torch.eye(matrix.shape[-1], dtype=torch.float64, device=matrix.device)
         is_positive = structure == "positive definite"
-        return result.made_from(solve_tensors(matrix, identity, is_positive, result.dtype))
+        return result.made_from(
+            solve_tensors(matrix, identity, is_positive, result.dtype), identity
+        )
 
 
 def _sign_and_logarithm(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -97,8 +104,9 @@ def slogdet(a: Any) -> SlogdetResult:
     with on_callers_stream(a):
         matrix, result = operand("a", a)
         sign, logarithm = _sign_and_logarithm(matrix)
+        result = result if is_inexact(matrix) else result.typed(torch.float64)
         return SlogdetResult(
-            result.made_from(sign), result.made_from(logarithm, result.dtype.to_real())
+            result.made_from(sign), result.typed(result.dtype.to_real()).made_from(logarithm)
         )
 
 
@@ -108,6 +116,7 @@ def det(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
     with on_callers_stream(a):
         matrix, result = operand("a", a)
         sign, logarithm = _sign_and_logarithm(matrix)
+        result = result.typed(sign.dtype)
         if matrix.shape[-1] == 1:  # exactly
-            return result.made_from(matrix[..., 0, 0].to(sign.dtype, copy=True), sign.dtype)
-        return result.made_from(sign * logarithm.exp(), sign.dtype)
+            return result.made_from(matrix[..., 0, 0].to(sign.dtype, copy=True))
+        return result.made_from(sign * logarithm.exp())

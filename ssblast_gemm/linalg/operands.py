@@ -12,13 +12,15 @@ from scipy.linalg import LinAlgWarning
 
 from ssblast_gemm.runtime.arrays import array_kind, as_kind, on_stream_of
 from ssblast_gemm.solver import validate
-from ssblast_gemm.solver.autograd import is_transforming
+from ssblast_gemm.solver.autograd import any_marked
 from ssblast_gemm.solver.report import warn
 
 #: The result is of the first of these kinds that an argument has.
 _KINDS = ("torch", "jax", "cupy", "numpy")
 #: A backward error at which x is right to float32's last digit up to a condition of 10⁶.
 _FLOAT32_TOL = 2.0**-44
+#: Rounding to float32 may take this fraction of a column's largest entry without a warning.
+_LARGEST_LOSS = 2.0**-16
 
 
 def kind_of(array: Any) -> str:
@@ -36,9 +38,17 @@ def _as_tensor(name: str, array: Any) -> torch.Tensor:
         raise TypeError(
             f"{name} is traced by JAX, and only solve and inv work under its transforms"
         )
-    return (
-        torch.from_dlpack(array) if kind_of(array) == "jax" else validate.check_array(name, array)
-    )
+    if kind_of(array) != "jax":
+        return validate.check_array(name, array)
+    if len(array.devices()) > 1:
+        raise ValueError(
+            f"{name} is on {len(array.devices())} devices; gather it on one with jax.device_put"
+        )
+    return torch.from_dlpack(array)
+
+
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _is_single(dtype: torch.dtype) -> bool:
@@ -67,30 +77,35 @@ class Result(NamedTuple):
             kind_of(array), tensor.device, real.to_complex() if tensor.is_complex() else real
         )
 
+    def typed(self, dtype: torch.dtype) -> Result:
+        return self._replace(dtype=dtype)
+
     def joined(self, other: Result) -> Result:
         leader = min(self, other, key=lambda each: _KINDS.index(each.kind))
         return Result(leader.kind, leader.device, torch.promote_types(self.dtype, other.dtype))
 
-    def made_from(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Any:
-        """Converts a float64 result. A NumPy result with no axes becomes a scalar."""
-        dtype = dtype or self.dtype
+    def made_from(self, tensor: torch.Tensor, b: torch.Tensor | None = None) -> Any:
+        """Converts a float64 result, which is x if b is given. In NumPy, no axes make a scalar."""
+        dtype = self.dtype
         if self.kind == "jax":
             jax = sys.modules["jax"]
             if not jax.config.jax_enable_x64:
                 dtype = torch.complex64 if dtype.is_complex else torch.float32
         rounded = tensor.to(self.device, dtype)
         if _is_single(dtype):
-            check_fits_float32(tensor, rounded)
+            check_fits_float32(tensor, rounded, None if b is None else -min(b.ndim, 2))
         if self.kind == "jax":
             return jax.dlpack.from_dlpack(rounded.detach().contiguous())
         result = as_kind(rounded, self.kind)  # type: ignore[arg-type]
         return result[()] if isinstance(result, np.ndarray) and result.ndim == 0 else result
 
 
-def check_fits_float32(x: torch.Tensor, rounded: torch.Tensor) -> None:
-    """Warns if rounding has turned a finite entry into Inf."""
-    if not is_transforming() and (rounded.isinf() & x.isfinite().to(rounded.device)).any():
-        warn("the result overflows float32; pass float64 arrays", LinAlgWarning)
+def check_fits_float32(x: torch.Tensor, rounded: torch.Tensor, axis: int | None) -> None:
+    """Warns if float32's range has spoilt a column along that axis; with no axis, an entry."""
+    sizes = x.abs() if axis is None or not x.numel() else x.abs().amax(axis, keepdim=True)
+    if any_marked((rounded.to(x.device) - x).abs() > _LARGEST_LOSS * sizes):
+        how = "overflows" if any_marked(rounded.isinf()) else "underflows"
+        warn(f"the result {how} float32; pass float64 arrays", LinAlgWarning)
 
 
 def operand(name: str, array: Any) -> tuple[torch.Tensor, Result]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 _ALIASES = {
@@ -39,7 +40,15 @@ def as_read(xp: Any, a: Any, structure: str, lower: bool) -> Any:
         if structure == "symmetric":
             return xp.where(is_read, a, a.mT)
         whole = xp.where(is_read, a, a.mT.conj())
-        return whole if a.real.dtype == a.dtype else xp.where(is_read & is_read.mT, a.real, whole)
+        return (
+            whole if a.real.dtype == a.dtype else xp.where(is_read & is_read.mT, a.real + 0j, whole)
+        )
     lowest, highest = _BANDS.get(structure, (None, None))
     a = a if lowest is None else xp.triu(a, lowest)
     return a if highest is None else xp.tril(a, highest)
+
+
+def as_division(a: Any, b: Any) -> tuple[Any, Any, tuple[int, ...]]:
+    """Makes a system of an a with one entry, which divides b of any shape. Also gives x's shape."""
+    shape = (1,) * (a.ndim - max(b.ndim, 2)) + (tuple(b.shape) or (1,))
+    return a.reshape(1, 1), b.reshape(1, math.prod(shape)), shape

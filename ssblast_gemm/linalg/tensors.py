@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ssblast_gemm.linalg.operands import tolerance_for
+from ssblast_gemm.linalg.operands import is_inexact, tolerance_for
 from ssblast_gemm.linalg.structure import as_read
-from ssblast_gemm.solver import api, validate
-from ssblast_gemm.solver.autograd import is_transforming
+from ssblast_gemm.solver import api
+from ssblast_gemm.solver.autograd import any_marked
 from ssblast_gemm.solver.layout import layout_of
 
 
@@ -27,8 +27,10 @@ def matrix_as_read(
     check_square(a)
     if structure == "general":
         return a
-    if check_finite and a.numel() and not is_transforming():
-        validate.check_finite("a", float(a.detach().abs().amax()))
+    if a.itemsize == 1 or not is_inexact(a):  # torch has few operations for some of these
+        a = a.double()
+    if check_finite and any_marked(~a.isfinite()):
+        raise ValueError("a contains NaN or Inf")
     return as_read(torch, a, structure, lower)
 
 
@@ -37,6 +39,6 @@ def solve_tensors(
 ) -> torch.Tensor:
     """Solves as far as a result of that type needs. Empty arrays give an empty x."""
     if a.numel() == 0:
-        leading = layout_of(a.shape, b.shape).shape
-        return b.new_empty((*leading, *b.shape[-2:]), dtype=dtype)
+        layout_of(a.shape, b.shape)
+        return a.to(b.device, dtype) @ b.to(dtype)  # which has x's shape, and a gradient
     return api.solve(a, b, assume_a="pos" if is_positive else "gen", tol=tolerance_for(dtype))

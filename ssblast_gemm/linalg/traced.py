@@ -15,17 +15,34 @@ import torch
 from jax.experimental.buffer_callback import buffer_callback
 
 from ssblast_gemm.linalg.operands import check_fits_float32
-from ssblast_gemm.linalg.structure import as_read
+from ssblast_gemm.linalg.structure import as_division, as_read
 from ssblast_gemm.linalg.tensors import check_square, solve_tensors
 from ssblast_gemm.solver.layout import layout_of
 
 
 def solve_traced(a: Any, b: Any, structure: str, lower: bool, transposed: bool) -> jax.Array:
-    """Solves as ``linalg.solve`` does. A b of None stands for the identity."""
-    a = jnp.atleast_2d(jnp.asarray(a))
+    """Solves as ``linalg.solve`` does."""
+    a, b = jnp.atleast_2d(jnp.asarray(a)), jnp.asarray(b)
     check_square(a)
-    b = jnp.eye(a.shape[-1], dtype=a.dtype) if b is None else jnp.atleast_1d(jnp.asarray(b))
-    dtype, leading = jnp.result_type(a, b, jnp.float32), layout_of(a.shape, b.shape).shape
+    if a.size != 1:
+        return _solve(a, b, structure, lower, transposed)
+    a, b, shape = as_division(a, b)
+    return _solve(a, b, structure, lower, transposed).reshape(shape)
+
+
+def invert_traced(a: jax.Array, structure: str, lower: bool) -> jax.Array:
+    check_square(a)
+    return _solve(a, jnp.eye(a.shape[-1], dtype=a.dtype), structure, lower, False)
+
+
+def _result_type(*arrays: jax.Array) -> Any:
+    """Integers count as float64, as in SciPy. JAX's own rule would round them to float32."""
+    types = (x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.float_ for x in arrays)
+    return jnp.result_type(*types, jnp.float32)
+
+
+def _solve(a: jax.Array, b: jax.Array, structure: str, lower: bool, transposed: bool) -> jax.Array:
+    dtype, leading = _result_type(a, b), layout_of(a.shape, b.shape).shape
     columns = b if b.ndim > 1 else b[:, None]
     columns = jnp.broadcast_to(columns.astype(dtype), (*leading, *columns.shape[-2:]))
     # With equally many axes, those that vmap adds in front line up.
@@ -56,4 +73,4 @@ def _solve_buffers(is_positive: bool, transposes: bool, context: Any, *buffers: 
         out, a, b = map(torch.from_dlpack, buffers)
         x = solve_tensors(a.mT if transposes else a, b, is_positive, out.dtype)
         if out.copy_(x).dtype != x.dtype:
-            check_fits_float32(x, out)
+            check_fits_float32(x, out, -2)

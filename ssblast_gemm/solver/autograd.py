@@ -27,6 +27,11 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def any_marked(marks: Tensor) -> bool:
+    """Tells whether any is true, in any member of a ``vmap`` too."""
+    return bool(torch.func.debug_unwrap(marks).any())
+
+
 def is_differentiated(tensor: Tensor) -> bool:
     backward = tensor.requires_grad and torch.is_grad_enabled()
     return backward or unpack_dual(tensor).tangent is not None

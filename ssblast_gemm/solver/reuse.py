@@ -26,6 +26,11 @@ def is_tracked(a: torch.Tensor, b: torch.Tensor) -> bool:
 def tracked_solve(
     a: torch.Tensor, b: torch.Tensor, inverse: Inverse, call: Call, kind: ArrayKind
 ) -> torch.Tensor:
+    if kind != "torch" and torch._C._functorch.is_functorch_wrapped_tensor(b):
+        raise TypeError(
+            f"x would be a {kind} array as A is, which torch.func cannot follow; "
+            "pass torch.as_tensor(A)"
+        )
     if kind != "torch" and is_differentiated(b):
         warn(
             f"b has a gradient, but x is a {kind} array as A is, so the gradient is dropped; "

@@ -71,6 +71,12 @@ def test_forward_mode_of_forward_mode(device, inner, is_complex):
     torch.testing.assert_close(curvature(sg.solve, sg.linalg.det), expected)
 
 
+@pytest.mark.parametrize("transform", [func.vmap, func.jacrev])
+def test_a_numpy_matrix_is_refused_with_the_cure(transform):
+    with pytest.raises(TypeError, match="as_tensor"):
+        transform(lambda b: sg.solve(np.eye(2), b))(torch.ones(2, 2))
+
+
 def test_factors_from_outside_serve_inside(device):
     a, b = tensors(device, (5, 5), (3, 5))
     factors = sg.factorize(a)

@@ -74,6 +74,59 @@ def test_float32_overflow_warns():
         linalg.solve(np.float32(M * 1e-30), np.float32(V * 1e30))
 
 
+def test_float32_underflow_warns_for_a_column_and_not_for_an_entry():
+    a, b = np.float32(M * 1e30), np.float32(np.outer(V, [1, 1e-30]))
+    for solve in (linalg.solve, lambda a, b: linalg.lu_solve(linalg.lu_factor(a), b)):
+        with pytest.warns(linalg.LinAlgWarning, match="underflows float32"):
+            solve(a, b)
+    x = linalg.solve(np.float32(np.diag([1, 2.0**100])), np.float32([1, 2.0**-100]))
+    assert x.tolist() == [1, 0]
+
+
+def test_float32_overflow_warns_under_vmap():
+    with pytest.warns(linalg.LinAlgWarning, match="overflows float32"):
+        torch.vmap(lambda b: linalg.solve(np.float32(M * 1e-30), b))(torch.eye(2) * 1e30)
+
+
+@pytest.mark.parametrize("assume_a", ["gen", "pos", "sym", "tridiagonal"])
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint16, np.uint32, np.uint64])
+def test_integers_give_float64(dtype, assume_a):
+    a, b = (3 * np.eye(2)).astype(dtype), np.ones(2, dtype)
+    x = linalg.solve(a, b, assume_a=assume_a)
+    np.testing.assert_array_equal(x, np.linalg.solve(a, b), strict=True)
+    assert linalg.slogdet(a).logabsdet.dtype == np.float64
+
+
+def test_a_modulus_beyond_the_types_range_is_not_inf():
+    a = np.complex64(np.eye(2) * 3e38 * (1 + 1j))
+    assert_allclose(linalg.solve(a, a[0], assume_a="sym"), [1, 0])
+
+
+def test_a_scalar_can_be_factored():
+    assert linalg.cho_solve(linalg.cho_factor(4.0), [2]).tolist() == [0.5]
+
+
+@pytest.mark.parametrize("assume_a", ["her", "pos"])
+def test_gradients_through_a_complex_triangle(assume_a):
+    a = torch.tensor(positive_definite(3, True), requires_grad=True)
+    assert torch.autograd.gradcheck(
+        lambda a: linalg.solve(a, normal(3), assume_a=assume_a), a, check_forward_ad=True
+    )
+
+
+def test_an_empty_batch_has_a_gradient():
+    a = torch.zeros(0, 2, 2, requires_grad=True)
+    assert torch.autograd.grad(linalg.inv(a).sum(), a)[0].shape == a.shape
+
+
+@pytest.mark.parametrize("n", [3, 600])
+def test_a_numpy_matrix_may_change_before_the_backward_pass(n):
+    a, b = normal(n, n), torch.tensor(normal(n), requires_grad=True)
+    total, original = linalg.solve(a, b).sum(), a.copy()
+    a *= 2
+    assert_contract(original.T, torch.autograd.grad(total, b)[0].numpy(), np.ones(n))
+
+
 def test_the_result_is_a_tensor_if_either_input_is(device):
     b = torch.tensor(V, device=device, requires_grad=True)
     x = linalg.solve(M, b)

@@ -52,6 +52,27 @@ def test_vmap(axes):
     assert_allclose(jax.vmap(linalg.solve, axes)(a, b), expected, rtol=1e-11)
 
 
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [([[2**24 + 1, 2**24], [1, 2]], [1, 5]), (np.float32(M), [6, 9]), (3.0, V), (3.0, 2.0)],
+)
+def test_jit_changes_neither_type_nor_shape(a, b):
+    a, b = jnp.asarray(a), jnp.asarray(b)
+    np.testing.assert_array_equal(jax.jit(linalg.solve)(a, b), linalg.solve(a, b), strict=True)
+
+
+def test_none_is_no_right_hand_side():
+    with pytest.raises(ValueError, match="None"):
+        jax.jit(linalg.solve)(M, None)
+
+
+def test_an_array_on_several_devices_is_refused(monkeypatch):
+    a = jnp.asarray(M)
+    monkeypatch.setattr(type(a), "devices", lambda _: {0, 1})
+    with pytest.raises(ValueError, match=r"a is on 2 devices.*device_put"):
+        linalg.solve(a, V)
+
+
 def test_one_triangle_is_read_under_jit():
     a = positive_definite(12)
     inverse = jax.jit(lambda a: linalg.inv(a, assume_a="pos"))(np.triu(a))
