@@ -238,7 +238,7 @@ def solve_sharded(group, a, b):
     with pytest.raises(ValueError, match="sharded by rows"):
         sg.solve(sharded.redistribute(placements=[Replicate()]), b)
     for refused in (lambda: sg.solve(a, side), lambda: sg.linalg.det(sharded)):
-        with pytest.raises(TypeError, match="is a DTensor.*full_tensor"):
+        with pytest.raises(TypeError, match=r"is a DTensor.*full_tensor"):
             refused()
     found = (
         sg.solve(sharded, b),
