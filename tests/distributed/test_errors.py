@@ -159,7 +159,7 @@ def test_a_lack_of_memory_at_any_point(ranks, poor_rank, assume_a):
         run_out_of_memory,
         a,
         poor_rank,
-        5,
+        4,
         assume_a=assume_a,
         precision="fp16x2",
     )
