@@ -5,8 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from ssblast_gemm.gemm.backend.first_use import checked_target
-from ssblast_gemm.gemm.backend.prepared import PreparedGemm
-from ssblast_gemm.gemm.backend.windows import WindowedGemm
+from ssblast_gemm.gemm.backend.windows import PreparedWindow, WindowedGemm
 from ssblast_gemm.gemm.conversion.quantization import dequantize, quantize
 from ssblast_gemm.gemm.descriptors.operands import Arguments, Operand, Output, Scale
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, Types
@@ -19,7 +18,7 @@ from ssblast_gemm.runtime import KernelSource
 __all__ = [
     "Operand",
     "Output",
-    "PreparedGemm",
+    "PreparedWindow",
     "Scale",
     "UpdateKernels",
     "WindowedGemm",

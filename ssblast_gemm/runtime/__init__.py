@@ -4,6 +4,7 @@ from ssblast_gemm.runtime.cache import cache_folder
 from ssblast_gemm.runtime.compiler import CompileError, build_cubin, compile_all, compile_cubin
 from ssblast_gemm.runtime.driver import CudaError
 from ssblast_gemm.runtime.files import write_atomically
+from ssblast_gemm.runtime.graph import Replay
 from ssblast_gemm.runtime.launch import (
     Kernel,
     Launch,
@@ -22,6 +23,7 @@ __all__ = [
     "KernelSource",
     "Launch",
     "LaunchCache",
+    "Replay",
     "build_cubin",
     "cache_folder",
     "compile_all",

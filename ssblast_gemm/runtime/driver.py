@@ -33,12 +33,12 @@ def checked(action: str, status: int, *results: Any) -> Any:
 
 
 @functools.cache
-def raw_function(name: str) -> Callable[..., int]:
+def raw_function(name: str, version: int = _ABI_VERSION) -> Callable[..., int]:
     """Finds a driver function to call directly, where the bindings would take most of the time.
 
     Nothing is converted: an int is passed as a C int, and bytes as a pointer to them.
     """
-    address = checked(f"finding {name}", *driver().cuGetProcAddress(name.encode(), _ABI_VERSION, 0))
+    address = checked(f"finding {name}", *driver().cuGetProcAddress(name.encode(), version, 0))
     return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
 
 

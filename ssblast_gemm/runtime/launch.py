@@ -85,25 +85,38 @@ class Launch:
     """A kernel with its grid and argument, which is queued by calling it with a stream handle."""
 
     # A factorization keeps hundreds, so each holds bytes, which the garbage collector ignores.
-    __slots__ = ("_arguments", "_attributes", "_config", "_kernel", "_params")
+    __slots__ = ("_attributes", "_config", "_params", "arguments", "kernel")
 
     def __init__(
         self, kernel: Kernel, params: bytes, config: bytes, attributes: _Attributes
     ) -> None:
-        self._kernel, self._config = kernel, config
-        self._arguments = bytes(ctypes.c_char_p(params))
+        self.kernel, self._config = kernel, config
+        #: The driver's list of pointers to the arguments, of which there is one.
+        self.arguments = bytes(ctypes.c_char_p(params))
         # The arguments and the configuration point into these.
         self._params, self._attributes = params, attributes
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The three sides of the grid, those of a block, and the shared bytes."""
+        return _CONFIG.unpack(self._config)[:7]
+
+    def attributes(self) -> tuple[dict[int, bytes], bool]:
+        """Returns the kernel's own attributes by their IDs, and whether it may start early."""
+        count = len(self._attributes) // _ATTRIBUTE.size
+        records = struct.iter_unpack("i4x64s", self._attributes.raw[: count * _ATTRIBUTE.size])
+        values = dict(records)
+        return values, values.pop(_PROGRAMMATIC_STREAM_SERIALIZATION, None) is not None
+
     def __call__(self, stream: int) -> None:
-        kernel, config, launch = self._kernel, self._config, raw_function("cuLaunchKernelEx")
+        kernel, config, launch = self.kernel, self._config, raw_function("cuLaunchKernelEx")
         if stream:
             config = _on_stream(config, stream)
         if kernel.context.is_current():
-            status = launch(config, kernel.handle, self._arguments, None)
+            status = launch(config, kernel.handle, self.arguments, None)
         else:
             with kernel.context:
-                status = launch(config, kernel.handle, self._arguments, None)
+                status = launch(config, kernel.handle, self.arguments, None)
         if status:
             checked(f"launching {kernel.name}", status)
 

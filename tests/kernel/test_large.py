@@ -7,7 +7,9 @@ from shutil import which
 import pytest
 import torch
 
+import ssblast_gemm as sg
 from benchmarks.families import make
+from ssblast_gemm.runtime import Replay, forget_launches
 from ssblast_gemm.solver.planning.plan import Method
 from tests.support.factoring import factor_error, factored, triangles
 
@@ -68,3 +70,25 @@ def test_compute_sanitizer_is_clean(monkeypatch, tool, n):
     command = ["compute-sanitizer", *options, sys.executable, "-c", _SMALL_SOLVES, str(n)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
+
+
+@pytest.mark.parametrize("family", [None, "ada"])
+@pytest.mark.parametrize(
+    ("matrix", "precision"), [("sine", "fp16x2"), ("dominant", "fp8"), ("kernel", "int8x5")]
+)
+def test_a_replayed_factorization_gives_the_same_bits(monkeypatch, family, matrix, precision):
+    if family:
+        monkeypatch.setenv("SSBLAST_GEMM_FAMILY", family)
+    forget_launches()
+    a, b = make(matrix, 2200, "cuda"), make("gaussian", 2200, "cuda")[0]
+    options = {"precision": precision, "assume_a": "pos" if matrix == "kernel" else "gen"}
+    replays, queue = [], Replay.__call__
+    monkeypatch.setattr(Replay, "__call__", lambda *given: replays.append(queue(*given)))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        results = set()
+        for _ in range(4):
+            x, report = sg.solve(a, b, **options, return_report=True)
+            results.add((tuple(x.tolist()), report.kernels, report.attempts))
+            del x
+    assert replays and len(results) == 1

@@ -17,6 +17,7 @@ def test_every_broadcast_starts_before_the_bulk_of_an_update(method):
     share = Share((range(96), range(96, 192)), rank=0, panel=4, block=8)
     operations, peers, log = mock.MagicMock(share=share), mock.MagicMock(), []
     operations.look_ahead_columns.return_value = 4
+    operations.repeat = lambda _, steps: steps()
     peers.evidence.side_effect = lambda end, _: (torch.arange(1 + end) > 0).float()
     peers.holding_back = lu.Peers(operations).holding_back
     peers.send = peers.expect = lambda block: log.append(block)

@@ -128,4 +128,5 @@ def _window_cases(
     for kernel in kernels:
         for overlap, window in zip((False, True), _WINDOWS, strict=True):
             spec = LaunchSpec(kernel, swizzle=2)
-            yield Case(product, windowed.prepare(*window, _SMS, overlap, spec=spec), window)
+            prepared = PreparedGemm(*windowed.prepare(*window, _SMS, overlap, spec=spec))
+            yield Case(product, prepared, window)

@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 from ctypes import Structure
+from typing import NamedTuple
 
 from ssblast_gemm.gemm.backend.geometry import plan_launch
-from ssblast_gemm.gemm.backend.prepared import PreparedGemm, load_with_params, prepare_launch
+from ssblast_gemm.gemm.backend.prepared import load_with_params, prepare_launch
 from ssblast_gemm.gemm.descriptors.operands import DIGIT_K_MULTIPLE, DIGIT_TYPES, Arguments, Window
 from ssblast_gemm.gemm.descriptors.params import set_window
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, KernelDesc, LaunchSpec
 from ssblast_gemm.gemm.formats.table import SCALE_TILE_ROWS
 from ssblast_gemm.gemm.selection.cost_model import Limits, select_for_class
 from ssblast_gemm.gemm.selection.targets import Target
-from ssblast_gemm.runtime import Kernel
+from ssblast_gemm.runtime import Kernel, Launch
 
 #: TMA stores whole boxes of C, and loads whole stages of K, of up to these sizes. The kernels with
 #: the longest stages can stop halfway through one.
 _BOX, _STAGE = 32, 256
+
+
+class PreparedWindow(NamedTuple):
+    """The name of a product's kernel, and its one launch."""
+
+    name: str
+    launch: Launch
 
 
 class WindowedGemm:
@@ -43,7 +51,7 @@ class WindowedGemm:
         overlap: bool = False,
         *,
         spec: LaunchSpec | None = None,
-    ) -> PreparedGemm:
+    ) -> PreparedWindow:
         """Readies the product on one window, which must not be empty.
 
         Args:
@@ -66,7 +74,7 @@ class WindowedGemm:
             self._loaded[plan.kernel] = loaded
         kernel, params = loaded
         set_window(params, window, plan.schedule, overlap)
-        return PreparedGemm(kernel.name, prepare_launch(kernel, params, plan))
+        return PreparedWindow(kernel.name, prepare_launch(kernel, params, plan))
 
     def _is_aligned(self, window: Window) -> bool:
         """Tells whether TMA keeps within the window. It knows only the edges of the matrices."""

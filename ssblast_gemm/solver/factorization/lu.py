@@ -12,6 +12,8 @@ others, and finishes its rows of U from theirs.
 from __future__ import annotations
 
 import contextlib
+import functools
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -80,6 +82,12 @@ class Operations(Protocol):
 
     def use_precision(self, precision: Precision) -> None:
         """Goes on in fewer digits. No update by an earlier block may be left to do."""
+
+    def repeat(self, key: Hashable, steps: Callable[[], None]) -> None:
+        """Takes the steps, or replays what they did in an earlier factorization like this one.
+
+        They read nothing back, and depend only on the key.
+        """
 
     def update(self, rows: range, columns: range, inner: range, beside_panel: bool) -> None:
         """Subtracts packed L[rows, inner] @ packed U[inner, columns] from work[rows, columns].
@@ -242,11 +250,14 @@ class _Factorization:
             block = share.blocks[number]
             if block.here:
                 with peers.holding_back():
-                    self._factor_block(block)
+                    steps = functools.partial(self._factor_block, block)
+                    self._operations.repeat((number, self._late, self._slice), steps)
                 peers.send(block)
-                if self._late:
+                if self._look:  # only now, so that the GPU has work while the host judges
+                    self._judge(self._look)
+                if late := self._late[self._slice * len(block.columns[:: share.panel]) :]:
                     with peers.holding_back():
-                        self._update_below(block.columns.stop, self._late)
+                        self._update_below(block.columns.stop, late)
             else:
                 peers.receive(block, self._method)
                 with peers.holding_back():
@@ -273,35 +284,28 @@ class _Factorization:
             self._update(range(diagonal, size), run, previous, beside_panel)
             beside_panel = False
 
-    def _catch_up_beside_panel(self, j: int) -> None:
-        self._update_below(j, self._late[: self._slice], beside_panel=True)
-        self._late = self._late[self._slice :]
-
     def _factor_block(self, block: Block) -> None:
         operations, method, update = self._operations, self._method, self._update
         size, width, panel = self._share.size, self._share.width, self._share.panel
-        start, is_cholesky = block.columns.start, method.is_cholesky
-        # The GPU must have work for as long as the host takes to judge a look.
-        judged_at = block.columns[::panel][: 3 if method is Method.PIVOTED else 2][-1]
+        start, late = block.columns.start, self._late
         for j, column in zip(block.columns[::panel], block.here[::panel], strict=True):
             own, done, right = range(j, j + panel), range(start, j), range(column + panel, width)
+            caught_up, late = late[: self._slice], late[self._slice :]
             update(range(j, size), range(column, column + panel), done)
             if method is Method.PIVOTED:
                 operations.factor_panel(j)
-                self._catch_up_beside_panel(j)
+                self._update_below(j, caught_up, beside_panel=True)
                 operations.swap_rows(j)
-                update(own, self._late, self._previous)
+                update(own, late, self._previous)
                 update(own, right, done)
-            elif is_cholesky:
+            elif method.is_cholesky:
                 operations.factor_diagonal(j)
-                self._catch_up_beside_panel(j)
+                self._update_below(j, caught_up, beside_panel=True)
             else:
-                update(own, self._late, self._previous)
+                update(own, late, self._previous)
                 operations.factor_diagonal(j)
                 update(own, right, done, beside_panel=True)
             operations.finish_border(j)
-            if self._look and j == judged_at:
-                self._judge(self._look)
 
     def _finish_rows(self, block: Block) -> None:
         """Solves for this rank's part of U in the rows of another's block."""

@@ -5,6 +5,8 @@ They let every precision run anywhere, and are the oracle of the GPU's kernels.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
+
 import numpy as np
 import torch
 
@@ -43,6 +45,9 @@ class TwinOperations:
 
     def use_precision(self, precision: Precision) -> None:
         self.precision = precision
+
+    def repeat(self, key: Hashable, steps: Callable[[], None]) -> None:
+        steps()
 
     def update(self, rows: range, columns: range, inner: range, beside_panel: bool) -> None:
         work = self.work

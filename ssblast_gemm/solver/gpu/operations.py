@@ -1,7 +1,8 @@
 """The blocked factorization's operations on the GPU.
 
 They work on raw addresses and read nothing back, so the host stays ahead of the device. torch's
-allocator usually gives the next solve of a size the same addresses, so its launches are kept.
+allocator usually gives the next solve of a size the same addresses, so its launches are kept, and
+replayed a block at a time.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 
 from ssblast_gemm.detect import describe_gpu
-from ssblast_gemm.runtime import Launch, LaunchCache, current_stream, load_kernels
+from ssblast_gemm.runtime import Launch, LaunchCache, Replay, current_stream, load_kernels
 from ssblast_gemm.runtime.integers import ceil_div, round_up
 from ssblast_gemm.solver.factorization.lu import (
     MULTIPLIER_LIMIT,
@@ -46,7 +47,7 @@ TRANSFER_SMS = 8
 _kept_launches: LaunchCache[Hashable, dict[Hashable, Any]] = LaunchCache(8)
 
 
-def _replayed(build: Callable[[GpuOperations, int], list[Launch]]) -> Callable[[Any, int], None]:
+def _kept(build: Callable[[GpuOperations, int], list[Launch]]) -> Callable[[Any, int], None]:
     """Turns a method that builds a panel's launches into one that queues them."""
 
     @functools.wraps(build)
@@ -56,7 +57,7 @@ def _replayed(build: Callable[[GpuOperations, int], list[Launch]]) -> Callable[[
         if launches is None:
             launches = self._launches[key] = build(self, j)
         for launch in launches:
-            launch(self._stream)
+            self._queue(launch)
 
     return queue
 
@@ -84,6 +85,8 @@ class GpuOperations:
         kind = PackedUpdates if job.precision.storage else LibraryUpdates
         self._updates: LibraryUpdates | PackedUpdates = kind(device, work, job, self.share)
         self.shortlists = job.method is Method.PIVOTED
+        #: The launches, and the names of the GEMM kernels, since ``repeat`` was last called.
+        self._queued: tuple[list[Launch], dict[str, None]] = [], {}
         self._allocate()
         self._recall_launches(standby)
 
@@ -160,6 +163,22 @@ class GpuOperations:
         searches_all = self._method is Method.PIVOTED and not self.shortlists
         return self._search.team(rows)[0] if searches_all else 2
 
+    def _queue(self, launch: Launch) -> None:
+        launch(self._stream)
+        self._queued[0].append(launch)
+
+    def repeat(self, key: Hashable, steps: Callable[[], None]) -> None:
+        key = key, self.shortlists
+        if kept := self._launches.get(key):
+            replay, names = kept
+            replay(self._stream)
+            return self._kernels.update(names)
+        launches, names = self._queued = [], {}
+        steps()
+        self._queued = [], {}
+        if isinstance(self._updates, PackedUpdates):  # cuBLAS's launches are out of sight
+            self._launches[key] = Replay(launches), names
+
     def update(self, rows: range, columns: range, inner: range, beside_panel: bool) -> None:
         if not isinstance(self._updates, PackedUpdates):
             return self._updates.subtract(Window(rows, columns, inner))
@@ -173,18 +192,18 @@ class GpuOperations:
             product = self._updates.prepare(Window(rows, columns, inner), sm_limit, overlap)
             self._launches[key] = product
         name, launch = product
-        launch(self._stream)
-        self._kernels[name] = None
+        self._queue(launch)
+        self._kernels[name] = self._queued[1][name] = None
 
     def _panel_arguments(self, j: int) -> Structure:
         place = self._corner(j), self._pitch, self._size - j
         return self._search.arguments(*place, self._alarm, self.shortlists)
 
-    @_replayed
+    @_kept
     def factor_panel(self, j: int) -> list[Launch]:
         return self._search.start(self._panel_arguments(j))
 
-    @_replayed
+    @_kept
     def swap_rows(self, j: int) -> list[Launch]:
         left, right = self.share.local(j), self.share.local(j) + self.panel
         arrays: list[Words] = [
@@ -209,14 +228,14 @@ class GpuOperations:
         """Prepares a kernel that begins with ``follow_previous_kernel``."""
         return kernel.prepare(self._device, arguments, blocks, overlap=self._updates.has_clusters)
 
-    @_replayed
+    @_kept
     def factor_diagonal(self, j: int) -> list[Launch]:
         arguments = params.DiagonalParams(
             self._corner(j), self._alarm, self._pitch, MULTIPLIER_LIMIT
         )
         return [self._chained(sources.diagonal(self._dtype), arguments, 1)]
 
-    @_replayed
+    @_kept
     def finish_border(self, j: int) -> list[Launch]:
         share, below = self.share, j + self.panel
         if below == self._size:

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from ctypes import Structure
 from typing import NamedTuple
 
 import torch
 
 from ssblast_gemm.detect import describe_gpu
-from ssblast_gemm.gemm.updates import Output, UpdateKernels, WindowedGemm, runs_on_tensor_cores
+from ssblast_gemm.gemm.updates import (
+    Output,
+    PreparedWindow,
+    UpdateKernels,
+    WindowedGemm,
+    runs_on_tensor_cores,
+)
 from ssblast_gemm.runtime.integers import round_up
 from ssblast_gemm.solver.factorization.library_product import add_product
 from ssblast_gemm.solver.factorization.lu import Job
@@ -176,10 +182,7 @@ class PackedUpdates(Updates):
             parcel += upper.parcel(scratch, block.columns.stop * self._reals, k)
         return parcel
 
-    def prepare(
-        self, window: Window, sm_limit: int, overlap: bool
-    ) -> tuple[str, Callable[[int], None]]:
-        """Returns the name of the update's kernel, and its launch."""
+    def prepare(self, window: Window, sm_limit: int, overlap: bool) -> PreparedWindow:
         rows, columns, inner = window
         in_ring, skipped = self._in_ring(inner), rows.start - columns.start
         reals = range(columns.start * self._reals, columns.stop * self._reals)

@@ -15,7 +15,7 @@ import torch
 
 from ssblast_gemm.detect import DeviceInfo, probe
 from ssblast_gemm.gemm.descriptors import tensor_map
-from ssblast_gemm.runtime import forget_launches, launch
+from ssblast_gemm.runtime import forget_launches, graph, launch
 from tests.support.emulator.build import build_kernel, require_gxx
 from tests.support.emulator.kernel import EmulatedKernel, KernelError
 from tests.support.emulator.tma import encode_tiled
@@ -82,6 +82,7 @@ def emulated_gpu(arch="sm_90a", *, sm_count=4, **options):
             lambda sources, arch, **_: [build_kernel(s, arch) for s in sources],
         ),
         (launch, "_loaded", {}),
+        (graph, "driver_has_edges", lambda: False),
         (tensor_map, "raw_function", {"cuTensorMapEncodeTiled": encode_tiled}.__getitem__),
         (probe, "kernel_problem", lambda *_: None),
         (torch, "empty", _on_host(torch.empty)),

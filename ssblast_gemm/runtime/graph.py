@@ -1,0 +1,77 @@
+"""Joins launches into a CUDA graph, which takes the host as long to queue as one of them.
+
+The graph is built node by node. A stream capture would fail if another thread waited for the GPU.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import weakref
+from collections.abc import Sequence
+from ctypes import byref, c_size_t, c_ulonglong, c_void_p
+
+from ssblast_gemm.runtime.driver import checked, driver, raw_function
+from ssblast_gemm.runtime.launch import Launch
+
+#: From this version, an edge can let a kernel start during the one before it.
+_EDGES_VERSION = 12030
+#: CUDA_KERNEL_NODE_PARAMS: the function, the grid, the block, the shared bytes and the arguments.
+_NODE = struct.Struct("P7I4P")
+#: CUgraphEdgeData: from the programmatic port, and of the programmatic type.
+_OVERLAPPING_EDGE = struct.pack("3B5x", 1, 0, 1)
+_ACTION = "building a graph of launches"
+
+
+@functools.cache
+def driver_has_edges() -> bool:
+    return checked("reading the driver's version", *driver().cuDriverGetVersion()) >= _EDGES_VERSION
+
+
+class Replay:
+    """Launches that are queued together, in order, by calling this with a stream handle."""
+
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self._launches = launches
+
+    def __call__(self, stream: int) -> None:
+        if not driver_has_edges():
+            for launch in self._launches:
+                launch(stream)
+            return
+        with self._launches[0].kernel.context:
+            status = raw_function("cuGraphLaunch")(self._executable, c_void_p(stream))
+        checked("launching a graph", status)
+
+    @functools.cached_property
+    def _executable(self) -> c_void_p:
+        graph, executable, previous = c_void_p(), c_void_p(), None
+        checked(_ACTION, raw_function("cuGraphCreate")(byref(graph), 0))
+        try:
+            for launch in self._launches:
+                previous = _add_node(graph, launch, previous)
+            instantiate = raw_function("cuGraphInstantiateWithFlags")
+            checked(_ACTION, instantiate(byref(executable), graph, c_ulonglong(0)))
+        finally:
+            raw_function("cuGraphDestroy")(graph)
+        # The driver lets a launch that is under way finish first.
+        weakref.finalize(self, raw_function("cuGraphExecDestroy"), executable).atexit = False
+        return executable
+
+
+def _add_node(graph: c_void_p, launch: Launch, previous: c_void_p | None) -> c_void_p:
+    node, arguments = c_void_p(), ctypes.create_string_buffer(launch.arguments)
+    description = _NODE.pack(
+        launch.kernel.handle.value, *launch.shape, ctypes.addressof(arguments), 0, 0, 0
+    )
+    add = raw_function("cuGraphAddKernelNode")
+    checked(_ACTION, add(byref(node), graph, None, c_size_t(0), description))
+    attributes, overlaps = launch.attributes()
+    for key, value in attributes.items():
+        checked(_ACTION, raw_function("cuGraphKernelNodeSetAttribute")(node, key, value))
+    if previous:
+        edge = _OVERLAPPING_EDGE if overlaps else None
+        connect = raw_function("cuGraphAddDependencies", _EDGES_VERSION)
+        checked(_ACTION, connect(graph, byref(previous), byref(node), edge, c_size_t(1)))
+    return node
