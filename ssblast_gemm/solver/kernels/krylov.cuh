@@ -32,6 +32,29 @@ __device__ __forceinline__ double squared(Wide z) {
   return real_part(conjugate(z) * z);
 }
 
+// Calls use(i, first(i) + the sum of weights[k] * vectors[k][i]) for the thread's elements. A
+// vector with no weight need not be finite.
+template <class Wide, class First, class Use>
+__device__ __forceinline__ void combine(const KrylovParams& p, const Wide* weights,
+                                        const Wide* vectors, First first, Use use) {
+  const long long pitch = static_cast<long long>(gridDim.x) * p.n;
+  for (int start = threadIdx.x; start < p.n; start += kInFlight * kReducingThreads) {
+    Wide sums[kInFlight] = {};
+    for_round(start, p.n, [&](int t, int i) { sums[t] = first(i); });
+#pragma unroll 4
+    for (int k = p.steps - 1; k >= 0; --k) {
+      const Wide weight = weights[k];
+      Wide terms[kInFlight] = {};
+      for_round(start, p.n, [&](int t, int i) { terms[t] = vectors[k * pitch + i]; });
+#pragma unroll
+      for (int t = 0; t < kInFlight; ++t) {
+        sums[t] = largest_part(weight) != 0 ? multiply_add(weight, terms[t], sums[t]) : sums[t];
+      }
+    }
+    for_round(start, p.n, [&](int t, int i) { use(i, sums[t]); });
+  }
+}
+
 // Makes the input basis vector `steps`, by classical Gram-Schmidt twice, and keeps its direction.
 template <class Field>
 __device__ __forceinline__ void orthogonalize(const KrylovParams& p) {
@@ -47,6 +70,7 @@ __device__ __forceinline__ void orthogonalize(const KrylovParams& p) {
   const Wide* w = own_vector<Wide>(p.input, p.n);
 
   Wide coefficient = {};  // thread k keeps that of basis vector k
+  double squares[2] = {};
   for (int pass = 0; pass < 2; ++pass, w = next) {
     for (int start = 0; start < p.steps; start += kTogether) {
       Wide dots[kTogether] = {};
@@ -62,32 +86,24 @@ __device__ __forceinline__ void orthogonalize(const KrylovParams& p) {
 #pragma unroll
       for (int k = 0; k < kTogether; ++k) {
         if (threadIdx.x != start + k) continue;
-        projections[start + k] = dots[k];
+        projections[start + k] = -dots[k];
         coefficient = coefficient + dots[k];
       }
     }
     __syncthreads();
-    for (int i = threadIdx.x; i < p.n; i += kReducingThreads) {
-      Wide rest = w[i];
-#pragma unroll 4
-      for (int k = 0; k < p.steps; ++k) {
-        rest = multiply_add(-projections[k], basis[k * pitch + i], rest);
-      }
-      next[i] = rest;
-    }
+    squares[0] = 0;
+    combine(
+        p, projections, basis, [&](int i) { return w[i]; },
+        [&](int i, Wide rest) { squares[0] += squared(next[i] = rest); });
   }
 
-  double squares[2] = {};
-#pragma unroll 4
-  for (int i = threadIdx.x; i < p.n; i += kReducingThreads) squares[0] += squared(next[i]);
-  for (int i = threadIdx.x; p.steps && i < p.n; i += kReducingThreads) {
-    const Wide z = own_vector<Wide>(p.direction, p.n)[i];
-    own_vector<Wide>(p.directions, p.n)[(p.steps - 1) * pitch + i] = z;
-    squares[1] += squared(z);
-  }
+  Wide* kept = own_vector<Wide>(p.directions, p.n) + max(p.steps - 1, 0) * pitch;
+  for_elements(
+      p.steps ? p.n : 0, [&](int i) { return own_vector<Wide>(p.direction, p.n)[i]; },
+      [&](int i, Wide z) { squares[1] += squared(kept[i] = z); });
   reduce_over_block(squares, Sum{});
   const double size = sqrt(squares[0]), inverse = 1 / Larger{}(size, 0x1p-1000);
-  for (int i = threadIdx.x; i < p.n; i += kReducingThreads) next[i] = next[i] * inverse;
+  for_elements(p.n, [&](int i) { return next[i]; }, [&](int i, Wide v) { next[i] = v * inverse; });
   if (threadIdx.x > p.steps) return;
   // Not Wide{size}: in a conditional, CUDA 13.0 leaves its imaginary part unset.
   own_row<Wide>(p, p.coefficients, p.steps)[threadIdx.x] =
@@ -156,17 +172,11 @@ __device__ __forceinline__ void combine_directions(const KrylovParams& p) {
   const Wide* weights = own_row<Wide>(p, p.triangle, p.room - 1);
   const Wide* directions = own_vector<Wide>(p.directions, p.n);
   Wide* output = own_vector<Wide>(p.output, p.n);
-  for (int i = threadIdx.x; i < p.n; i += kReducingThreads) {
-    Wide sum = {};
-#pragma unroll 4
-    for (int k = p.steps - 1; k >= 0; --k) {
-      // Directions past a breakdown have no weight, and may not be finite.
-      const Wide z = directions[k * pitch + i];
-      if (largest_part(weights[k]) != 0) sum = multiply_add(weights[k], z, sum);
-    }
-    output[i] = own_vector<Wide>(p.input, p.n)[i] + sum;
-    output[pitch + i] = sum;
-  }
+  Wide* sums = output + pitch;
+  combine(p, weights, directions, [](int) { return Wide{}; }, [&](int i, Wide x) { sums[i] = x; });
+  for_elements(
+      p.n, [&](int i) { return own_vector<Wide>(p.input, p.n)[i] + sums[i]; },
+      [&](int i, Wide y) { output[i] = y; });
 }
 
 }  // namespace solver

@@ -12,6 +12,28 @@ __device__ __forceinline__ T* own_vector(void* vectors, int n) {
   return static_cast<T*>(vectors) + static_cast<long long>(blockIdx.x) * n;
 }
 
+// The elements that a thread reads before it uses any, as one block must hide memory's latency.
+constexpr int kInFlight = 4;
+
+// Calls visit(t, i) for the thread's elements i of the round that begins at `start`.
+template <class Visit>
+__device__ __forceinline__ void for_round(int start, int n, Visit visit) {
+#pragma unroll
+  for (int t = 0; t < kInFlight; ++t) {
+    if (start + t * kReducingThreads < n) visit(t, start + t * kReducingThreads);
+  }
+}
+
+// Calls use(i, read(i)) for all of the thread's elements.
+template <class Read, class Use>
+__device__ __forceinline__ void for_elements(int n, Read read, Use use) {
+  for (int start = threadIdx.x; start < n; start += kInFlight * kReducingThreads) {
+    decltype(read(0)) values[kInFlight] = {};
+    for_round(start, n, [&](int t, int i) { values[t] = read(i); });
+    for_round(start, n, [&](int t, int i) { use(i, values[t]); });
+  }
+}
+
 __device__ inline double largest_part(double x) { return fabs(x); }
 __device__ inline double largest_part(Complex<double> z) {
   return Larger{}(fabs(z.re), fabs(z.im));
@@ -31,36 +53,47 @@ struct ScaleParams {
   int n;
 };
 
+template <class Wide>
+struct Unscaled {
+  Wide value;
+  int exponent;
+};
+
+// Calls use(i, element, exponent) for the thread's elements of the input.
+template <class Wide, class Use>
+__device__ __forceinline__ void for_input(const ScaleParams& p, Use use) {
+  const auto read = [&](int i) {
+    return Unscaled<Wide>{own_vector<Wide>(p.input, p.n)[i], static_cast<int>(p.exponents[i])};
+  };
+  for_elements(p.n, read, [&](int i, Unscaled<Wide> x) { use(i, x.value, x.exponent); });
+}
+
 template <class Field>
 __device__ __forceinline__ void scale_vectors(const ScaleParams& p) {
   using Wide = typename Field::Wide;
-  const Wide* input = own_vector<Wide>(p.input, p.n);
   Wide* output = own_vector<Wide>(p.output, p.n);
   double top[1] = {kNoExponent};
-  for (int i = threadIdx.x; i < p.n; i += kReducingThreads) {
-    const double size = largest_part(input[i]);
-    if (size > 0) top[0] = Larger{}(top[0], ilogb(size) + 1 + p.exponents[i]);
-  }
+  for_input<Wide>(p, [&](int, Wide b, long long exponent) {
+    const double size = largest_part(b);
+    if (size > 0) top[0] = Larger{}(top[0], ilogb(size) + 1 + exponent);
+  });
   reduce_over_block(top, Larger{});
   const int shift = static_cast<int>(top[0]);
-  for (int i = threadIdx.x; i < p.n; i += kReducingThreads) {
-    output[i] = times_power_of_two(input[i], p.exponents[i] - shift);
-  }
+  for_input<Wide>(
+      p, [&](int i, Wide b, int exponent) { output[i] = times_power_of_two(b, exponent - shift); });
   if (threadIdx.x == 0) p.shifts[blockIdx.x] = shift;
 }
 
 template <class Field>
 __device__ __forceinline__ void unscale_vectors(const ScaleParams& p) {
   using Wide = typename Field::Wide;
-  const Wide* input = own_vector<Wide>(p.input, p.n);
   Wide* output = own_vector<Wide>(p.output, p.n);
   const int shift = p.shifts[blockIdx.x];
   double largest[2] = {};
-  for (int i = threadIdx.x; i < p.n; i += kReducingThreads) {
-    const Wide y = input[i], x = times_power_of_two(y, p.exponents[i] + shift);
-    output[i] = x;
+  for_input<Wide>(p, [&](int i, Wide y, int exponent) {
+    const Wide x = output[i] = times_power_of_two(y, exponent + shift);
     keep_larger(largest, {largest_part(x), largest_part(y)});
-  }
+  });
   reduce_over_block(largest, Larger{});
   if (threadIdx.x != 0) return;
   p.largest[blockIdx.x] = largest[0];
