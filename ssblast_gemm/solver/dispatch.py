@@ -23,6 +23,7 @@ from ssblast_gemm.solver.factorization.factors import (
 )
 from ssblast_gemm.solver.planning.costs import (
     Problem,
+    correction_digits,
     factor_seconds,
     first_run,
     is_stationary,
@@ -51,8 +52,8 @@ from ssblast_gemm.solver.scaling.equilibrate import Equilibrated
 from ssblast_gemm.solver.scaling.passes import parts
 from ssblast_gemm.solver.validate import check_finite
 
-#: From this order, a wasted factorization would cost far more than a look at b before it.
-_SMALLEST_CHECKED_FIRST = 8192
+#: A look at b would add a hundredth to a factorization of this many seconds, which it may spare.
+_QUICKEST_CHECKED_FIRST = 0.04
 
 
 class Demand(NamedTuple):
@@ -171,7 +172,9 @@ class Dispatcher:
         # Where it can, the check of A rides in a residual, and that of b waits for a failure.
         if has_factors:
             self._backend.expect_check()
-        elif b.shape[1] >= _SMALLEST_CHECKED_FIRST:
+        elif (
+            factor_seconds(*self._situation[:2], self._rungs[0].approach) > _QUICKEST_CHECKED_FIRST
+        ):
             self._check_inputs(b)
         else:
             self._backend.check_unchanged()
@@ -308,6 +311,7 @@ class Dispatcher:
             may_give_up=bool(rung.patience and (demand.fallback or not is_own) and not demand.tol),
             wants_estimates=demand.watch.is_read,
             is_stationary=is_own and is_stationary(problem.n, rung.precision, profile),
+            digits=correction_digits(device, problem, rung.approach) if is_own else (),
         )
         with demand.watch.phase("refine"):
             solution = refiner.solve(b, request)

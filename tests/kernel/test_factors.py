@@ -287,7 +287,11 @@ def test_solves_by_products(monkeypatch, device, transposed, n):
     monkeypatch.setattr(product_solver, "_BLOCK", 128)
     a, x = make("complex", n), make("complex", n, seed=1)[:50]
     factors, b = factored(a, "fp64", Method.PIVOTED, kernels=False), x @ (a if transposed else a.T)
-    solver = product_solver.ProductSolver(factors.work.to(device), factors.order.to(device))
+    starts = range(0, len(factors.work), lu.panel_columns(a.dtype))
+    corners = (slice(start, start + starts.step) for start in starts)
+    sides = [torch.stack(triangles(factors, a))[:, own, own].inverse() for own in corners]
+    arrays = factors.work, factors.order, torch.stack(sides)
+    solver = product_solver.ProductSolver(*(each.to(device) for each in arrays))
     given = b.to(device, copy=True)
     assert (solver.solve(given, transposed).cpu() - x).abs().max() < 1e-10
     assert torch.equal(given.cpu(), b)

@@ -32,7 +32,8 @@ def test_kernels_match_torch(kernel_device, family, n):
     twin, fused = Passes(), GpuPasses(0, a.is_complex())
     np.testing.assert_array_equal(fused.row_maxima(a), twin.row_maxima(a))
     np.testing.assert_array_equal(fused.checksum(a), twin.checksum(a))
-    assert fused.asymmetry(a, scaled.rows) == pytest.approx(twin.asymmetry(a, scaled.rows), 1e-6)
+    found, expected = (float(each.asymmetry(a, scaled.rows)) for each in (fused, twin))
+    assert found == pytest.approx(expected, 1e-6)
 
     copies = a.new_zeros(
         (2, n + 2, n + 2), dtype=torch.complex64 if a.is_complex() else torch.float32

@@ -14,6 +14,7 @@ import torch
 from numpy.linalg import LinAlgError
 from scipy.sparse import csgraph
 
+from ssblast_gemm.solver.planning.precisions import Precision
 from ssblast_gemm.solver.validate import wide_dtype
 
 #: Pivots this many times A's largest entry leave float64 factors with half of their digits.
@@ -72,6 +73,8 @@ def swapped(rows: Iterable[int], swaps: torch.Tensor) -> list[int]:
 def swaps_in(order: torch.Tensor) -> int:
     """Counts the swaps that make up a permutation: one less than its length for each cycle."""
     n, targets = len(order), order.numpy(force=True)
+    if (np.diff(targets) == 1).all():
+        return 0
     graph = scipy.sparse.csr_array((np.ones(n), targets, np.arange(n + 1)), (n, n))
     return n - csgraph.connected_components(graph, return_labels=False)
 
@@ -85,6 +88,12 @@ class Factors(Protocol):
 
     def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         """Applies the inverse, or its plain transpose, to float64 vectors."""
+
+    def solve_in_digits(
+        self, vectors: torch.Tensor, transposed: bool, digits: Precision
+    ) -> torch.Tensor:
+        """Does that for many real vectors, with leave to multiply in those digits."""
+        return self.solve(vectors, transposed)
 
     def check(self) -> None:
         """Raises Breakdown. This may wait for the device, so work is best queued before it."""

@@ -11,11 +11,15 @@ from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.runtime.integers import ceil_div
 from ssblast_gemm.solver.factorization.factors import LogDeterminant, swaps_in
 from ssblast_gemm.solver.factorization.lu import PANEL_WORDS, Inspection, panel_columns
-from ssblast_gemm.solver.factorization.product_solver import ProductSolver
+from ssblast_gemm.solver.factorization.product_solver import ProductSolver, subtract_in_float64
 from ssblast_gemm.solver.gpu import params, sources
+from ssblast_gemm.solver.gpu.digit_products import subtract_in_digits
+from ssblast_gemm.solver.planning.precisions import Precision
 
 #: With more float64 vectors than this, matrix products are faster.
 _MOST_VECTORS = 48
+#: A product with fewer multiplications gains less from digits than packing them costs.
+_FEWEST_IN_DIGITS = 2**31
 
 
 class GpuFactors:
@@ -40,10 +44,20 @@ class GpuFactors:
 
     @functools.cached_property
     def _by_products(self) -> ProductSolver:
-        return ProductSolver(self.work, self.order)
+        return ProductSolver(self.work, self.order, self._inverses)
 
     def log_determinant(self) -> LogDeterminant:
         return LogDeterminant.of(self.work.diagonal(), swaps_in(self.order))
+
+    def solve_in_digits(
+        self, vectors: torch.Tensor, transposed: bool, digits: Precision
+    ) -> torch.Tensor:
+        def subtract(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+            if len(left) * right.numel() < _FEWEST_IN_DIGITS:
+                return subtract_in_float64(out, left, right)
+            subtract_in_digits(self._device, digits, out, left, right)
+
+        return self._by_products.solve(vectors.contiguous(), transposed, subtract)
 
     def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         vectors = vectors.contiguous()

@@ -81,6 +81,12 @@ BorderParams = struct_of(
     (c_float, "multiplier_limit"),
     (Packed, "lower upper"),
 )
+DigitRowsParams = struct_of(
+    "DigitRowsParams",
+    (c_void_p, "matrix row_scale column_scale codes scales"),
+    (c_longlong, "pitch"),
+    (c_int, "rows width depth"),
+)
 InvertParams = struct_of("InvertParams", (c_void_p, "work inverses"), (c_longlong, "work_pitch"))
 SubstituteParams = struct_of(
     "SubstituteParams",

@@ -12,6 +12,8 @@ from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.runtime import load_kernels
 from ssblast_gemm.runtime.integers import ceil_div
 from ssblast_gemm.solver.gpu import params, sources
+from ssblast_gemm.solver.gpu.digit_products import subtract_in_digits
+from ssblast_gemm.solver.planning.precisions import Precision
 from ssblast_gemm.solver.scaling.passes import Passes, Scaled, Survey, checksum_weights, parts
 
 _WARPS = sources.THREADS // 32
@@ -129,7 +131,7 @@ class GpuPasses(Passes):
         choose.launch(self._device, arguments, 1)
         return Scaled(matrix, *scales.unbind())
 
-    def asymmetry(self, matrix: torch.Tensor, weights: torch.Tensor) -> float:
+    def asymmetry(self, matrix: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         largest = weights.new_zeros((), dtype=torch.float32)
         arguments = params.AsymmetryParams(
             *params.addresses(matrix, weights, largest), matrix.stride(0), len(matrix)
@@ -137,7 +139,7 @@ class GpuPasses(Passes):
         tiles = ceil_div(len(matrix), 32)
         kernel = sources.asymmetry(self._is_complex)
         kernel.launch(self._device, arguments, (tiles, tiles))
-        return float(largest)
+        return largest
 
     def multiply(self, scaled: Scaled, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         if vectors.shape[0] > _MOST_VECTORS:
@@ -158,6 +160,19 @@ class GpuPasses(Passes):
             return super().multiply_accurately(scaled, vectors, transposed, is_rough)
         products, magnitudes = self._products(scaled, vectors, transposed, with_magnitudes=True)
         return products, magnitudes
+
+    def less_product(
+        self,
+        b: torch.Tensor,
+        scaled: Scaled,
+        vectors: torch.Tensor,
+        transposed: bool,
+        digits: Precision,
+    ) -> torch.Tensor:
+        n, matrix = b.shape[1], scaled.matrix if transposed else scaled.matrix.T
+        out = torch.nn.functional.pad(b, (0, n % 2))
+        subtract_in_digits(self._device, digits, out, vectors, matrix, scaled.oriented(transposed))
+        return out[:, :n].contiguous()
 
     def _products(
         self, scaled: Scaled, vectors: torch.Tensor, transposed: bool, with_magnitudes: bool

@@ -35,6 +35,7 @@ NOMINATED_ROWS, SHORTLIST_WORDS = 64, PANEL_WORDS * (PANEL_WORDS + 6) + 4
 ADJACENT_WORDS, STRIDED_WORDS = 32, 2
 #: The most rows that a thread takes of a panel too tall for that team.
 TALL_ROWS = 64
+LONGEST_DIGIT_ROW = 4096
 
 _CONSTANTS = {
     "survey": {"kSurveyRows": SURVEY_ROWS, "kModerate": MODERATE},
@@ -55,6 +56,7 @@ _CONSTANTS = {
     "swap": {"kAdjacentWords": ADJACENT_WORDS, "kStridedWords": STRIDED_WORDS},
     "tall_panel": {"kTallRows": TALL_ROWS, "kTallBlocks": THREADS},
     "border": {"kLineThreads": THREADS, "kPanelWords": PANEL_WORDS},
+    "digit_rows": {"kLongestDigitRow": LONGEST_DIGIT_ROW},
     "substitute": {"kSubstituteThreads": WIDE_THREADS},
 }
 #: The C++ name for each type of work array, and the suffix of its kernels' names.
@@ -290,10 +292,17 @@ def substitute(work: torch.dtype, columns: int, transposed: bool) -> Kernel:
     return function.kernel(work, 18 * 512 * columns + 272, **variant)
 
 
+@functools.cache
+def digit_rows(digits: int) -> Kernel:
+    function = Function("digit_rows", "cut_into_digits", params.DigitRowsParams, WIDE_THREADS)
+    return function.kernel(torch.float64, 4096, **{str(digits): digits})
+
+
 def all_sources(has_clusters: bool) -> list[KernelSource]:
     """Lists every kernel, for the tests that build them."""
     both = (False, True)
     found = [transpose_panel(), *(product(False, t, 3, True) for t in both)]
+    found += map(digit_rows, (3, 4, 5))
     for c in both:
         found += [asymmetry(c), checking_product(c), *balance_kernels(c)]
         found += [product(c, transposed, 2, sizes) for transposed in both for sizes in both]

@@ -128,16 +128,32 @@ class DigitFormat {
     return to.earlier_panels ? (reinterpret_cast<const int*>(to.scales)[row] >> 23) - 127 : -126;
   }
 
+  // The exponent under which a largest value with these leading bits has a first digit of 63 to
+  // 127.
+  __device__ static int exponent_for(unsigned top, int least = -126) {
+    return min(max(static_cast<int>((top + 0x4000) >> 20) - 1023 - 6, least), 127);
+  }
+  __device__ static float scale(int exponent) { return __int_as_float((exponent + 127) << 23); }
+
+  // Writes the digits of adjacent values to planes that are `plane` bytes apart.
+  template <int kCount>
+  __device__ __forceinline__ static void round(unsigned char* place, int plane,
+                                               const double (&values)[kCount], int exponent) {
+    const double unit = __hiloint2double((1023 + kFractionBits - exponent) << 20, 0);
+    long long whole[kCount];
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) whole[k] = nearest(values[k], unit);
+    write(place, plane, whole);
+  }
+
   __device__ static void pack(const Packed& to, int row, double2 v, int before) {
-    // The leading digit of the largest value is then from 63 to 127.
     const unsigned top = warp_max(max(leading_bits(fabs(v.x)), leading_bits(fabs(v.y))));
-    const int exponent = min(max(static_cast<int>((top + 0x4000) >> 20) - 1023 - 6, before), 127);
+    const int exponent = exponent_for(top, before);
     const int lane = threadIdx.x % 32, plane = to.pitch / kDigits;
-    if (lane == 0) reinterpret_cast<int*>(to.scales)[row] = (exponent + 127) << 23;
+    if (lane == 0) reinterpret_cast<float*>(to.scales)[row] = scale(exponent);
 
     unsigned char* start = to.codes + static_cast<long long>(row) * to.pitch;
-    const double unit = __hiloint2double((1023 + kFractionBits - exponent) << 20, 0);
-    write<2>(start + 2 * lane, plane, {nearest(v.x, unit), nearest(v.y, unit)});
+    round<2>(start + 2 * lane, plane, {v.x, v.y}, exponent);
     // The GEMM takes K in steps of two panels.
     if (to.earlier_panels % 2 == 0) write<2>(start + kPanelBytes + 2 * lane, plane, {0, 0});
     if (exponent == before) return;

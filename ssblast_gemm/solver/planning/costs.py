@@ -11,7 +11,7 @@ import math
 from typing import NamedTuple
 
 from ssblast_gemm.detect import DeviceInfo
-from ssblast_gemm.solver.planning.precisions import FP32, FP64, Precision
+from ssblast_gemm.solver.planning.precisions import DIGITS, FP32, FP64, Precision
 
 
 class Problem(NamedTuple):
@@ -94,6 +94,8 @@ _HOST_LINK, _HOST_MEMORY = 25e9, 80e9
 MOST_HOST_VECTORS = 4
 #: What the collectives of both triangular solves add for each column, across ranks.
 _SWEEP_SECONDS = 0.15e-6
+#: Products with fewer right-hand sides or multiplications do not repay cutting A into digits.
+_FEWEST_COLUMNS_IN_DIGITS, _FEWEST_PRODUCTS_IN_DIGITS = 256, 2**32
 #: What launches and read-backs add to any solve on a GPU.
 _GPU_CALL_SECONDS = 1.5e-3
 
@@ -114,6 +116,7 @@ def has_clusters(device: DeviceInfo) -> bool:
     return device.capability[0] in (9, 10)
 
 
+@functools.cache
 def update_rate(device: DeviceInfo, precision: Precision) -> float:
     """Returns the operations a second of a precision's updates. Widened ones run as fp16 does."""
     rate, storage = rates(device), precision.storage
@@ -248,6 +251,23 @@ def refinement_seconds(
     return steps * step_seconds(device, problem, approach)
 
 
+@functools.lru_cache(maxsize=256)
+def correction_digits(
+    device: DeviceInfo, problem: Problem, approach: Approach
+) -> tuple[Precision, ...]:
+    """Lists the digits in which a small correction would be clearly quicker than in float64."""
+    is_at_hand = not (problem.is_complex or problem.is_streamed or problem.ranks)
+    is_large = (
+        problem.columns >= _FEWEST_COLUMNS_IN_DIGITS
+        and problem.columns * problem.n**2 >= _FEWEST_PRODUCTS_IN_DIGITS
+    )
+    is_suited = approach.is_blocked and approach.precision.is_wide and not device.kernel_problem
+    if not (is_at_hand and is_large and is_suited):
+        return ()
+    least = 1.3 * update_rate(device, FP64)
+    return tuple(each for each in DIGITS[:3] if update_rate(device, each) > least)
+
+
 def first_run(
     device: DeviceInfo, problem: Problem, approach: Approach, profile: Profile, tol: float | None
 ) -> int:
@@ -255,7 +275,8 @@ def first_run(
     seconds = step_seconds(device, problem, approach) if device.is_gpu else math.inf
     if approach.precision is FP64 or is_stationary(problem.n, approach.precision, profile):
         # A matrix that needs pivoting nearly always needs a second step.
-        return 2 if not tol and (seconds < 0.6e-3 or approach.pivots) else 1
+        is_cheap = seconds < 0.6e-3 or correction_digits(device, problem, approach)
+        return 2 if not tol and (is_cheap or approach.pivots) else 1
     if seconds > 2.5e-3 or (tol or 0) > 1e-12:
         return 1
     expected = expected_steps(problem.n, approach.precision, profile)

@@ -175,6 +175,7 @@ def best_case(device: DeviceInfo, problem: Problem, asked: Precision | None) -> 
     return _approach(situation, asked or _fastest(_paying(situation)))
 
 
+@functools.lru_cache(maxsize=256)
 def gpu_is_faster(
     gpu: DeviceInfo, cpu: DeviceInfo, problem: Problem, asked: Precision | None
 ) -> bool:

@@ -53,6 +53,16 @@ class Precision(NamedTuple):
     def __repr__(self) -> str:
         return self.name
 
+    @property
+    def term_error(self) -> float:
+        """For digits, a bound on the error in a product's term, over its rows' largest entries.
+
+        A row's largest entry is at least 63 units. Each operand is rounded by half of its last
+        digit, and each of the s − 1 largest products that are dropped is at most 64 times that.
+        """
+        assert self.storage is not None
+        return (self.storage.planes + 1) * 65 / 63**2 * 256.0 ** (1 - self.storage.planes)
+
 
 def _microscaled(name: str, roundoff: float, types: str, bits: int, block: int) -> Precision:
     storage = Storage(name, f"BlockScaledFormat<{types}>", bits, scale_block=block)

@@ -7,6 +7,7 @@ that is small.
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -22,15 +23,19 @@ _CONFIDENCE = 4
 _LARGEST_DEFECT = 0.3
 
 
+@functools.lru_cache(maxsize=4)
+def _signs(n: int, device: torch.device) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    with torch.inference_mode(False):
+        bits = torch.randint(2, (_SAMPLES, n), generator=generator, dtype=torch.int8, device="cpu")
+        return 2 * bits.to(device) - 1
+
+
 def corrected(
     found: LogDeterminant, system: System, factors: Factors
 ) -> tuple[LogDeterminant, float]:
     """Returns the scaled matrix's determinant, given the factors', and its logarithm's error."""
-    generator, device = torch.Generator().manual_seed(0), system.exponents.rows.device
-    bits = torch.randint(
-        2, (_SAMPLES, system.n), generator=generator, dtype=torch.int8, device="cpu"
-    )
-    signs = (2 * bits.to(device) - 1).to(system.dtype)
+    signs = _signs(system.n, system.exponents.rows.device).to(system.dtype)
     defects = system.multiply(factors.solve(signs, False)).sub_(signs)
     sums = torch.stack([torch.linalg.vecdot(each, defects) for each in (signs, defects)])
     traces, squares = sums.numpy(force=True)

@@ -58,16 +58,11 @@ class KrylovSpace:
         coefficients[:, j, j] = size
         torch.div(w, size.clamp(min=2.0**-1000)[:, None], out=self.basis[j])
 
-    def _hessenberg(self) -> np.ndarray:
-        j = self.steps
-        return np.tril(self._coefficients.numpy(force=True)[:, 1 : j + 1, : j + 1], 1).swapaxes(
-            1, 2
-        )
-
     def fit(self, aims: np.ndarray) -> Progress:
         """Minimizes each residual, down to a reduction of aims[0] + aims[1] · ‖M⁻¹r‖ / ‖r‖."""
-        j, hessenberg = self.steps, self._hessenberg()
-        first_norms, amplification = self._coefficients.numpy(force=True)[:, 0, :2].real.T
+        j, coefficients = self.steps, self._coefficients.numpy(force=True)
+        hessenberg = np.tril(coefficients[:, 1 : j + 1, : j + 1], 1).swapaxes(1, 2)
+        first_norms, amplification = coefficients[:, 0, :2].real.T
         with np.errstate(all="ignore"):
             targets = np.minimum(aims[0] + aims[1] * amplification, 0.1)
         # The triangle of [H | e₁] solves the least-squares problem of every step so far.
@@ -94,11 +89,17 @@ class KrylovSpace:
         correction = (self._directions[: self.steps] * weights).masked_fill_(weights == 0, 0).sum(0)
         return y + correction, correction
 
-    def has_negative_curvature(self, which: int, j: int) -> bool:
-        """Tells whether zᴴAz < 0 for some z spanned by one right-hand side's first j directions."""
+    def send_curvature(self, which: int) -> None:
+        """Starts to read one right-hand side's figures for the next method. ``fit`` waits."""
+        j = self.steps
+        overlaps = self._directions[:j, which].conj() @ self.basis[: j + 1, which].T
+        figures = torch.stack([overlaps, self._coefficients[which, 1 : j + 1, : j + 1]])
+        self._curvature = figures.to("cpu", non_blocking=True)
+
+    def has_negative_curvature(self, j: int) -> bool:
+        """Tells whether zᴴAz < 0 for some z that is spanned by its first j directions."""
         if j == 0:
             return False
-        directions, basis = self._directions[:j, which], self.basis[: j + 1, which]
-        overlaps = (directions.conj() @ basis.T).numpy(force=True)
-        projected = overlaps @ self._hessenberg()[which, : j + 1, :j]
+        overlaps, columns = self._curvature.numpy()[:, :j, : j + 1]
+        projected = overlaps @ np.tril(columns, 1).T
         return bool(np.linalg.eigvalsh(projected + projected.conj().T)[0] < 0)

@@ -10,6 +10,7 @@ import torch
 
 from ssblast_gemm.solver.factorization.factors import Factors
 from ssblast_gemm.solver.planning.plan import Patience
+from ssblast_gemm.solver.planning.precisions import Precision
 from ssblast_gemm.solver.refinement.krylov import KrylovSpace, Progress
 from ssblast_gemm.solver.refinement.system import UNIT_ROUNDOFF, Errors, System
 
@@ -20,6 +21,8 @@ _COMPONENTWISE_GOAL = 4 * UNIT_ROUNDOFF
 _PROBE_GOAL, _PROBE_LIMIT = 5e-6, 0.03
 #: Definiteness shows only within one Krylov space, which must take the probe's residual this far.
 _DEFINITE_RESIDUAL = 1e-3
+#: A solve in digits leaves a backward error of about this many times their roundoff.
+_DIGIT_GROWTH = 16
 #: For GMRES's two bases.
 BASIS_BYTES = 512 << 20
 _LONGEST_CYCLE, _SHORTEST_CYCLE = 60, 10
@@ -48,10 +51,24 @@ class Request(NamedTuple):
     wants_estimates: bool = False
     #: Whether inexact factors are so good that plain refinement beats GMRES.
     is_stationary: bool = False
+    #: The digits that would speed up plain refinement's second step, the fewest first.
+    digits: tuple[Precision, ...] = ()
+    #: What an earlier probe has shown of ‖Â⁻¹‖∞.
+    inverse_norm: float = 0.0
 
     @property
     def uses_gmres(self) -> bool:
         return self.patience is not None and not self.is_stationary
+
+
+class _Step(NamedTuple):
+    """A corrected iterate."""
+
+    y: torch.Tensor
+    correction: torch.Tensor
+    progress: Progress | None = None
+    #: The residual and the errors, if they have been found on the way.
+    measured: tuple[torch.Tensor, Errors] | None = None
 
 
 class Refined(NamedTuple):
@@ -141,29 +158,29 @@ class _Refinement:
     def run(self) -> Refined:
         b = residual = self._b
         count = b.shape[0]
-        y, active, progress = torch.zeros_like(b), np.arange(count), None
-        first = probe_size = None
+        y = torch.zeros_like(b) if self._request.uses_gmres or not count else self._apply(b)
+        active, probe_size = np.arange(count), None
         if self._request.has_probe and not self._request.patience:
             # Float64 factors are judged by their condition estimate, not by the probe's residual.
-            y = self._apply(b)
             probe_size = torch.linalg.vector_norm(y[-1], torch.inf)
-            residual, first, active = b[:-1], y[:-1], active[:-1]
+            active = active[:-1]
             if not len(active):
                 self._factors.check()
                 self._history.append(0.0)
         while len(active):
             rows, is_all = _selection(active, b.device), len(active) == count
-            iterate = y if is_all else y[rows]
+            iterate, own_b = (y, b) if is_all else (y[rows], b[rows])
             if self._request.uses_gmres:
-                candidate, correction, progress = self._cycle(iterate, residual, active)
+                step = self._cycle(iterate, residual, active)
             elif self._steps:
                 correction = self._apply(residual)
-                candidate = iterate + correction
+                step = _Step(iterate + correction, correction)
             else:
-                candidate, correction = self._begin(residual, first, active)
+                step = self._begin(iterate, own_b, active, y)
+            candidate, correction, progress, measured = step
             self._factors.check()
-            residual, errors = self._system.measure(
-                candidate, b if is_all else b[rows], correction, self._hoped()
+            residual, errors = measured or self._system.measure(
+                candidate, own_b, correction, self._hoped()
             )
             self._steps += len(progress.reductions) - 1 if progress else 1
             if self._request.wants_estimates:
@@ -205,53 +222,82 @@ class _Refinement:
         return self._factors.solve(vectors, self._system.transposed)
 
     def _begin(
-        self, b: torch.Tensor, first: torch.Tensor | None, active: np.ndarray
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Takes plain refinement's first step, unless it is given, and returns y and its last step.
+        self, y: torch.Tensor, b: torch.Tensor, active: np.ndarray, with_probe: torch.Tensor
+    ) -> _Step:
+        """Goes on from plain refinement's first step.
 
         A second follows unseen where it is cheap or likely, which saves judging the first.
         """
-        y = self._apply(b) if first is None else first
-        if self._request.run == 1:
-            return y, y
-        if self._request.wants_estimates:
-            residual, errors = self._system.measure(y, b, y)
+        system, request = self._system, self._request
+        if request.run == 1:
+            return _Step(y, y)
+        if request.wants_estimates:
+            residual, errors = system.measure(y, b, y)
             self._record(errors, None, active)
         else:
-            residual = self._system.bare_residual(y, b)
-        correction = self._apply(residual)
-        return y + correction, correction
+            residual = system.bare_residual(y, b)
+        to_solve, to_multiply = self._digits_for(residual, y, with_probe)
+        if to_solve:
+            correction = self._factors.solve_in_digits(residual, system.transposed, to_solve)
+        else:
+            correction = self._apply(residual)
+        candidate, measured = y + correction, None
+        if to_multiply and not request.wants_estimates:
+            measured = system.measure_step(y, residual, candidate, b, to_multiply)
+        return _Step(candidate, correction, measured=measured)
 
-    def _cycle(
-        self, y: torch.Tensor, residual: torch.Tensor, active: np.ndarray
-    ) -> tuple[torch.Tensor, torch.Tensor, Progress]:
-        """Runs a cycle of flexible GMRES. Returns y corrected, the correction, and the progress."""
+    def _digits_for(
+        self, residual: torch.Tensor, y: torch.Tensor, with_probe: torch.Tensor
+    ) -> tuple[Precision | None, Precision | None]:
+        """Picks the digits that suffice to solve for the correction, and to multiply it by A.
+
+        Too few would cost a step in float64, and no accuracy.
+        """
+        system, request = self._system, self._request
+        if not request.digits or system.has_extended_residual:
+            return None, None
+        residuals, sizes, of_last = (
+            torch.linalg.vector_norm(each, torch.inf, dim=1).numpy(force=True)
+            for each in (residual, y, with_probe[-1:])
+        )
+        inverse_norm = max(request.inverse_norm, of_last[0] / 4 * request.has_probe, sizes.max())
+        with np.errstate(all="ignore"):  # the correction, as a fraction of y
+            size = np.where(residuals == 0, 0, residuals / sizes).max() * inverse_norm
+        allowed = UNIT_ROUNDOFF / 2, self._bound / 8 * system.norm
+        solving = (d for d in request.digits if _DIGIT_GROWTH * d.roundoff * size <= allowed[0])
+        multiplying = (d for d in request.digits if system.step_error(d) * size <= allowed[1])
+        return next(solving, None), next(multiplying, None)
+
+    def _cycle(self, y: torch.Tensor, residual: torch.Tensor, active: np.ndarray) -> _Step:
+        """Runs a cycle of flexible GMRES."""
         system, aims, longest_run = self._system, self._aims(active), self._request.run
         room = BASIS_BYTES // (2 * residual.numel() * residual.itemsize)
         length = min(max(room, _SHORTEST_CYCLE), _LONGEST_CYCLE, system.n)
         space = system.vectors.krylov_space(residual, length)
         run = 1 if self._steps else longest_run
+        checks_probe = self._request.checks_definiteness and self._is_probe[active[-1]]
         while run:
             for _ in range(min(run, length - space.steps)):
                 direction = self._apply(space.basis[space.steps])
                 space.extend(direction, system.multiply(direction))
+            if checks_probe:
+                space.send_curvature(-1)
             self._factors.check()
             progress, run = space.fit(aims), 0
             if progress.is_open.any():
                 self._verdict = self._hopeless(progress)
                 if not self._verdict and space.steps < length:
                     run = min(_steps_left(progress), longest_run)
-        checks_probe = self._request.checks_definiteness and self._is_probe[active[-1]]
         if checks_probe and (cause := self._indefinite(space, progress)):
             self._verdict = self._verdict or cause
             self._error[-1] = np.nan  # no later figure compares well with this
-        return *space.combine(y), progress
+        return _Step(*space.combine(y), progress)
 
     def _indefinite(self, space: KrylovSpace, progress: Progress) -> str | None:
         """Says why the probe's cycle has not shown A to be positive definite, if it has not."""
         if not progress.first_norms[-1] * progress.reductions[-1, -1] <= _DEFINITE_RESIDUAL:
             return "a random right-hand side converged too slowly to show that A is definite"
-        is_negative = space.has_negative_curvature(-1, progress.taken[-1])
+        is_negative = space.has_negative_curvature(progress.taken[-1])
         return "A appears to be indefinite" if is_negative else None
 
     def _aims(self, active: np.ndarray) -> np.ndarray:

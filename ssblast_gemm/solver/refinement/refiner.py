@@ -90,6 +90,8 @@ class Refiner:
         """Scales b and refines. The probe goes along until it has passed."""
         scaled_b, shifts = system.scale(b)
         if self.condition is not None:
+            if request.digits:
+                request = request._replace(inverse_norm=self.condition.rough_inverse_norm)
             return _Scaled(scaled_b, shifts, self._iterate(system, scaled_b, request))
         with_probe = torch.cat([scaled_b, probe(system.n, b.dtype, b.device)])
         request = request._replace(has_probe=True)

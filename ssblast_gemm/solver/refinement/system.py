@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ssblast_gemm.solver.factorization.factors import Factors
+from ssblast_gemm.solver.planning.precisions import Precision
 from ssblast_gemm.solver.refinement.extended import extended_residual
 from ssblast_gemm.solver.refinement.vectors import Exponents, Vectors
 from ssblast_gemm.solver.scaling.equilibrate import Equilibrated
@@ -125,6 +126,27 @@ class System:
         residual, magnitudes = self.residual(y, b, is_rough=self._has_moderate_columns)
         return residual, self._errors(residual, magnitudes, y, b, correction)
 
+    def measure_step(
+        self,
+        before: torch.Tensor,
+        residual: torch.Tensor,
+        y: torch.Tensor,
+        b: torch.Tensor,
+        digits: Precision,
+    ) -> tuple[torch.Tensor, Errors]:
+        """Does that for a y very near ``before``, by multiplying only their difference, in digits.
+
+        ``residual`` is that of ``before``. The normwise error includes a bound on what digits lose.
+        """
+        step, oriented = y - before, (self._scaled, y, self.transposed)
+        residual = self._passes.less_product(residual, self._scaled, step, self.transposed, digits)
+        magnitudes = self._passes.magnitudes(*oriented, self._has_moderate_columns)
+        return residual, self._errors(residual, magnitudes, y, b, step, self.step_error(digits))
+
+    def step_error(self, digits: Precision) -> float:
+        """Bounds the error in an entry of Âd in digits, for a d whose largest entry is 1."""
+        return self.n * self._largest * digits.term_error
+
     def _errors(
         self,
         residual: torch.Tensor,
@@ -132,11 +154,14 @@ class System:
         y: torch.Tensor,
         b: torch.Tensor,
         correction: torch.Tensor,
+        step_error: float = 0.0,
     ) -> Errors:
         sizes = self.vectors.measure(residual, y, correction, b, magnitudes, self.exponents)
-        r, x = sizes.residual, sizes.solution
+        r, given_r, x = sizes.residual, sizes.given_residual, sizes.solution
         with np.errstate(all="ignore"):
-            given = sizes.given_residual / sizes.given_solution / self._given_norm
+            if step_error:
+                r, given_r = (each + step_error * sizes.correction for each in (r, given_r))
+            given = given_r / sizes.given_solution / self._given_norm
             given = np.ldexp(given, -self.column_span)
             normwise = np.where(r == 0, 0.0, np.maximum(r / x / self.norm, given))
             normwise[~np.isfinite(x)] = np.nan

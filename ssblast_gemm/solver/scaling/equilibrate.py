@@ -75,12 +75,9 @@ def _copy_at_scale(matrix: torch.Tensor, passes: Passes, exponents: torch.Tensor
     return Scaled(copy, torch.ones_like(down, dtype=torch.float64))
 
 
-def _at_scale(
-    matrix: torch.Tensor, passes: Passes, exponents: torch.Tensor, largest: int
-) -> Scaled:
-    if largest > MODERATE // 2:
-        return _copy_at_scale(matrix, passes, exponents)
-    return Scaled(matrix, *powers_of_two(exponents))
+def _in_range(scaled: Scaled, passes: Passes, exponents: torch.Tensor, largest: int) -> Scaled:
+    """Replaces scales by a copy if their ``largest`` exponent is too large to apply to vectors."""
+    return _copy_at_scale(scaled.matrix, passes, exponents) if largest > MODERATE // 2 else scaled
 
 
 def _column_exponents(matrix: torch.Tensor, passes: Passes, down: torch.Tensor) -> torch.Tensor:
@@ -142,13 +139,16 @@ def equilibrate_positive(
     diagonal, device = on_device.numpy(force=True), on_device.device
     if not ((diagonal > 0) & (diagonal < np.inf)).all():
         refuse("positive definite, but singular or indefinite: its diagonal is not positive")
-    asymmetry = passes.asymmetry(matrix, torch.from_numpy(diagonal**-0.5).to(device))
-    if not asymmetry <= _LARGEST_ASYMMETRY:
-        refuse(f"Hermitian: mirrored entries differ by {asymmetry:.1e} of the diagonal")
-    halves = -np.frexp(diagonal)[1] // 2
-    exponents = torch.from_numpy(np.array([halves, halves], np.int64)).to(device)
-    scaled = _at_scale(matrix, passes, exponents, np.abs(halves).max())
+    halves = (-np.frexp(diagonal)[1] >> 1).astype(np.int64)
+    # One upload, as each takes about as long as a pass over a matrix of order 4,000.
+    bits = [halves, halves, (halves + 1023) << 52, (1 / np.sqrt(diagonal)).view(np.int64)]
+    uploaded = torch.from_numpy(np.array(bits)).to(device)
+    exponents, (scales, weights) = uploaded[:2], uploaded[2:].view(torch.float64)
+    mismatch = passes.asymmetry(matrix, weights)
+    scaled = _in_range(Scaled(matrix, scales, scales), passes, exponents, abs(halves).max())
     survey, row_sums = passes.survey(scaled, exponents, work)
+    if not (asymmetry := float(mismatch)) <= _LARGEST_ASYMMETRY:
+        refuse(f"Hermitian: mirrored entries differ by {asymmetry:.1e} of the diagonal")
     if not survey.norm < 2 * len(diagonal):  # the scaled diagonal is below 1
         refuse("positive definite: entries off its diagonal are too large")
     found = _equilibrated(scaled, exponents, survey, row_sums)
@@ -161,8 +161,8 @@ def as_hermitian(matrix: torch.Tensor, passes: Passes, before: Equilibrated) -> 
     survey = before.survey
     if survey.lowest_row == survey.highest_row and survey.lowest_column == survey.highest_column:
         weights = passes.diagonal(matrix).real.rsqrt()
-        is_hermitian = passes.asymmetry(matrix, weights) <= rounding_asymmetry(len(weights))
-        return before if is_hermitian else None
+        asymmetry = float(passes.asymmetry(matrix, weights))
+        return before if asymmetry <= rounding_asymmetry(len(weights)) else None
     try:
         found = equilibrate_positive(matrix, passes, None)
     except LinAlgError:
@@ -182,5 +182,6 @@ def by_matching(matrix: torch.Tensor, passes: Passes, before: Equilibrated) -> E
     if (change.amax(1) - change.amin(1)).amax() <= _EVEN_COLUMNS:
         return None
     exponents += exponents[1].amin() * exponents.new_tensor([[1], [-1]])
-    scaled = _at_scale(matrix, passes, exponents, int(exponents.abs().amax()))
+    scaled = Scaled(matrix, *powers_of_two(exponents))
+    scaled = _in_range(scaled, passes, exponents, int(exponents.abs().amax()))
     return _equilibrated(scaled, exponents, *passes.survey(scaled, exponents, None))

@@ -8,11 +8,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 import torch
 
+from ssblast_gemm.solver.planning.precisions import Precision
 from ssblast_gemm.solver.scaling.powers import MODERATE, powers_of_two
 from ssblast_gemm.solver.validate import wide_dtype
 
@@ -341,13 +342,13 @@ class Passes:
         exponents += more
         return Scaled(matrix, scaled.rows * powers_of_two(more[0]), powers_of_two(more[1]))
 
-    def asymmetry(self, matrix: torch.Tensor, weights: torch.Tensor) -> float:
-        """Returns the largest |a_ij − conj(a_ji)| · weights_i · weights_j."""
+    def asymmetry(self, matrix: torch.Tensor, weights: torch.Tensor) -> SupportsFloat:
+        """Returns the largest |a_ij − conj(a_ji)| · weights_i · weights_j, to be read later."""
         largest = [
             ((matrix[rows] - matrix[:, rows].mH).abs() * weights[rows, None] * weights).amax()
             for rows in row_chunks(matrix)
         ]
-        return float(torch.stack(largest).amax())
+        return torch.stack(largest).amax()
 
     def multiply(self, scaled: Scaled, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         before, after = scaled.oriented(transposed)
@@ -375,10 +376,18 @@ class Passes:
             products, magnitudes = self._multiply_one(matrix, times(vectors, before))
             return times(products, after), times(magnitudes, after)
         products = self.accurate_product(scaled, vectors, transposed)
-        # On a GPU, float32 would obey torch's TF32 switch.
-        rough = torch.bfloat16 if matrix.is_cuda else torch.float32
-        dtype = rough if is_rough and len(vectors) >= _FEWEST_ROUGH else torch.float64
-        return products, self._magnitudes(scaled, vectors, transposed, dtype)
+        return products, self.magnitudes(scaled, vectors, transposed, is_rough)
+
+    def less_product(
+        self,
+        b: torch.Tensor,
+        scaled: Scaled,
+        vectors: torch.Tensor,
+        transposed: bool,
+        digits: Precision,
+    ) -> torch.Tensor:
+        """Returns b − Ax for many real vectors, with leave to multiply in those digits."""
+        return b - self.accurate_product(scaled, vectors, transposed)
 
     def product_with_floor(
         self, scaled: Scaled, vectors: torch.Tensor, transposed: bool
@@ -398,9 +407,13 @@ class Passes:
             magnitudes.append(_magnitudes_in_place(terms).sum(1))
         return torch.cat(products)[None], torch.cat(magnitudes)[None]
 
-    def _magnitudes(
-        self, scaled: Scaled, vectors: torch.Tensor, transposed: bool, dtype: torch.dtype
+    def magnitudes(
+        self, scaled: Scaled, vectors: torch.Tensor, transposed: bool, is_rough: bool
     ) -> torch.Tensor:
+        """Returns |A||x| alone, for an A that is all on the device."""
+        # On a GPU, float32 would obey torch's TF32 switch.
+        rough = torch.bfloat16 if vectors.is_cuda else torch.float32
+        dtype = rough if is_rough and len(vectors) >= _FEWEST_ROUGH else torch.float64
         sizes = times(vectors.abs(), None if transposed else scaled.columns).to(dtype)
         sums = scaled.rows.new_zeros((len(vectors), scaled.matrix.shape[transposed]))
         for rows in row_chunks(scaled.matrix):
