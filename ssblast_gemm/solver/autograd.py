@@ -27,6 +27,11 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_transformed(tensor: Tensor) -> bool:
+    """Tells whether such a transform follows this tensor."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def any_marked(marks: Tensor) -> bool:
     """Tells whether any is true, in any member of a ``vmap`` too."""
     return bool(torch.func.debug_unwrap(marks).any())

@@ -20,7 +20,7 @@ from ssblast_gemm.solver.gpu.operations import GpuOperations
 from ssblast_gemm.solver.gpu.passes import GpuPasses
 from ssblast_gemm.solver.gpu.updates import runs_as_stored
 from ssblast_gemm.solver.gpu.vectors import GpuVectors
-from ssblast_gemm.solver.planning.costs import Approach, Problem
+from ssblast_gemm.solver.planning.costs import Approach, Problem, correction_digits
 from ssblast_gemm.solver.planning.memory import STRIP_BYTES, MemoryGuard, free_bytes, scratch_bytes
 from ssblast_gemm.solver.planning.placement import factors_fit
 from ssblast_gemm.solver.planning.plan import Method, Rung, best_case
@@ -97,6 +97,10 @@ class Backend:
         copy = self.matrix.numel() * self.dtype.itemsize
         all_is_kept = factors_fit(shape, self._work_dtype(FP32), device, copy)
         return not all_is_kept, factors_fit(shape, self.dtype, device, 3 * STRIP_BYTES)
+
+    def correction_digits(self, problem: Problem, approach: Approach) -> tuple[Precision, ...]:
+        """Lists the digits that would speed up a small correction, for which A must be at hand."""
+        return () if self._host_rows else correction_digits(self.info, problem, approach)
 
     def remarks(self) -> str:
         """Returns what the report's reason should add."""

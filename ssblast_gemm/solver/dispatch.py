@@ -23,7 +23,6 @@ from ssblast_gemm.solver.factorization.factors import (
 )
 from ssblast_gemm.solver.planning.costs import (
     Problem,
-    correction_digits,
     factor_seconds,
     first_run,
     is_stationary,
@@ -170,14 +169,10 @@ class Dispatcher:
         """Solves for each row of b, which may have any strides, and says if x may be wrong."""
         b, has_factors = _plain(b), self._refiner is not None
         # Where it can, the check of A rides in a residual, and that of b waits for a failure.
-        if has_factors:
-            self._backend.expect_check()
-        elif (
-            factor_seconds(*self._situation[:2], self._rungs[0].approach) > _QUICKEST_CHECKED_FIRST
-        ):
-            self._check_inputs(b)
-        else:
-            self._backend.check_unchanged()
+        self._backend.expect_check()
+        if not has_factors:
+            seconds = factor_seconds(*self._situation[:2], self._rungs[0].approach)
+            self._check_inputs(b if seconds > _QUICKEST_CHECKED_FIRST else None)
         try:
             answer = self._climb(b, demand)
         except LinAlgError as error:
@@ -231,9 +226,9 @@ class Dispatcher:
             self._situation = self._situation.guessing(False)
         return plan_within(self._situation, roundoff)
 
-    def _check_inputs(self, b: torch.Tensor) -> None:
+    def _check_inputs(self, b: torch.Tensor | None) -> None:
         self._backend.check_unchanged()
-        if b.numel():
+        if b is not None and b.numel():
             check_finite("b", float(torch.linalg.vector_norm(parts(b), torch.inf)))
 
     def reconsider(self, columns: int) -> None:
@@ -311,7 +306,7 @@ class Dispatcher:
             may_give_up=bool(rung.patience and (demand.fallback or not is_own) and not demand.tol),
             wants_estimates=demand.watch.is_read,
             is_stationary=is_own and is_stationary(problem.n, rung.precision, profile),
-            digits=correction_digits(device, problem, rung.approach) if is_own else (),
+            digits=self._backend.correction_digits(problem, rung.approach) if is_own else (),
         )
         with demand.watch.phase("refine"):
             solution = refiner.solve(b, request)

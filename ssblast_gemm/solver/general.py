@@ -76,6 +76,7 @@ class GeneralSolver:
 
     def check_unchanged(self) -> None:
         with self._lock:
+            self._backend.expect_check()  # drops a checksum that an interrupted solve has left
             self._backend.check_unchanged()
 
     def solve(self, b: torch.Tensor, demand: Demand) -> Answer:

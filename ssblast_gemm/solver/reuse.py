@@ -10,7 +10,14 @@ import torch
 
 from ssblast_gemm.runtime.arrays import ArrayKind, array_kind, as_kind
 from ssblast_gemm.solver import stored, validate
-from ssblast_gemm.solver.autograd import Call, Slogdet, Solve, is_differentiated, is_transforming
+from ssblast_gemm.solver.autograd import (
+    Call,
+    Slogdet,
+    Solve,
+    is_differentiated,
+    is_transformed,
+    is_transforming,
+)
 from ssblast_gemm.solver.dispatch import Demand
 from ssblast_gemm.solver.inverse import Inverse
 from ssblast_gemm.solver.layout import layout_of
@@ -26,7 +33,7 @@ def is_tracked(a: torch.Tensor, b: torch.Tensor) -> bool:
 def tracked_solve(
     a: torch.Tensor, b: torch.Tensor, inverse: Inverse, call: Call, kind: ArrayKind
 ) -> torch.Tensor:
-    if kind != "torch" and torch._C._functorch.is_functorch_wrapped_tensor(b):
+    if kind != "torch" and is_transformed(b):
         raise TypeError(
             f"x would be a {kind} array as A is, which torch.func cannot follow; "
             "pass torch.as_tensor(A)"

@@ -65,6 +65,17 @@ def test_kernels_match_torch(kernel_device, family, n):
 
 
 @pytest.mark.parametrize("family", ["gaussian", "complex"])
+def test_scales_by_the_diagonal_match_torch(kernel_device, family):
+    a = scaled_window(300, family, kernel_device).matrix
+    a.diagonal()[:9] = a.new_tensor([1, 2, 4, 0.5, 5e-324, 1e308, 0, torch.inf, torch.nan])
+    found, expected = (p.scale_by_diagonal(a) for p in (GpuPasses(0, a.is_complex()), Passes()))
+    assert torch.equal(found[0].rows, expected[0].rows) and torch.equal(found[1], expected[1])
+    torch.testing.assert_close(found[2], expected[2], rtol=1e-15, atol=0, equal_nan=True)
+    assert found[1][0, :6].tolist() == [-1, -1, -2, 0, 536, -512]
+    assert torch.equal(found[2].isnan(), ~((a.diagonal().real > 0) & a.diagonal().isfinite()))
+
+
+@pytest.mark.parametrize("family", ["gaussian", "complex"])
 def test_kernels_take_a_strip_of_rows(kernel_device, family):
     scaled, own = scaled_window(150, family, kernel_device), slice(37, 112)
     strip = Scaled(scaled.matrix[own], scaled.rows[own], scaled.columns)

@@ -105,7 +105,7 @@ class Exchange(Peers):
         self._finish_transfer()
         work, share, own = self._operations.work, self._share, self._own_columns
         found = work.new_zeros(1 + share.size)
-        found[:1] = self._operations.alarm()
+        found[:1] = self._operations.evidence(0, None)
         found[1:][own] = work[own, torch.arange(share.width, device=work.device)]
         found = found.to(self._device)
         self._ranks.total("the pivots", found)

@@ -117,10 +117,11 @@ class Operations(Protocol):
     def look_ahead_columns(self, rows: int) -> int:
         """Returns how many columns a block can update in the time of one panel."""
 
-    def alarm(self) -> torch.Tensor:
-        """Returns one element, which is nonzero if a multiplier has been over the limit.
+    def evidence(self, end: int, row_sums: torch.Tensor | None) -> torch.Tensor:
+        """Returns the alarm, and then the first ``end`` pivots, over their rows' sums if given.
 
-        With pivoting, it counts the latest panels whose shortlists have failed for that reason.
+        The alarm is nonzero if a multiplier has been over the limit. With pivoting, it counts the
+        latest panels whose shortlists have failed for that reason.
         """
 
 
@@ -148,13 +149,9 @@ class Peers:
 
     def evidence(self, end: int, job: Job) -> torch.Tensor:
         """Returns the alarm, and then the pivots before column ``end``."""
-        operations, sums = self._operations, job.row_sums
-        pivots = operations.work.diagonal()[:end]
-        if end < operations.share.size and job.method is Method.PIVOTED and sums is not None:
-            # Rows that their scales left larger are taken first, which would look like a trend.
-            rows = operations.order[:end].clamp(max=len(sums) - 1).to(sums.device)
-            pivots = pivots / sums[rows].to(pivots.device)
-        return torch.cat([operations.alarm(), pivots])
+        # Rows that their scales left larger are taken first, which would look like a trend.
+        is_weighed = end < self._operations.share.size and job.method is Method.PIVOTED
+        return self._operations.evidence(end, job.row_sums if is_weighed else None)
 
     def diagonal_from(self, start: int, n: int) -> torch.Tensor:
         """Returns the rest of the diagonal of a matrix of order n, without the padding."""

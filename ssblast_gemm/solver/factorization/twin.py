@@ -118,8 +118,11 @@ class TwinOperations:
     def look_ahead_columns(self, rows: int) -> int:
         return self.panel  # nothing overlaps here, but the order of work is then the GPU's
 
-    def alarm(self) -> torch.Tensor:
-        return self.work.new_tensor([self._alarm])
+    def evidence(self, end: int, row_sums: torch.Tensor | None) -> torch.Tensor:
+        pivots = self.work.diagonal()[:end]
+        if row_sums is not None:
+            pivots = pivots / row_sums.cpu()[self.order[:end].clamp(max=len(row_sums) - 1)]
+        return torch.cat([self.work.new_tensor([self._alarm]), pivots])
 
     def factors(self, inspection: Inspection) -> TwinFactors:
         inspection.check()

@@ -62,11 +62,14 @@ class GpuFactors:
     def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         vectors = vectors.contiguous()
         count, n = vectors.shape
+        if not count:
+            return vectors
         if count > _MOST_VECTORS and self.real_bytes == 8:
             return self._by_products.solve(vectors, transposed)
-        dtype, room = self.work.dtype, describe_gpu(self._device).shared_memory
-        fits_eight = sources.substitute(dtype, 8, transposed).shared_bytes <= room
-        columns = 8 if count > 2 and fits_eight else 2
+        dtype, columns = self.work.dtype, min(count, 2)
+        if count > 2:
+            room = describe_gpu(self._device).shared_memory
+            columns = 8 if sources.substitute(dtype, 8, transposed).shared_bytes <= room else 2
         blocks = 2 * self._panels * ceil_div(count, columns)
         progress = self.order.new_full((32 + blocks * columns * PANEL_WORDS,), -1)
         solution = torch.empty_like(vectors)

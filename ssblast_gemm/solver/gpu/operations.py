@@ -113,8 +113,9 @@ class GpuOperations:
         sizes = self._updates.scratch_words, corners, self._size, searches
         self._corners_start, order, search, alarm = itertools.accumulate(sizes)
         self._memory = self.work.new_empty(alarm + 1, dtype=torch.int32)
-        self._memory[search:].zero_()
-        self.order = torch.arange(self._size, out=self._memory[order:search])
+        self.order, count = self._memory[order:search], alarm + 1 - order
+        arguments = params.ScratchParams(self.order.data_ptr(), self._size, count)
+        sources.prepare_scratch().launch(self._device, arguments, ceil_div(count, sources.THREADS))
         self._alarm = self._memory.data_ptr() + 4 * alarm
         if searches:
             self._search.scratch = self._memory.data_ptr() + 4 * search
@@ -145,9 +146,9 @@ class GpuOperations:
 
     def _own_kernels(self) -> list[sources.Kernel]:
         dtype = self._dtype
-        found = []
+        found = [sources.evidence(dtype)]
         if self.share.is_whole:
-            found = [sources.invert(dtype), sources.substitute(dtype, 2, False)]
+            found += [sources.invert(dtype), *(sources.substitute(dtype, c, False) for c in (1, 2))]
         if self._method is not Method.PIVOTED:
             return [*found, sources.diagonal(dtype)]
         return [*self._search.kernels(self._lines), *found, sources.swap(dtype)]
@@ -287,8 +288,12 @@ class GpuOperations:
         per_column = (8 if self._dtype.is_complex else 2) * rows * self.share.block
         return round_up(1 + int(operations / per_column), 128)
 
-    def alarm(self) -> torch.Tensor:
-        return self._memory[-1:]
+    def evidence(self, end: int, row_sums: torch.Tensor | None) -> torch.Tensor:
+        found, last_row = self.work.new_empty(1 + end), 0 if row_sums is None else len(row_sums) - 1
+        arrays = *params.addresses(self.work, self.order, row_sums), self._alarm, found.data_ptr()
+        arguments = params.EvidenceParams(*arrays, self._pitch, end, last_row)
+        sources.evidence(self._dtype).launch(self._device, arguments, 1 + end // sources.THREADS)
+        return found
 
     def factors(self, inspection: Inspection) -> GpuFactors:
         return GpuFactors(self._device, self.work, self.order.clone(), inspection)

@@ -20,6 +20,12 @@ ScanParams = struct_of(
     (c_longlong, "pitch"),
     (c_int, "n width neighbors"),
 )
+DiagonalScaleParams = struct_of(
+    "DiagonalScaleParams",
+    (c_void_p, "matrix exponents found"),
+    (c_longlong, "stride"),
+    (c_int, "n"),
+)
 SurveyParams = struct_of(
     "SurveyParams",
     (c_void_p, "matrix row_scale column_scale work found exponents summary"),
@@ -46,6 +52,13 @@ ProductParams = struct_of(
     (c_void_p, "matrix vectors input_scale output_scale products magnitudes weights checksums"),
     (c_longlong, "pitch"),
     (c_int, "inputs outputs count"),
+)
+ScratchParams = struct_of("ScratchParams", (c_void_p, "words"), (c_int, "rows count"))
+EvidenceParams = struct_of(
+    "EvidenceParams",
+    (c_void_p, "work order row_sums alarm evidence"),
+    (c_longlong, "work_pitch"),
+    (c_int, "end last_row"),
 )
 PanelParams = struct_of(
     "PanelParams",

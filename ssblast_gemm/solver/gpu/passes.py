@@ -74,6 +74,15 @@ class GpuPasses(Passes):
         scales = matrix.new_empty(matrix.shape[0], dtype=torch.float64)
         return Scaled(matrix, scales), self._scan(matrix, scales, neighbors=_NEIGHBORS)
 
+    def scale_by_diagonal(self, matrix: torch.Tensor) -> tuple[Scaled, torch.Tensor, torch.Tensor]:
+        n, stride = len(matrix), (matrix.stride(0) + 1) * matrix.itemsize // 8
+        exponents, found = (matrix.new_empty((2, n), dtype=t) for t in (torch.int64, torch.float64))
+        arrays = params.addresses(matrix, exponents, found)
+        arguments = params.DiagonalScaleParams(*arrays, stride, n)
+        sources.scale_by_diagonal().launch(self._device, arguments, ceil_div(n, sources.THREADS))
+        scales, roots = found.unbind()
+        return Scaled(matrix, scales, scales), exponents, roots
+
     def _survey(
         self,
         scaled: Scaled,

@@ -131,6 +131,11 @@ def scan() -> Kernel:
 
 
 @functools.cache
+def scale_by_diagonal() -> Kernel:
+    return Function("survey", "scale_by_diagonal", params.DiagonalScaleParams).kernel(None)
+
+
+@functools.cache
 def survey(work: torch.dtype) -> Kernel:
     return Function("survey", "survey", params.SurveyParams).kernel(work)
 
@@ -205,9 +210,18 @@ def pass_sources(is_complex: bool) -> tuple[KernelSource, ...]:
     """Lists what every solve needs, whatever the factors."""
     products = (product(is_complex, False, 2, magnitudes) for magnitudes in (False, True))
     surveys = scan(), survey(_field(is_complex)), summarize_survey(is_complex)
-    return tuple(
-        each.source for each in (*surveys, *products, *vector_kernels(is_complex).values())
-    )
+    kernels = *surveys, prepare_scratch(), *products, *vector_kernels(is_complex).values()
+    return tuple(each.source for each in kernels)
+
+
+@functools.cache
+def prepare_scratch() -> Kernel:
+    return Function("bookkeeping", "prepare_scratch", params.ScratchParams).kernel(None)
+
+
+@functools.cache
+def evidence(work: torch.dtype) -> Kernel:
+    return Function("bookkeeping", "gather_evidence", params.EvidenceParams).kernel(work)
 
 
 @functools.cache
@@ -301,7 +315,8 @@ def digit_rows(digits: int) -> Kernel:
 def all_sources(has_clusters: bool) -> list[KernelSource]:
     """Lists every kernel, for the tests that build them."""
     both = (False, True)
-    found = [transpose_panel(), *(product(False, t, 3, True) for t in both)]
+    found = [scale_by_diagonal(), transpose_panel()]
+    found += [product(False, transposed, 3, True) for transposed in both]
     found += map(digit_rows, (3, 4, 5))
     for c in both:
         found += [asymmetry(c), checking_product(c), *balance_kernels(c)]
@@ -318,7 +333,7 @@ def all_sources(has_clusters: bool) -> list[KernelSource]:
                     for each in storages
                     for lines in tile_lines(work, each)
                 ]
-        found += [substitute(work, columns, t) for columns in (2, 8) for t in both]
-        found += [fill_transposed(work), tall_panel(work)]
+        found += [substitute(work, columns, t) for columns in (1, 2, 8) for t in both]
+        found += [fill_transposed(work), tall_panel(work), evidence(work)]
     passes = (source for c in both for source in pass_sources(c))
     return list(dict.fromkeys([*passes, *(kernel.source for kernel in found)]))

@@ -68,6 +68,7 @@ class Substitution {
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step) {
       const Tile tile = next;
+      if (step + 2 <= steps_) prefetch_tile(step + 2);
       next = load_tile(step + 1);
       for_owned([&](int o, int index) {
         known(step)[index] = await(slot(backward_, panel(step), index), early[o]);
@@ -150,16 +151,30 @@ class Substitution {
     }
   }
 
-  __device__ __forceinline__ Tile load_tile(int step) const {
+  struct Place {
+    const float* corner;
+    long long pitch;
+  };
+
+  __device__ __forceinline__ Place place_of_tile(int step) const {
     const int own = panel(steps_), other = panel(step);
-    const float* corner =
-        p_.inverses + (2 * own + (backward_ != kTransposed)) * kWidth * kPanelWords;
-    long long pitch = kPanelWords;
-    if (step < steps_) {
-      pitch = p_.work_pitch;
-      corner = p_.work + (kTransposed ? other : own) * kWidth * pitch +
-               (kTransposed ? own : other) * kPanelWords;
+    if (step == steps_) {
+      const int inverse = 2 * own + (backward_ != kTransposed);
+      return {p_.inverses + inverse * kWidth * kPanelWords, kPanelWords};
     }
+    const int down = kTransposed ? other : own, across = kTransposed ? own : other;
+    return {p_.work + down * kWidth * p_.work_pitch + across * kPanelWords, p_.work_pitch};
+  }
+
+  // Registers hold only one tile ahead, which does not cover the latency of the GPU's memory.
+  __device__ __forceinline__ void prefetch_tile(int step) const {
+    const auto [corner, pitch] = place_of_tile(step);
+    const int row = threadIdx.x / 4;
+    if (row < kWidth) ptx::prefetch(corner + row * pitch + threadIdx.x % 4 * 32);
+  }
+
+  __device__ __forceinline__ Tile load_tile(int step) const {
+    const auto [corner, pitch] = place_of_tile(step);
     Tile tile;
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {

@@ -68,6 +68,26 @@ __device__ inline void scan_rows(const ScanParams& p) {
   }
 }
 
+struct DiagonalScaleParams {
+  const double* matrix;
+  long long* exponents;  // [2][n]
+  double* found;         // [2][n]: the scales, and then diagonal^-1/2
+  long long stride;      // in words, along the diagonal
+  int n;
+};
+
+// As Passes.scale_by_diagonal. A thread to a row.
+__device__ inline void scale_by_diagonal(const DiagonalScaleParams& p) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i >= p.n) return;
+  const double entry = p.matrix[i * p.stride];
+  const bool is_sound = entry > 0 && isfinite(entry);
+  const int exponent = is_sound ? -1 - ilogb(entry) >> 1 : 0;
+  p.exponents[i] = p.exponents[p.n + i] = exponent;
+  p.found[i] = ldexp(1.0, max(-kModerate, min(exponent, kModerate)));
+  p.found[p.n + i] = is_sound ? 1 / sqrt(entry) : __hiloint2double(0x7FF80000, 0);
+}
+
 struct SurveyParams {
   const void* matrix;
   const double* row_scale;

@@ -121,7 +121,7 @@ def update_rate(device: DeviceInfo, precision: Precision) -> float:
     """Returns the operations a second of a precision's updates. Widened ones run as fp16 does."""
     rate, storage = rates(device), precision.storage
     if storage is None or not device.has_tensor_cores:  # a library's product, or a twin's
-        return rate.fp32 if precision is FP32 else 1.12 * rate.fp64
+        return rate.fp32 if precision is FP32 else 1.2 * rate.fp64
     if storage.is_digits:
         return rate.int8 / storage.products
     speedups = {"e4m3": 1.6} if "e4m3" in device.native_formats else {}

@@ -12,6 +12,7 @@ from ssblast_gemm.solver.factorization.factors import Factors
 from ssblast_gemm.solver.planning.plan import Patience
 from ssblast_gemm.solver.planning.precisions import Precision
 from ssblast_gemm.solver.refinement.krylov import KrylovSpace, Progress
+from ssblast_gemm.solver.refinement.small_steps import digits_to_multiply, digits_to_solve
 from ssblast_gemm.solver.refinement.system import UNIT_ROUNDOFF, Errors, System
 
 _COMPONENTWISE_GOAL = 4 * UNIT_ROUNDOFF
@@ -21,8 +22,6 @@ _COMPONENTWISE_GOAL = 4 * UNIT_ROUNDOFF
 _PROBE_GOAL, _PROBE_LIMIT = 5e-6, 0.03
 #: Definiteness shows only within one Krylov space, which must take the probe's residual this far.
 _DEFINITE_RESIDUAL = 1e-3
-#: A solve in digits leaves a backward error of about this many times their roundoff.
-_DIGIT_GROWTH = 16
 #: For GMRES's two bases.
 BASIS_BYTES = 512 << 20
 _LONGEST_CYCLE, _SHORTEST_CYCLE = 60, 10
@@ -45,6 +44,8 @@ class Request(NamedTuple):
     checks_definiteness: bool = False
     #: The steps to queue before the first look at their progress, and the most between looks.
     run: int = 1
+    #: The steps that an earlier solve on these factors has shown to be needed, to queue at once.
+    sure_steps: int = 0
     #: Whether a doubt about x should lead to better factors, and not to a warning.
     may_give_up: bool = False
     #: Whether the forward error is wanted even where it is surely small.
@@ -236,37 +237,18 @@ class _Refinement:
             self._record(errors, None, active)
         else:
             residual = system.bare_residual(y, b)
-        to_solve, to_multiply = self._digits_for(residual, y, with_probe)
-        if to_solve:
-            correction = self._factors.solve_in_digits(residual, system.transposed, to_solve)
-        else:
+        choices = () if system.has_extended_residual else request.digits
+        digits = digits_to_solve(choices, residual, with_probe, request.inverse_norm)
+        if digits is None:
             correction = self._apply(residual)
-        candidate, measured = y + correction, None
-        if to_multiply and not request.wants_estimates:
-            measured = system.measure_step(y, residual, candidate, b, to_multiply)
-        return _Step(candidate, correction, measured=measured)
-
-    def _digits_for(
-        self, residual: torch.Tensor, y: torch.Tensor, with_probe: torch.Tensor
-    ) -> tuple[Precision | None, Precision | None]:
-        """Picks the digits that suffice to solve for the correction, and to multiply it by A.
-
-        Too few would cost a step in float64, and no accuracy.
-        """
-        system, request = self._system, self._request
-        if not request.digits or system.has_extended_residual:
-            return None, None
-        residuals, sizes, of_last = (
-            torch.linalg.vector_norm(each, torch.inf, dim=1).numpy(force=True)
-            for each in (residual, y, with_probe[-1:])
-        )
-        inverse_norm = max(request.inverse_norm, of_last[0] / 4 * request.has_probe, sizes.max())
-        with np.errstate(all="ignore"):  # the correction, as a fraction of y
-            size = np.where(residuals == 0, 0, residuals / sizes).max() * inverse_norm
-        allowed = UNIT_ROUNDOFF / 2, self._bound / 8 * system.norm
-        solving = (d for d in request.digits if _DIGIT_GROWTH * d.roundoff * size <= allowed[0])
-        multiplying = (d for d in request.digits if system.step_error(d) * size <= allowed[1])
-        return next(solving, None), next(multiplying, None)
+            return _Step(y + correction, correction)
+        correction = self._factors.solve_in_digits(residual, system.transposed, digits)
+        step = _Step(y + correction, correction)
+        digits = digits_to_multiply(choices, system, correction, y, self._bound)
+        if digits is None or request.wants_estimates:
+            return step
+        measured = system.measure_step((y, residual), step.y, b, digits, _COMPONENTWISE_GOAL)
+        return step._replace(measured=measured)
 
     def _cycle(self, y: torch.Tensor, residual: torch.Tensor, active: np.ndarray) -> _Step:
         """Runs a cycle of flexible GMRES."""
@@ -274,7 +256,7 @@ class _Refinement:
         room = BASIS_BYTES // (2 * residual.numel() * residual.itemsize)
         length = min(max(room, _SHORTEST_CYCLE), _LONGEST_CYCLE, system.n)
         space = system.vectors.krylov_space(residual, length)
-        run = 1 if self._steps else longest_run
+        run = 1 if self._steps else max(longest_run, self._request.sure_steps)
         checks_probe = self._request.checks_definiteness and self._is_probe[active[-1]]
         while run:
             for _ in range(min(run, length - space.steps)):

@@ -58,6 +58,8 @@ class Refiner:
         #: Set by the first solve that gets as far as a solution.
         self.condition: ConditionEstimate | None = None
         self._needs_gmres = False
+        #: Of any solve after the probe's that went all the way, or 0.
+        self._fewest_steps = 0
 
     def solve(self, b: torch.Tensor, request: Request) -> Solution:
         """Solves for each row of b. x is of no use if refinement on inexact factors has failed."""
@@ -90,9 +92,14 @@ class Refiner:
         """Scales b and refines. The probe goes along until it has passed."""
         scaled_b, shifts = system.scale(b)
         if self.condition is not None:
-            if request.digits:
-                request = request._replace(inverse_norm=self.condition.rough_inverse_norm)
-            return _Scaled(scaled_b, shifts, self._iterate(system, scaled_b, request))
+            request = request._replace(
+                inverse_norm=self.condition.rough_inverse_norm,
+                sure_steps=max(self._fewest_steps - 1, 0) * (request.run > 1 and not request.tol),
+            )
+            refined = self._iterate(system, scaled_b, request)
+            if refined.steps and not request.tol:
+                self._fewest_steps = min(self._fewest_steps or refined.steps, refined.steps)
+            return _Scaled(scaled_b, shifts, refined)
         with_probe = torch.cat([scaled_b, probe(system.n, b.dtype, b.device)])
         request = request._replace(has_probe=True)
         refined = self._iterate(system, with_probe, request)

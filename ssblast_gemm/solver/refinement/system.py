@@ -18,6 +18,8 @@ from ssblast_gemm.solver.validate import wide_dtype
 UNIT_ROUNDOFF = 2.0**-53
 #: A bound on what underflow takes from one equation, for an x of size 1.
 UNDERFLOW = 2.0**-1070
+#: The first of so many parts of |A||x| is often enough to show that a residual is small.
+_FLOOR_SHARE = 8
 
 
 class Errors(NamedTuple):
@@ -128,20 +130,29 @@ class System:
 
     def measure_step(
         self,
-        before: torch.Tensor,
-        residual: torch.Tensor,
+        before: tuple[torch.Tensor, torch.Tensor],
         y: torch.Tensor,
         b: torch.Tensor,
         digits: Precision,
+        hoped: float,
     ) -> tuple[torch.Tensor, Errors]:
-        """Does that for a y very near ``before``, by multiplying only their difference, in digits.
+        """Does that from a nearby iterate and its residual, multiplying only the step, in digits.
 
-        ``residual`` is that of ``before``. The normwise error includes a bound on what digits lose.
+        The normwise error includes a bound on what the digits lose.
         """
-        step, oriented = y - before, (self._scaled, y, self.transposed)
-        residual = self._passes.less_product(residual, self._scaled, step, self.transposed, digits)
-        magnitudes = self._passes.magnitudes(*oriented, self._has_moderate_columns)
-        return residual, self._errors(residual, magnitudes, y, b, step, self.step_error(digits))
+        passes, scaled, transposed, step = (
+            self._passes,
+            self._scaled,
+            self.transposed,
+            y - before[0],
+        )
+        residual = passes.less_product(before[1], scaled, step, transposed, digits)
+        for terms in (self.n // _FLOOR_SHARE, self.n):
+            sizes = passes.magnitudes(scaled, y[:, :terms], transposed, self._has_moderate_columns)
+            errors = self._errors(residual, sizes, y, b, step, self.step_error(digits))
+            if (errors.componentwise <= hoped).all():
+                break
+        return residual, errors
 
     def step_error(self, digits: Precision) -> float:
         """Bounds the error in an entry of Âd in digits, for a d whose largest entry is 1."""

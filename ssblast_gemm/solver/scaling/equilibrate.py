@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import NamedTuple, NoReturn
 
-import numpy as np
 import torch
 from numpy.linalg import LinAlgError
 
@@ -75,11 +74,6 @@ def _copy_at_scale(matrix: torch.Tensor, passes: Passes, exponents: torch.Tensor
     return Scaled(copy, torch.ones_like(down, dtype=torch.float64))
 
 
-def _in_range(scaled: Scaled, passes: Passes, exponents: torch.Tensor, largest: int) -> Scaled:
-    """Replaces scales by a copy if their ``largest`` exponent is too large to apply to vectors."""
-    return _copy_at_scale(scaled.matrix, passes, exponents) if largest > MODERATE // 2 else scaled
-
-
 def _column_exponents(matrix: torch.Tensor, passes: Passes, down: torch.Tensor) -> torch.Tensor:
     """Scales columns by their maxima. It works on exponents, as scaled entries may underflow."""
     largest = torch.full_like(down, NO_EXPONENT)
@@ -135,24 +129,20 @@ def equilibrate_positive(
         check_finite("A", passes.row_maxima(matrix).max())
         raise LinAlgError(f'A is not {cause}; use assume_a="gen"')
 
-    on_device = passes.diagonal(matrix).real
-    diagonal, device = on_device.numpy(force=True), on_device.device
-    if not ((diagonal > 0) & (diagonal < np.inf)).all():
-        refuse("positive definite, but singular or indefinite: its diagonal is not positive")
-    halves = (-np.frexp(diagonal)[1] >> 1).astype(np.int64)
-    # One upload, as each takes about as long as a pass over a matrix of order 4,000.
-    bits = [halves, halves, (halves + 1023) << 52, (1 / np.sqrt(diagonal)).view(np.int64)]
-    uploaded = torch.from_numpy(np.array(bits)).to(device)
-    exponents, (scales, weights) = uploaded[:2], uploaded[2:].view(torch.float64)
-    mismatch = passes.asymmetry(matrix, weights)
-    scaled = _in_range(Scaled(matrix, scales, scales), passes, exponents, abs(halves).max())
+    scaled, exponents, roots = passes.scale_by_diagonal(matrix)
+    mismatch = passes.asymmetry(matrix, roots)
     survey, row_sums = passes.survey(scaled, exponents, work)
     if not (asymmetry := float(mismatch)) <= _LARGEST_ASYMMETRY:
+        if roots.isnan().any():
+            refuse("positive definite, but singular or indefinite: its diagonal is not positive")
         refuse(f"Hermitian: mirrored entries differ by {asymmetry:.1e} of the diagonal")
-    if not survey.norm < 2 * len(diagonal):  # the scaled diagonal is below 1
+    if max(survey.highest_row, -survey.lowest_row) > MODERATE // 2:
+        scaled = _copy_at_scale(matrix, passes, exponents)
+        survey, row_sums = passes.survey(scaled, exponents, work)
+    if not survey.norm < 2 * len(roots):  # the scaled diagonal is below 1
         refuse("positive definite: entries off its diagonal are too large")
     found = _equilibrated(scaled, exponents, survey, row_sums)
-    is_asymmetric = asymmetry > rounding_asymmetry(len(diagonal))
+    is_asymmetric = asymmetry > rounding_asymmetry(len(roots))
     return found._replace(profile=found.profile._replace(is_asymmetric=is_asymmetric))
 
 
@@ -182,6 +172,8 @@ def by_matching(matrix: torch.Tensor, passes: Passes, before: Equilibrated) -> E
     if (change.amax(1) - change.amin(1)).amax() <= _EVEN_COLUMNS:
         return None
     exponents += exponents[1].amin() * exponents.new_tensor([[1], [-1]])
-    scaled = Scaled(matrix, *powers_of_two(exponents))
-    scaled = _in_range(scaled, passes, exponents, int(exponents.abs().amax()))
+    if exponents.abs().amax() > MODERATE // 2:
+        scaled = _copy_at_scale(matrix, passes, exponents)
+    else:
+        scaled = Scaled(matrix, *powers_of_two(exponents))
     return _equilibrated(scaled, exponents, *passes.survey(scaled, exponents, None))

@@ -248,6 +248,21 @@ class Passes:
         """Does that without reading whole rows, if it can. Some scales may be too large."""
         return None
 
+    def scale_by_diagonal(self, matrix: torch.Tensor) -> tuple[Scaled, torch.Tensor, torch.Tensor]:
+        """Scales both sides by about diagonal^−½, as far as is moderate.
+
+        It also returns the exponents, and that root: NaN unless it is finite and positive.
+        """
+        on_device = self.diagonal(matrix).real
+        diagonal = on_device.numpy(force=True)
+        diagonal = np.where((diagonal > 0) & (diagonal < np.inf), diagonal, np.nan)
+        halves = -np.frexp(np.nan_to_num(diagonal))[1].astype(np.int64) // 2
+        found = np.array([halves, halves]), np.ldexp(1.0, halves.clip(-MODERATE, MODERATE))
+        exponents, scales, roots = (
+            torch.from_numpy(each).to(on_device.device) for each in (*found, diagonal**-0.5)
+        )
+        return Scaled(matrix, scales, scales), exponents, roots
+
     def survey(
         self, scaled: Scaled, exponents: torch.Tensor, work: torch.Tensor | None
     ) -> tuple[Survey, torch.Tensor]:
@@ -410,7 +425,12 @@ class Passes:
     def magnitudes(
         self, scaled: Scaled, vectors: torch.Tensor, transposed: bool, is_rough: bool
     ) -> torch.Tensor:
-        """Returns |A||x| alone, for an A that is all on the device."""
+        """Returns |A||x| alone, for an A that is all on the device. Short vectors end in zeros."""
+        terms, (matrix, down, across) = vectors.shape[1], scaled
+        if transposed:
+            scaled = Scaled(matrix[:terms], down[:terms], across)
+        else:
+            scaled = Scaled(matrix[:, :terms], down, None if across is None else across[:terms])
         # On a GPU, float32 would obey torch's TF32 switch.
         rough = torch.bfloat16 if vectors.is_cuda else torch.float32
         dtype = rough if is_rough and len(vectors) >= _FEWEST_ROUGH else torch.float64

@@ -31,4 +31,9 @@ __device__ __forceinline__ void publish(unsigned* place, unsigned value) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(place), "r"(value) : "memory");
 }
 
+// Asks for the 128 bytes at `place` to be brought into the L2 cache.
+__device__ __forceinline__ void prefetch(const void* place) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(place));
+}
+
 }  // namespace solver::ptx

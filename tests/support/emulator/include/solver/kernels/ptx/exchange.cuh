@@ -18,5 +18,6 @@ inline void send_to_cta(float4* place, float4 value, unsigned long long* barrier
 
 inline unsigned poll(const unsigned* place) { return __ldcv(place); }
 inline void publish(unsigned* place, unsigned value) { *place = value; }
+inline void prefetch(const void* place) { *static_cast<const volatile char*>(place); }
 
 }  // namespace solver::ptx
