@@ -1,6 +1,7 @@
 """Whole solves through the GPU's host code and kernels, on the emulator."""
 
 import pytest
+import torch
 
 import ssblast_gemm as sg
 from benchmarks.accuracy import errors
@@ -41,3 +42,15 @@ def test_float64_factors_take_no_residual_for_the_probe(monkeypatch, family):
         for x in (factors.solve(b), sg.solve(a, b, precision="fp64", device="cpu")):
             assert errors(a, x, b)["meets_contract"]
     assert any(name.startswith("measure_vectors") for name in gpu.launched)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "complex"])
+def test_one_small_singular_value_costs_few_steps(monkeypatch, family):
+    left, values, right = torch.linalg.svd(make(family, 200))
+    values[-1] = 2e-6 * values[0]
+    a, b = (left * values) @ right, make(family, 200, seed=1)[0]
+    with emulated_gpu("sm_90a") as gpu:
+        monkeypatch.setattr(general, "describe", lambda _: gpu.info)
+        x, report = sg.solve(a, b, precision="fp16x2", device="cpu", return_report=True)
+    assert errors(a, x, b)["meets_contract"]
+    assert report.iterations <= 5

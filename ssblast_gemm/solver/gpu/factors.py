@@ -26,8 +26,15 @@ class GpuFactors:
     """Solves with the work array, in which row i of L @ U is row ``order[i]`` of the matrix."""
 
     def __init__(
-        self, device: int, work: torch.Tensor, order: torch.Tensor, inspection: Inspection
+        self,
+        device: int,
+        work: torch.Tensor,
+        order: torch.Tensor,
+        inspection: Inspection,
+        widens: bool,
     ) -> None:
+        """``widens`` says whether float32 factors are applied to one or two vectors in float64."""
+        self._widens = widens
         self.work, self.order, self._device, self._inspection = work, order, device, inspection
         panel = panel_columns(work.dtype)
         self.real_bytes = work.dtype.to_real().itemsize
@@ -66,16 +73,17 @@ class GpuFactors:
             return vectors
         if count > _MOST_VECTORS and self.real_bytes == 8:
             return self._by_products.solve(vectors, transposed)
-        dtype, columns = self.work.dtype, min(count, 2)
+        dtype, columns, widens = self.work.dtype, min(count, 2), self._widens and count <= 2
         if count > 2:
             room = describe_gpu(self._device).shared_memory
             columns = 8 if sources.substitute(dtype, 8, transposed).shared_bytes <= room else 2
         blocks = 2 * self._panels * ceil_div(count, columns)
-        progress = self.order.new_full((32 + blocks * columns * PANEL_WORDS,), -1)
+        progress = self.order.new_full((32 + blocks * columns * PANEL_WORDS * (1 + widens),), -1)
         solution = torch.empty_like(vectors)
         arrays = (self.work, self._inverses, self.order, vectors, solution, progress)
         arguments = params.SubstituteParams(
             *params.addresses(*arrays), self._pitch, n, self._panels, count
         )
-        sources.substitute(dtype, columns, transposed).launch(self._device, arguments, blocks)
+        kernel = sources.substitute(dtype, columns, transposed, widens)
+        kernel.launch(self._device, arguments, blocks)
         return solution

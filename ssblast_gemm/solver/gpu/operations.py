@@ -44,6 +44,8 @@ from ssblast_gemm.solver.planning.shares import Block, whole_share
 _BORDER_METHODS = {Method.PIVOTED: 0, Method.UNPIVOTED: 1, Method.CHOLESKY: 2, Method.SHIFTED: 2}
 #: Updates leave this many SMs to the kernel of a broadcast, which would otherwise wait for them.
 TRANSFER_SMS = 8
+#: A shorter panel leaves SMs idle in large tiles.
+_MOST_ROWS_IN_SMALL_TILES = 4608
 _kept_launches: LaunchCache[Hashable, dict[Hashable, Any]] = LaunchCache(8)
 
 
@@ -85,6 +87,7 @@ class GpuOperations:
         kind = PackedUpdates if job.precision.storage else LibraryUpdates
         self._updates: LibraryUpdates | PackedUpdates = kind(device, work, job, self.share)
         self.shortlists = job.method is Method.PIVOTED
+        self._widens = costs.widens_solves(self._info, job.precision, job.method is Method.PIVOTED)
         #: The launches, and the names of the GEMM kernels, since ``repeat`` was last called.
         self._queued: tuple[list[Launch], dict[str, None]] = [], {}
         self._allocate()
@@ -126,32 +129,33 @@ class GpuOperations:
 
     def _load_kernels(self, standby: tuple[Precision, ...]) -> None:
         """Loads all kernels at once, so that those not yet compiled are built side by side."""
-        kernels, wanted = [*self._own_kernels(), self._border(self._updates.storage)], []
+        kernels, wanted = [*self._own_kernels(), *self._borders(self._updates.storage)], []
         if isinstance(self._updates, PackedUpdates):
             wanted += self._updates.gemm.sources()
             for precision in () if self._updates.gemm.is_slow_to_ready else standby:
                 storage, gemm = storage_for(self._device, precision, self._dtype.is_complex)
                 wanted += gemm.sources()
-                kernels.append(self._border(storage))
+                kernels += self._borders(storage)
         load_kernels([*(kernel.source for kernel in kernels), *wanted], self._device)
 
-    @functools.cached_property
-    def _lines(self) -> int:
+    def _lines(self, j: int) -> int:
+        """Returns the lines in a tile of the panel at ``j``."""
         most = max(sources.tile_lines(self._dtype, self._updates.storage))
         fits = sources.line_tile_bytes(self._dtype, most) <= self._updates.shared_memory
-        return most if fits else 32
+        return most if fits and self._size - j > _MOST_ROWS_IN_SMALL_TILES else 32
 
-    def _border(self, storage: Storage | None) -> sources.Kernel:
-        return sources.border(self._dtype, storage, self._lines)
+    def _borders(self, storage: Storage | None) -> list[sources.Kernel]:
+        return [sources.border(self._dtype, storage, lines) for lines in {32, self._lines(0)}]
 
     def _own_kernels(self) -> list[sources.Kernel]:
         dtype = self._dtype
         found = [sources.evidence(dtype)]
         if self.share.is_whole:
-            found += [sources.invert(dtype), *(sources.substitute(dtype, c, False) for c in (1, 2))]
+            solves = (sources.substitute(dtype, count, False, self._widens) for count in (1, 2))
+            found += [sources.invert(dtype), *solves]
         if self._method is not Method.PIVOTED:
             return [*found, sources.diagonal(dtype)]
-        return [*self._search.kernels(self._lines), *found, sources.swap(dtype)]
+        return [*self._search.kernels({32, self._lines(0)}), *found, sources.swap(dtype)]
 
     def _at(self, row: int, column: int) -> int:
         return self._address + 4 * (row * self._pitch + column * self._words)
@@ -223,7 +227,7 @@ class GpuOperations:
             records.append((*array, blocks))
         arguments = params.SwapParams(self._search.moves, tuple(records))
         swap = self._chained(sources.swap(self._dtype), arguments, blocks)
-        return [*self._search.finish(self._panel_arguments(j), self._lines), swap]
+        return [*self._search.finish(self._panel_arguments(j), self._lines(j)), swap]
 
     def _chained(self, kernel: sources.Kernel, arguments: Structure, blocks: int) -> Launch:
         """Prepares a kernel that begins with ``follow_previous_kernel``."""
@@ -246,8 +250,9 @@ class GpuOperations:
         if not block.here:
             corner = self._corners(block)[(j - block.columns.start) // self.panel].data_ptr()
             corner_pitch = PANEL_WORDS
-        upper_tiles = 0 if is_cholesky else (share.width - right) // self._lines
-        lower_tiles = (self._size - below) // self._lines if block.here else 0
+        lines = self._lines(j)
+        upper_tiles = 0 if is_cholesky else (share.width - right) // lines
+        lower_tiles = (self._size - below) // lines if block.here else 0
         search = self._search if self._method is Method.PIVOTED else None
         arguments = params.BorderParams(
             corner,
@@ -262,7 +267,7 @@ class GpuOperations:
             MULTIPLIER_LIMIT,
             *self._updates.targets(j),
         )
-        kernel = self._border(self._updates.storage)
+        kernel = sources.border(self._dtype, self._updates.storage, lines)
         return [self._chained(kernel, arguments, upper_tiles + lower_tiles)]
 
     def _corners(self, block: Block) -> torch.Tensor:
@@ -296,4 +301,4 @@ class GpuOperations:
         return found
 
     def factors(self, inspection: Inspection) -> GpuFactors:
-        return GpuFactors(self._device, self.work, self.order.clone(), inspection)
+        return GpuFactors(self._device, self.work, self.order.clone(), inspection, self._widens)

@@ -58,12 +58,12 @@ class PanelSearch:
         """Describes the copy of L, which a swap must move too."""
         return self.columns, 1, self.column_pitch, PANEL_WORDS, False
 
-    def kernels(self, lines: int) -> list[sources.Kernel]:
+    def kernels(self, lines: set[int]) -> list[sources.Kernel]:
         # A large solve builds them all, so that the next size does not wait for the compiler.
         dtype, largest = self._dtype, self._largest_height
         heights = [h for h in sources.panel_heights(dtype) if h <= largest or largest > 2]
         full = (self._full_kernel(height, self._has_clusters) for height in heights)
-        listed = sources.shortlist(dtype), sources.shortlist_check(dtype, lines)
+        listed = sources.shortlist(dtype), *(sources.shortlist_check(dtype, each) for each in lines)
         tall = [sources.tall_panel(dtype)] if self._tallest > self._most_in_registers else []
         return [*full, *tall, *listed, sources.transpose_panel()]
 

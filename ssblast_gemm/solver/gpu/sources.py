@@ -300,10 +300,12 @@ def invert(work: torch.dtype) -> Kernel:
 
 
 @functools.cache
-def substitute(work: torch.dtype, columns: int, transposed: bool) -> Kernel:
-    variant = {f"{columns}" + "_transposed" * transposed: f"{columns}, {str(transposed).lower()}"}
+def substitute(work: torch.dtype, columns: int, transposed: bool, widens: bool = False) -> Kernel:
+    """Returns both triangular solves. With ``widens``, float32 factors are applied in float64."""
+    name = f"{columns}" + "_transposed" * transposed + "_widened" * widens
+    variant = {name: f"{columns}, {transposed}, {widens}".lower()}
     function = Function("substitute", "substitute", params.SubstituteParams, WIDE_THREADS, 1)
-    return function.kernel(work, 18 * 512 * columns + 272, **variant)
+    return function.kernel(work, (18 * 512 * columns + 272) * (1 + widens), **variant)
 
 
 @functools.cache
@@ -334,6 +336,8 @@ def all_sources(has_clusters: bool) -> list[KernelSource]:
                     for lines in tile_lines(work, each)
                 ]
         found += [substitute(work, columns, t) for columns in (1, 2, 8) for t in both]
+        if work.to_real() == torch.float32:
+            found += [substitute(work, columns, t, True) for columns in (1, 2) for t in both]
         found += [fill_transposed(work), tall_panel(work), evidence(work)]
     passes = (source for c in both for source in pass_sources(c))
     return list(dict.fromkeys([*passes, *(kernel.source for kernel in found)]))

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/kernels/ptx/cluster.cuh"
+#include "solver/kernels/ptx/float64.cuh"
 
 namespace solver {
 
@@ -110,7 +111,11 @@ __device__ inline double modulus(Complex<double> z) { return hypot(z.re, z.im); 
 
 // Good to two units in the last place, at a third of the latency of a rounded division.
 __device__ inline float reciprocal(float x) { return __fdividef(1.0f, x); }
-__device__ inline double reciprocal(double x) { return __drcp_rn(x); }
+// Good to one unit, with none of a division's branches. NaN for zero and for subnormal numbers.
+__device__ inline double reciprocal(double x) {
+  const double rough = ptx::rough_reciprocal(x), error = fma(-x, rough, 1.0);
+  return fma(rough, fma(error, error, error), rough);
+}
 template <class Real>
 __device__ __forceinline__ Complex<Real> reciprocal(Complex<Real> z) {
   return conjugate(z) * reciprocal(z.re * z.re + z.im * z.im);

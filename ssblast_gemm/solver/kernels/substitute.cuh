@@ -3,8 +3,13 @@
 // A block computes one panel of one triangle's solution for kColumns right-hand sides. It streams
 // its row of tiles as the panels before it appear, then multiplies by the inverted diagonal block.
 // A word of the solution is its own flag: it is kPending until it is written.
+//
+// With kWidens, float32 factors are applied in float64. That makes them a linear operator, so GMRES
+// removes a few small singular values in as many steps. Float32's rounding would renew their
+// errors.
 #pragma once
 
+#include "gemm/kernels/elements.cuh"
 #include "solver/kernels/ptx/exchange.cuh"
 #include "solver/kernels/scalar.cuh"
 
@@ -19,30 +24,45 @@ struct SubstituteParams {
   const int* order;  // row i of the factors is row order[i] of the matrix
   const void* input;
   void* output;  // like the input, float64 with one right-hand side to a row
-  // All kPending: a ticket counter, then [group][triangle][panel][column][kPanelWords].
+  // All kPending: a ticket counter, then [group][triangle][panel][column][row], in the type of the
+  // sums.
   unsigned* progress;
   long long work_pitch;
   int n, panels, columns;
 };
 
-template <class Field, int kColumns, bool kTransposed>
+// Moving a float32's bits is several times quicker than converting it, and gives x / kUnbiased.
+constexpr double kUnbiased = 0x1p896;
+__device__ inline double unbiased(float x) {
+  const long long bits = static_cast<long long>(__float_as_int(x)) * (1 << 29);
+  return __longlong_as_double(bits & ~(7LL << 60));
+}
+__device__ inline Complex<double> unbiased(Complex<float> z) {
+  return {unbiased(z.re), unbiased(z.im)};
+}
+
+template <class Field, int kColumns, bool kTransposed, bool kWidens>
 class Substitution {
   using T = typename Field::Work;
   using Wide = typename Field::Wide;
+  using Sum = typename gemm::Choose<kWidens, Wide, T>::Type;
   static constexpr int kWidth = kPanel<T>, kVector = Vector<T>::kSize, kSlices = 16;
-  static constexpr int kLoads = kWidth / kSlices, kSlotWords = kColumns * kPanelWords;
+  static constexpr int kLoads = kWidth / kSlices, kSlotWords = kColumns * kWidth * kWords<Sum>;
   // Each thread looks after this many elements of a panel of the solution.
   static constexpr int kOwned = (kColumns * kWidth + kSubstituteThreads - 1) / kSubstituteThreads;
 
+  struct alignas(16) Sums {
+    Sum at[kVector];
+  };
   struct Shared {
-    Vector<T> known[2][kColumns][32];
-    Vector<T> partial[kSlices][kColumns * 32 + 1];
+    Sums known[2][kColumns][32];
+    Sums partial[kSlices][kColumns * 32 + 1];
     unsigned ticket;
   };
   struct Tile {
     Vector<T> part[kLoads];
   };
-  using Element = WordsOf<T, unsigned>;
+  using Element = WordsOf<Sum, unsigned>;
 
  public:
   __device__ explicit Substitution(const SubstituteParams& p)
@@ -58,7 +78,7 @@ class Substitution {
 
   __device__ __forceinline__ void run() {
     Tile next = load_tile(0);
-    T right_side[kOwned];
+    Sum right_side[kOwned];
     for_owned([&](int o, int index) { right_side[o] = read_right_side(index); });
     Element early[kOwned];
     const auto look_ahead = [&](int step) {
@@ -71,22 +91,33 @@ class Substitution {
       if (step + 2 <= steps_) prefetch_tile(step + 2);
       next = load_tile(step + 1);
       for_owned([&](int o, int index) {
-        known(step)[index] = await(slot(backward_, panel(step), index), early[o]);
+        make_known(step, index, await(slot(backward_, panel(step), index), early[o]));
       });
       look_ahead(step + 1);
       __syncthreads();
       accumulate(tile, step);
     }
-    reduce([&](int o, int index, T sum) { known(steps_)[index] = right_side[o] - sum; });
+    reduce([&](int o, int index, Sum sum) { make_known(steps_, index, right_side[o] - sum); });
     __syncthreads();
     accumulate(next, steps_);
-    reduce([&](int, int index, T x) { write(index, x); });
+    reduce([&](int, int index, Sum x) { write(index, x); });
   }
 
  private:
   // The panel that is used at a step; the last, steps_, is the block's own.
   __device__ int panel(int step) const { return backward_ ? p_.panels - 1 - step : step; }
-  __device__ T* known(int step) const { return reinterpret_cast<T*>(shared_.known[step % 2]); }
+
+  __device__ void make_known(int step, int index, Sum x) const {
+    if constexpr (kWidens) x = x * kUnbiased;
+    reinterpret_cast<Sum*>(shared_.known[step % 2])[index] = x;
+  }
+  __device__ static Sum as_factor(T entry) {
+    if constexpr (kWidens) {
+      return unbiased(entry);
+    } else {
+      return entry;
+    }
+  }
 
   // A thread sums one slice of the tile into one vector of the result.
   __device__ static int slice() { return kTransposed ? threadIdx.x / 32 : threadIdx.x % kSlices; }
@@ -103,43 +134,43 @@ class Substitution {
 
   __device__ unsigned* slot(bool backward, int panel, int index) const {
     const long long row = (2LL * group_ + backward) * p_.panels + panel;
-    return p_.progress + 32 + row * kSlotWords + index * kWords<T>;
+    return p_.progress + 32 + row * kSlotWords + index * kWords<Sum>;
   }
 
   __device__ static Element peek(const unsigned* place) {
     Element seen;
 #pragma unroll
-    for (int w = 0; w < kWords<T>; ++w) seen.words[w] = ptx::poll(place + w);
+    for (int w = 0; w < kWords<Sum>; ++w) seen.words[w] = ptx::poll(place + w);
     return seen;
   }
 
   __device__ static bool is_pending(const Element& seen) {
     bool any = false;
 #pragma unroll
-    for (int w = 0; w < kWords<T>; ++w) any |= seen.words[w] == kPending;
+    for (int w = 0; w < kWords<Sum>; ++w) any |= seen.words[w] == kPending;
     return any;
   }
 
-  __device__ static T await(const unsigned* place, Element seen) {
+  __device__ static Sum await(const unsigned* place, Element seen) {
     while (is_pending(seen)) seen = peek(place);
     return seen.value;
   }
 
-  __device__ T read_right_side(int index) const {
+  __device__ Sum read_right_side(int index) const {
     if (backward_) {
       const unsigned* place = slot(false, panel(steps_), index);
       return await(place, peek(place));
     }
     const long long column = group_ * kColumns + index / kWidth;
     const int i = panel(steps_) * kWidth + index % kWidth, row = kTransposed ? i : p_.order[i];
-    if (column >= p_.columns || row >= p_.n) return T{};
-    return converted<T>(static_cast<const Wide*>(p_.input)[column * p_.n + row]);
+    if (column >= p_.columns || row >= p_.n) return Sum{};
+    return converted<Sum>(static_cast<const Wide*>(p_.input)[column * p_.n + row]);
   }
 
-  __device__ void write(int index, T x) const {
+  __device__ void write(int index, Sum x) const {
     const Element element{x};
 #pragma unroll
-    for (int w = 0; w < kWords<T>; ++w) {
+    for (int w = 0; w < kWords<Sum>; ++w) {
       // A word that would read as pending is a NaN, or ends a float64 that loses its last bit.
       ptx::publish(slot(backward_, panel(steps_), index) + w, min(element.words[w], kPending - 1));
     }
@@ -190,14 +221,14 @@ class Substitution {
     for (int c = 0; c < kColumns; ++c) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const Vector<T> x =
+        const Sums x =
             shared_.known[step % 2][c][kTransposed ? 2 * slice() + half : slice() + half * kSlices];
 #pragma unroll
         for (int i = 0; i < kVector * kVector; ++i) {
           const int from = i / kVector, to = i % kVector;
           const T a = kTransposed ? tile.part[half * kVector + from].at[to]
                                   : tile.part[2 * to + half].at[from];
-          sums_[c].at[to] = multiply_add(a, x.at[from], sums_[c].at[to]);
+          sums_[c].at[to] = multiply_add(as_factor(a), x.at[from], sums_[c].at[to]);
         }
       }
     }
@@ -213,7 +244,7 @@ class Substitution {
     }
     __syncthreads();
     for_owned([&](int o, int index) {
-      T sums[2] = {};
+      Sum sums[2] = {};
 #pragma unroll
       for (int s = 0; s < kSlices; ++s) {
         sums[s % 2] = sums[s % 2] + shared_.partial[s][index / kVector].at[index % kVector];
@@ -226,12 +257,12 @@ class Substitution {
   Shared& shared_;
   int group_, steps_;
   bool backward_;
-  Vector<T> sums_[kColumns] = {};
+  Sums sums_[kColumns] = {};
 };
 
-template <class Field, int kColumns, bool kTransposed>
+template <class Field, int kColumns, bool kTransposed, bool kWidens>
 __device__ __forceinline__ void substitute(const SubstituteParams& p) {
-  Substitution<Field, kColumns, kTransposed>(p).run();
+  Substitution<Field, kColumns, kTransposed, kWidens>(p).run();
 }
 
 }  // namespace solver

@@ -130,12 +130,22 @@ def update_rate(device: DeviceInfo, precision: Precision) -> float:
     return rate.fp16 * speedups.get(storage.dtype, 1) / storage.products
 
 
+def widens_solves(device: DeviceInfo, precision: Precision, pivots: bool) -> bool:
+    """Tells whether to apply float32 factors in float64, which kernels/substitute.cuh explains.
+
+    It takes a little longer where float64 is fast. An A that needs no pivoting seldom gains.
+    """
+    return pivots and not precision.is_wide and rates(device).fp64 > rates(device).fp32 / 3
+
+
 def block_reals(reals: int, precision: Precision) -> int:
     """Chooses the K of trailing updates, for rows of that many real numbers.
 
     A larger one hides the traffic of C, but the panels' own, slower updates grow with it.
     """
-    if reals <= 6144 or precision.storage is None:
+    if precision.storage is None:
+        return 512 if reals <= 12288 else 1024
+    if reals <= 6144:
         return 512
     return 1024 if reals <= 12288 or precision.storage.planes > 1 else 2048
 

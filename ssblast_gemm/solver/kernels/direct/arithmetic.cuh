@@ -28,20 +28,11 @@ __device__ inline double inverse_of_power(double power) {
   return from_word(0x7FE00000 - word_of(power));
 }
 
-// Good to a unit in the last place, with none of a division's branches. NaN for zero.
-__device__ inline double inverse_of(double x) {
-  const double rough = ptx::rough_reciprocal(x), error = fma(-x, rough, 1.0);
-  return fma(rough, fma(error, error, error), rough);
-}
-__device__ inline Complex128 inverse_of(Complex128 z) {
-  return conjugate(z) * inverse_of(z.re * z.re + z.im * z.im);
-}
-
 // The number of magnitude 1 whose product with x is positive.
 __device__ inline double opposite_phase(double x) { return copysign(1.0, x); }
 __device__ inline Complex128 opposite_phase(Complex128 z) {
   const double size = rough_magnitude(z);
-  return size > 0x1p-1000 ? conjugate(z) * inverse_of(size) : Complex128{1, 0};
+  return size > 0x1p-1000 ? conjugate(z) * reciprocal(size) : Complex128{1, 0};
 }
 
 // An entry of an array that the kernel does not write.

@@ -39,7 +39,7 @@ __device__ __forceinline__ unsigned factor_strip(const Team& team, const Factors
     unsigned best[] = {key_of(0, j)};
     if constexpr (kPositive) {
       // The pivot's row is taken from its column, which keeps U exactly L's mirror image.
-      const T inverse = {inverse_of(max(real_part(own[j]), 0.0))};
+      const T inverse = {reciprocal(max(real_part(own[j]), 0.0))};
       if (rank >= j && rank < kStrip) {
         team.candidate(0, turn).row[rank] = rank == j ? inverse : conjugate(own[j]);
       }
@@ -47,7 +47,7 @@ __device__ __forceinline__ unsigned factor_strip(const Team& team, const Factors
       team.sync();
     } else {
       // Every row prepares to be the pivot while the search goes on.
-      const T inverse = inverse_of(own[j]);
+      const T inverse = reciprocal(own[j]);
       const unsigned key = place >= j ? key_of(word_of(own[j]), rank) : 0;
       best[0] = warp_max<Team::kWarpLanes>(key);
       if (key && key == best[0]) {
