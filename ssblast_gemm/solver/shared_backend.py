@@ -49,7 +49,8 @@ def narrowed_block(
     """Halves a block's columns while those that every rank holds would take too much memory."""
     reals, storage = 1 + work.is_complex, precision.storage
     operands = 3 if work.is_complex and method.is_cholesky else 1
-    bits = 3 * operands * n * reals * storage.planes * storage.bits if storage else 0
+    entry = operands * reals * storage.planes * storage.bits if storage else 8 * work.itemsize
+    bits = 3 * n * entry
     while block * bits > 8 * _MOST_BLOCK_BYTES and block * reals > _NARROWEST_BLOCK:
         block //= 2
     return block

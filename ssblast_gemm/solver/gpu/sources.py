@@ -53,6 +53,7 @@ _CONSTANTS = {
         "kNominatedRows": NOMINATED_ROWS,
         "kShortlistWords": SHORTLIST_WORDS,
     },
+    "diagonal": {"kDiagonalThreads": THREADS},
     "swap": {"kAdjacentWords": ADJACENT_WORDS, "kStridedWords": STRIDED_WORDS},
     "tall_panel": {"kTallRows": TALL_ROWS, "kTallBlocks": THREADS},
     "border": {"kLineThreads": THREADS, "kPanelWords": PANEL_WORDS},
@@ -270,7 +271,7 @@ def swap(work: torch.dtype) -> Kernel:
 @functools.cache
 def diagonal(work: torch.dtype) -> Kernel:
     function = Function("diagonal", "factor_diagonal", params.DiagonalParams, resident=1)
-    return function.kernel(work, 44 << 10)
+    return function.kernel(work, 35 << 10)
 
 
 def tile_lines(work: torch.dtype, storage: Storage | None) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-// LU of a few rows of a panel, in the registers of one block.
+// LU with partial pivoting of a few rows of a panel, in the registers of one block.
 //
 // A lane owns every 32nd row, and a warp every eighth group of columns; a group is one Vector. The
 // owner factors a group alone, so the block meets at one barrier for each. The panel is cut into
@@ -11,11 +11,11 @@ namespace solver {
 
 constexpr int kLuWarps = 8, kLuThreads = 32 * kLuWarps;
 
-// With kSearches it picks its pivots among twice as many rows as the panel has columns.
-template <class T, bool kSearches>
+// It picks its pivots among twice as many rows as the panel has columns.
+template <class T>
 class RegisterLu {
   static constexpr int kWidth = kPanel<T>, kGroup = Vector<T>::kSize, kStages = 4;
-  static constexpr int kEach = (kSearches ? 2 : 1) * kGroup;
+  static constexpr int kEach = 2 * kGroup;
 
   // What the owner of a group hands to the other warps.
   struct Factored {
@@ -60,7 +60,7 @@ class RegisterLu {
     factor_stage<3>();
   }
 
-  __device__ int pivot(int column) const { return kSearches ? shared_.pivots[column] : column; }
+  __device__ int pivot(int column) const { return shared_.pivots[column]; }
 
   // Writes each row of L and U to row `place(row)` of an array, unless that is negative.
   template <class Place>
@@ -79,26 +79,9 @@ class RegisterLu {
     }
   }
 
-  // Whether one of the thread's multipliers is over the limit, or NaN. For use before `store`.
-  __device__ __forceinline__ bool exceeds(float limit) const {
-    static_assert(!kSearches);
-    bool found = false;
-#pragma unroll
-    for (int i = 0; i < kEach * kStages * kGroup; ++i) {
-      const int r = i / (kStages * kGroup), stage = i / kGroup % kStages, t = i % kGroup;
-      const bool is_below = r >= first_open(stage) && 32 * r + lane() > group(stage) * kGroup + t;
-      found |= is_below && !(pivot_size(a_[r][stage].at[t]) <= limit);
-    }
-    return found;
-  }
-
  private:
   __device__ static unsigned lane() { return threadIdx.x % 32; }
   __device__ int group(int stage) const { return stage * kLuWarps + warp_; }
-  // With no search, the rows above a stage's are finished.
-  __device__ static constexpr int first_open(int stage) {
-    return kSearches ? 0 : stage * kEach / kStages;
-  }
 
   // Goes between lanes along a row, as memory wants them, and lanes down a column.
   __device__ __forceinline__ void transpose() {
@@ -120,26 +103,21 @@ class RegisterLu {
     int applied = kFirst;
 #pragma unroll 1
     for (int next = kFirst;; ++next) {
-      if (next > kFirst && next <= group(kStage)) apply<kStage, kStage, kStage + 1>(next - 1);
+      if (next > kFirst && next <= group(kStage)) apply<kStage, kStage + 1>(next - 1);
       if (next == group(kStage)) {
         factor_group<kStage>();
       } else if constexpr (kStage + 1 < kStages) {
 #pragma unroll 1
-        for (; applied < next; ++applied) apply<kStage, kStage + 1, kStages>(applied);
+        for (; applied < next; ++applied) apply<kStage + 1, kStages>(applied);
       }
       if (next == kEnd) break;
       __syncthreads();
     }
   }
 
-  // The rows that may hold a pivot of this stage end here.
-  __device__ static constexpr int end_of_pivots(int stage) {
-    return kSearches ? kEach : first_open(stage) + 1;
-  }
-
-  // Applies a factored group of stage kStage to the warp's groups in the stages [kFrom, kTo). All
+  // Applies a factored group to the warp's groups in the stages [kFrom, kTo). All
   // its pivot rows pass through shared memory at once, and are then eliminated among themselves.
-  template <int kStage, int kFrom, int kTo>
+  template <int kFrom, int kTo>
   __device__ __forceinline__ void apply(int number) {
     const Factored& factored = shared_.recent[number % 4];
     auto& pivot_rows = shared_.pivot_rows[warp_];
@@ -149,7 +127,7 @@ class RegisterLu {
     for (int t = 1; t < kGroup; ++t) of_pivot[t] = factored.multipliers[pivot(number * kGroup + t)];
     __syncwarp();
 #pragma unroll
-    for (int r = first_open(kStage); r < end_of_pivots(kStage); ++r) {
+    for (int r = 0; r < kEach; ++r) {
       const bool is_pivot = roles >> 4 * r & kIsPivot;
 #pragma unroll
       for (int s = kFrom; s < kTo; ++s) {
@@ -159,7 +137,7 @@ class RegisterLu {
     }
     __syncwarp();
 #pragma unroll
-    for (int r = first_open(kStage); r < kEach; ++r) {
+    for (int r = 0; r < kEach; ++r) {
       multipliers[r] = factored.multipliers[32 * r + lane()];
     }
 #pragma unroll
@@ -171,7 +149,7 @@ class RegisterLu {
 #pragma unroll
         for (int k = 0; k < t; ++k) subtract(u[t], of_pivot[t].at[k], u[k]);
 #pragma unroll
-        for (int r = first_open(kStage); r < kEach; ++r) {
+        for (int r = 0; r < kEach; ++r) {
           subtract(a_[r][s], multipliers[r].at[t], u[t]);
         }
       }
@@ -209,25 +187,25 @@ class RegisterLu {
 #pragma unroll
     for (int t = 0; t < kGroup; ++t) {
       const int column = group(kStage) * kGroup + t;
-      Vector<T> u = a_[first_open(kStage)][kStage];
-      const unsigned pivot = kSearches ? search(kStage, t, u) : column;
+      Vector<T> u = a_[0][kStage];
+      const unsigned pivot = search(kStage, t, u);
 #pragma unroll
       for (int i = t; i < kGroup; ++i) u.at[i] = of_lane(u.at[i], pivot % 32);
       const T inverse = reciprocal(u.at[t]);
       if (pivot % 32 == lane()) roles |= kIsPivot + t << pivot / 32 * 4;
-      if (kSearches && lane() == 0) shared_.pivots[column] = pivot;
+      if (lane() == 0) shared_.pivots[column] = pivot;
 #pragma unroll
-      for (int r = first_open(kStage); r < kEach; ++r) {
+      for (int r = 0; r < kEach; ++r) {
         T &entry = a_[r][kStage].at[t], &multiplier = multipliers[r].at[t];
-        if (r < end_of_pivots(kStage) && tags_[r] == ~pivot) tags_[r] = 0;
-        if (r >= end_of_pivots(kStage) || tags_[r]) entry = multiplier = entry * inverse;
+        if (tags_[r] == ~pivot) tags_[r] = 0;
+        if (tags_[r]) entry = multiplier = entry * inverse;
         subtract(a_[r][kStage], multiplier, u, t + 1);
       }
     }
     Factored& factored = shared_.recent[group(kStage) % 4];
     factored.roles[lane()] = roles;
 #pragma unroll
-    for (int r = first_open(kStage); r < kEach; ++r) {
+    for (int r = 0; r < kEach; ++r) {
       factored.multipliers[32 * r + lane()] = multipliers[r];
     }
   }

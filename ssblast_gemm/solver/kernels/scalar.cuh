@@ -173,12 +173,14 @@ __device__ inline Complex<double> from_lane(Complex<double> z, int bits) {
   return {from_lane(z.re, bits), from_lane(z.im, bits)};
 }
 
-template <class T>
-__device__ __forceinline__ T of_lane(T x, int lane) {
-  WordsOf<T, float> element{x};
-#pragma unroll
-  for (float& word : element.words) word = __shfl_sync(kAllLanes, word, lane);
-  return element.value;
+// The value of one lane in each run of `width`.
+template <class Real>
+__device__ __forceinline__ Real of_lane(Real x, int lane, int width = 32) {
+  return __shfl_sync(kAllLanes, x, lane, width);
+}
+template <class Real>
+__device__ __forceinline__ Complex<Real> of_lane(Complex<Real> z, int lane, int width = 32) {
+  return {of_lane(z.re, lane, width), of_lane(z.im, lane, width)};
 }
 
 template <class Wide>

@@ -16,7 +16,7 @@ constexpr int kNominatedRows = 64;
 
 template <class T>
 class ShortlistSearch {
-  using Lu = RegisterLu<T, true>;
+  using Lu = RegisterLu<T>;
   using Nomination = unsigned long long;
   static constexpr int kWidth = kPanel<T>, kVector = Vector<T>::kSize, kListed = Lu::kRows;
 

@@ -258,6 +258,11 @@ def refinement_seconds(
         steps = 1 + math.ceil(decades_left / (-math.log10(_gain(n, precision, profile)) - growth))
     elif precision is not FP64:
         steps += expected_steps(n, precision, profile)
+    if steps == 2 and (choices := correction_digits(device, problem, approach)):
+        # The second step takes four digits after the best factors, and five after others.
+        digits = DIGITS[1 if precision.roundoff <= DIGITS[-1].roundoff else 2]
+        if digits in choices:
+            steps = 1 + update_rate(device, FP64) / update_rate(device, digits)
     return steps * step_seconds(device, problem, approach)
 
 

@@ -42,14 +42,6 @@ __device__ inline Complex128 read(const Complex128* place) {
   return {parts.x, parts.y};
 }
 
-// The value of one lane in each run of `width`.
-__device__ inline double of_lane(double x, int lane, int width) {
-  return __shfl_sync(kAllLanes, x, lane, width);
-}
-__device__ inline Complex128 of_lane(Complex128 z, int lane, int width) {
-  return {of_lane(z.re, lane, width), of_lane(z.im, lane, width)};
-}
-
 // A sum of products with twice float64's digits (Ogita, Rump and Oishi's Dot2).
 template <class T>
 struct ExactSum {

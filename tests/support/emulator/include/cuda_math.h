@@ -122,7 +122,6 @@ inline double __dadd_rn(double a, double b) { return a + b; }
 inline double __dsub_rn(double a, double b) { return a - b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
 inline double __fma_rn(double a, double b, double c) { return fma(a, b, c); }
-inline double __drcp_rn(double x) { return 1 / x; }
 inline float __double2float_rn(double x) { return x; }
 inline float __int2float_rn(int x) { return x; }
 inline float __uint2float_rn(unsigned x) { return x; }
