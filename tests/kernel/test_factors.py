@@ -225,10 +225,10 @@ def test_triangular_solves(kernel_device, is_complex, transposed, count, precisi
     assert (solved - x).abs().max() < error
 
 
-@pytest.mark.parametrize("where", [(100, 3), (250, 3)])
+@pytest.mark.parametrize("where", [(1, 0), (34, 33), (100, 3), (127, 126), (250, 3)])
 def test_a_large_multiplier_ends_the_unpivoted_attempt(kernel_device, where):
     a = torch.eye(256, dtype=torch.float64, device=kernel_device)
-    a[3, 3], a[where] = 0.01, 0.5
+    a[where[1], where[1]], a[where] = 0.01, 0.5
     for kernels in (False, True):
         with pytest.raises(Breakdown, match="multiplier"):
             factored(a, "fp16x2", Method.UNPIVOTED, kernels=kernels)

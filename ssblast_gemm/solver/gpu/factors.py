@@ -78,7 +78,9 @@ class GpuFactors:
             room = describe_gpu(self._device).shared_memory
             columns = 8 if sources.substitute(dtype, 8, transposed).shared_bytes <= room else 2
         blocks = 2 * self._panels * ceil_div(count, columns)
-        progress = self.order.new_full((32 + blocks * columns * PANEL_WORDS * (1 + widens),), -1)
+        progress = self.order.new_full(
+            (32 + blocks // 2 * columns * PANEL_WORDS * (2 + widens),), -1
+        )
         solution = torch.empty_like(vectors)
         arrays = (self.work, self._inverses, self.order, vectors, solution, progress)
         arguments = params.SubstituteParams(

@@ -53,7 +53,7 @@ _CONSTANTS = {
         "kNominatedRows": NOMINATED_ROWS,
         "kShortlistWords": SHORTLIST_WORDS,
     },
-    "diagonal": {"kDiagonalThreads": THREADS},
+    "diagonal": {"kDiagonalThreads": THREADS + 32},
     "swap": {"kAdjacentWords": ADJACENT_WORDS, "kStridedWords": STRIDED_WORDS},
     "tall_panel": {"kTallRows": TALL_ROWS, "kTallBlocks": THREADS},
     "border": {"kLineThreads": THREADS, "kPanelWords": PANEL_WORDS},
@@ -270,8 +270,8 @@ def swap(work: torch.dtype) -> Kernel:
 
 @functools.cache
 def diagonal(work: torch.dtype) -> Kernel:
-    function = Function("diagonal", "factor_diagonal", params.DiagonalParams, resident=1)
-    return function.kernel(work, 35 << 10)
+    function = Function("diagonal", "factor_diagonal", params.DiagonalParams, THREADS + 32, 1)
+    return function.kernel(work, 36 << 10)
 
 
 def tile_lines(work: torch.dtype, storage: Storage | None) -> tuple[int, ...]:

@@ -1,7 +1,8 @@
 // LU of one diagonal block with no pivot search.
 //
-// It goes in stages of 32 columns. One warp factors the stage's square, a thread solves each row
-// below it and each column beside it, and all update the rest, which they keep in registers.
+// It goes in stages of 32 columns. One warp factors the stage's square. Meanwhile the other eight
+// update the rest, which they keep in registers; then a thread solves each row below the square and
+// each column beside it.
 #pragma once
 
 #include "solver/kernels/scalar.cuh"
@@ -15,20 +16,21 @@ struct DiagonalParams {
   float multiplier_limit;
 };
 
-constexpr int kDiagonalThreads = 256;
+constexpr int kUpdatingWarps = 8, kDiagonalThreads = 32 * (kUpdatingWarps + 1);
 
 template <class T>
 class DiagonalLu {
-  static constexpr int kSide = 32, kSquares = kPanel<T> / kSide;
-  enum { kRows, kColumns };
+  static constexpr int kSide = 32, kSquares = kPanel<T> / kSide, kVector = Vector<T>::kSize;
+  enum { kLower, kUpper };
 
+  // L is kept as [kLower][k][row], and U as [kUpper][k][column].
   struct alignas(16) Shared {
-    // The stage's L and U, as [kRows][k][row] and [kColumns][k][column]. Both have its square.
-    T lines[2][kSide][kPanel<T> + Vector<T>::kSize];
+    T square[2][kSide][kSide + kVector];
+    T lines[2][kSide][kPanel<T> - kSide + kVector];  // those of the first square are left out
     // What entry k of a line is multiplied by: the pivot's reciprocal in L, and 1 in U.
     T factors[2][kSide];
   };
-  struct alignas(2 * sizeof(T) < 16 ? 2 * sizeof(T) : 16) Pair {
+  struct alignas(sizeof(T) == 4 ? 8 : 16) Pair {
     T at[2];
   };
 
@@ -36,17 +38,19 @@ class DiagonalLu {
   __device__ explicit DiagonalLu(const DiagonalParams& p) : p_(p), shared_(shared_as<Shared>()) {}
 
   __device__ __forceinline__ void run() {
+    if (warp_ < kUpdatingWarps) {
 #pragma unroll
-    for (int i = 0; i < 2 * kSquares; ++i) {
+      for (int i = 0; i < 2 * kSquares; ++i) {
 #pragma unroll
-      for (int j = 0; j < kSquares; ++j) own_[i / 2][j][i % 2] = in_work(i / 2, j, i % 2);
+        for (int j = 0; j < kSquares; ++j) own_[i / 2][j][i % 2] = in_work(i / 2, j, i % 2);
+      }
     }
     run_from<0>();
     if (is_too_large_) *p_.alarm = 1;
   }
 
  private:
-  // Of each square, a thread owns the two rows and the two columns that start here.
+  // Of each square, an updating thread owns the two rows and the two columns that start here.
   __device__ static int row() { return threadIdx.x / 16 * 2; }
   __device__ static int column() { return threadIdx.x % 16 * 2; }
 
@@ -54,125 +58,160 @@ class DiagonalLu {
     T* start = reinterpret_cast<T*>(p_.corner + (i * kSide + row() + r) * p_.work_pitch);
     return reinterpret_cast<Pair&>(start[j * kSide + column()]);
   }
-  __device__ T& in_lower(int i, int r, int c) const {
-    return shared_.lines[kRows][column() + c][i * kSide + row() + r];
+  __device__ Pair& in_square(int r) const {
+    return reinterpret_cast<Pair&>(shared_.square[kUpper][row() + r][column()]);
   }
-  __device__ Pair& in_upper(int j, int r) const {
-    return reinterpret_cast<Pair&>(shared_.lines[kColumns][row() + r][j * kSide + column()]);
+  // Two adjacent lines of the square that is `number` down in L, or across in U.
+  __device__ Pair& in_lines(int factor, int k, int number) const {
+    const int line = (number - 1) * kSide + (factor == kLower ? row() : column());
+    return reinterpret_cast<Pair&>(shared_.lines[factor][k][line]);
   }
 
   template <int kStage>
   __device__ __forceinline__ void run_from() {
-    share<kStage>();
-    __syncthreads();
-    if (warp_ == 0) factor_square(kStage * kSide);
-    __syncthreads();
-    if constexpr (kStage + 1 < kSquares) {
-      solve_lines(kStage * kSide);
-      __syncthreads();
+    const bool updates = warp_ < kUpdatingWarps;
+    if (updates) {
+      if constexpr (kStage > 0) update<kStage, true>();
+      in_square(0) = own_[kStage][kStage][0], in_square(1) = own_[kStage][kStage][1];
     }
-    store<kStage>();
+    __syncthreads();
+    if (!updates) {
+      factor_square();
+    } else if constexpr (kStage > 0) {
+      store_lines<kStage - 1>();
+      if constexpr (kStage + 1 < kSquares) update<kStage, false>();
+    }
+    __syncthreads();
     if constexpr (kStage + 1 < kSquares) {
-      update<kStage + 1>();
+      if (updates) share_lines<kStage>();
+      __syncthreads();
+      solve_lines(kStage);
+      if (updates) store_square(kStage);
       __syncthreads();
       run_from<kStage + 1>();
+    } else if (updates) {
+      store_square(kStage);
     }
   }
 
   template <int kStage>
-  __device__ __forceinline__ void share() const {
+  __device__ __forceinline__ void share_lines() const {
 #pragma unroll
-    for (int i = 2 * kStage; i < 2 * kSquares; ++i) {
-      const int square = i / 2, r = i % 2;
-      in_lower(square, r, 0) = own_[square][kStage][r].at[0];
-      in_lower(square, r, 1) = own_[square][kStage][r].at[1];
-      if (square > kStage) in_upper(square, r) = own_[kStage][square][r];
+    for (int i = 2 * kStage + 2; i < 2 * kSquares; ++i) {
+      const int number = i / 2, e = i % 2;
+      const Pair(&below)[2] = own_[number][kStage];
+      in_lines(kLower, column() + e, number) = {below[0].at[e], below[1].at[e]};
+      in_lines(kUpper, row() + e, number) = own_[kStage][number][e];
     }
   }
 
+  __device__ __forceinline__ void check(T multiplier) {
+    is_too_large_ |= !(pivot_size(multiplier) <= p_.multiplier_limit);
+  }
+
   template <int kStage>
-  __device__ __forceinline__ void store() {
+  __device__ __forceinline__ void store_lines() {
 #pragma unroll
-    for (int i = 2 * kStage; i < 2 * kSquares; ++i) {
-      const int square = i / 2, r = i % 2;
-      const Pair lower = {in_lower(square, r, 0), in_lower(square, r, 1)};
-      in_work(square, kStage, r) = lower;
-      if (square > kStage) in_work(kStage, square, r) = in_upper(square, r);
+    for (int number = kStage + 1; number < kSquares; ++number) {
+      const Pair left = in_lines(kLower, column(), number);
+      const Pair right = in_lines(kLower, column() + 1, number);
 #pragma unroll
-      for (int c = 0; c < 2; ++c) {
-        const bool is_multiplier = square > kStage || row() + r > column() + c;
-        is_too_large_ |= is_multiplier && !(pivot_size(lower.at[c]) <= p_.multiplier_limit);
+      for (int r = 0; r < 2; ++r) {
+        in_work(number, kStage, r) = {left.at[r], right.at[r]};
+        in_work(kStage, number, r) = in_lines(kUpper, row() + r, number);
+        check(left.at[r]), check(right.at[r]);
       }
     }
   }
 
-  template <int kFirst>
+  __device__ __forceinline__ void store_square(int stage) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const Pair pair = in_square(r);
+      in_work(stage, stage, r) = pair;
+      if (row() + r > column()) check(pair.at[0]);
+      if (row() > column()) check(pair.at[1]);
+    }
+  }
+
+  // Subtracts the last stage's product from this stage's square, or else from all the others.
+  template <int kStage, bool kOfSquare>
   __device__ __forceinline__ void update() {
-    constexpr int kLeft = kSquares - kFirst;
-#pragma unroll 4
+    constexpr int kCount = kOfSquare ? 1 : kSquares - kStage;
+#pragma unroll 8
     for (int k = 0; k < kSide; ++k) {
-      Pair lower[kLeft], upper[kLeft];
+      Pair lower[kCount], upper[kCount];
 #pragma unroll
-      for (int i = 0; i < kLeft; ++i) {
-        const int start = (kFirst + i) * kSide;
-        lower[i] = reinterpret_cast<const Pair&>(shared_.lines[kRows][k][start + row()]);
-        upper[i] = reinterpret_cast<const Pair&>(shared_.lines[kColumns][k][start + column()]);
+      for (int i = 0; i < kCount; ++i) {
+        lower[i] = in_lines(kLower, k, kStage + i), upper[i] = in_lines(kUpper, k, kStage + i);
       }
 #pragma unroll
-      for (int entry = 0; entry < 4 * kLeft * kLeft; ++entry) {
-        const int i = entry / 4 / kLeft, j = entry / 4 % kLeft, r = entry / 2 % 2, c = entry % 2;
-        T& sum = own_[kFirst + i][kFirst + j][r].at[c];
+      for (int entry = kOfSquare ? 0 : 4; entry < 4 * kCount * kCount; ++entry) {
+        const int i = entry / 4 / kCount, j = entry / 4 % kCount, r = entry / 2 % 2, c = entry % 2;
+        T& sum = own_[kStage + i][kStage + j][r].at[c];
         sum = multiply_add(-lower[i].at[r], upper[j].at[c], sum);
       }
     }
   }
 
-  // A lane to a row. The stages share this code and the next, as fetching it takes longer than
-  // running it.
-  __device__ __noinline__ static void factor_square(int first) {
+  // Lane 4g + t has every eighth row from g and every fourth column from t, which takes half the
+  // shuffles of a lane to a row.
+  __device__ __noinline__ static void factor_square() {
     Shared& shared = shared_as<Shared>();
-    const int lane = threadIdx.x;
-    T x[kSide], own_inverse = {};
+    const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+    T x[4][8];
 #pragma unroll
-    for (int k = 0; k < kSide; ++k) x[k] = shared.lines[kRows][k][first + lane];
-#pragma unroll
-    for (int k = 0; k < kSide; ++k) {
-      const T inverse = reciprocal(of_lane(x[k], k));
-      if (lane == k) own_inverse = inverse;
-      T multiplier = {};
-      if (lane > k) x[k] = multiplier = x[k] * inverse;
-#pragma unroll
-      for (int j = k + 1; j < kSide; ++j) x[j] = multiply_add(-multiplier, of_lane(x[j], k), x[j]);
-    }
+    for (int e = 0; e < kSide; ++e)
+      x[e / 8][e % 8] = shared.square[kUpper][e / 8 * 8 + g][e % 8 * 4 + t];
 #pragma unroll
     for (int k = 0; k < kSide; ++k) {
-      shared.lines[kRows][k][first + lane] = shared.lines[kColumns][lane][first + k] = x[k];
+      const T inverse = reciprocal(of_lane(x[k / 8][k / 4], k % 8 * 4 + k % 4));
+      if (lane == 0) shared.factors[kLower][k] = inverse;
+      T multipliers[4];
+#pragma unroll
+      for (int i = k / 8; i < 4; ++i) {
+        multipliers[i] = of_lane(x[i][k / 4], 4 * g + k % 4) * inverse;
+        if (i == k / 8 && g <= k % 8) multipliers[i] = T{};
+      }
+#pragma unroll
+      for (int j = k / 4; j < 8; ++j) {
+        T above = of_lane(x[k / 8][j], k % 8 * 4 + t);
+        if (j == k / 4 && t <= k % 4) above = T{};
+#pragma unroll
+        for (int i = k / 8; i < 4; ++i) {
+          x[i][j] = multiply_add(-multipliers[i], above, x[i][j]);
+          if (j == k / 4 && t == k % 4 && (i > k / 8 || g > k % 8)) x[i][j] = multipliers[i];
+        }
+      }
     }
-    shared.factors[kRows][lane] = own_inverse;
-    shared.factors[kColumns][lane] = T{1};
+#pragma unroll
+    for (int e = 0; e < kSide; ++e) {
+      const int down = e / 8 * 8 + g, across = e % 8 * 4 + t;
+      shared.square[kUpper][down][across] = shared.square[kLower][across][down] = x[e / 8][e % 8];
+    }
+    shared.factors[kUpper][lane] = T{1};
   }
 
   // Rows are solved with the square's U, and columns with its L, by the same recurrence.
-  __device__ __noinline__ static void solve_lines(int first) {
+  __device__ __noinline__ static void solve_lines(int stage) {
     Shared& shared = shared_as<Shared>();
-    const int warp = threadIdx.x / 32, kind = warp % 2;
-    const int line = first + (1 + warp / 2) * kSide + threadIdx.x % 32;
-    if (line >= kPanel<T>) return;
-    constexpr int kVector = Vector<T>::kSize;
+    const int warp = threadIdx.x / 32, factor = warp % 2;
+    const int line = (stage + warp / 2) * kSide + threadIdx.x % 32;
+    if (line >= kPanel<T> - kSide) return;
     T x[kSide];
 #pragma unroll
-    for (int k = 0; k < kSide; ++k) x[k] = shared.lines[kind][k][line];
+    for (int k = 0; k < kSide; ++k) x[k] = shared.lines[factor][k][line];
 #pragma unroll
     for (int k = 0; k < kSide; ++k) {
-      x[k] = x[k] * shared.factors[kind][k];
-      const auto* weights = reinterpret_cast<const Vector<T>*>(&shared.lines[1 - kind][k][first]);
+      x[k] = x[k] * shared.factors[factor][k];
+      const auto* weights = reinterpret_cast<const Vector<T>*>(shared.square[1 - factor][k]);
 #pragma unroll
       for (int j = k + 1; j < kSide; ++j) {
         x[j] = multiply_add(-x[k], weights[j / kVector].at[j % kVector], x[j]);
       }
     }
 #pragma unroll
-    for (int k = 0; k < kSide; ++k) shared.lines[kind][k][line] = x[k];
+    for (int k = 0; k < kSide; ++k) shared.lines[factor][k][line] = x[k];
   }
 
   const DiagonalParams& p_;

@@ -4,9 +4,9 @@
 // its row of tiles as the panels before it appear, then multiplies by the inverted diagonal block.
 // A word of the solution is its own flag: it is kPending until it is written.
 //
-// With kWidens, float32 factors are applied in float64. That makes them a linear operator, so GMRES
-// removes a few small singular values in as many steps. Float32's rounding would renew their
-// errors.
+// With kWidens, the second solve applies float32 factors in float64. A small singular value makes
+// its result large, and rounding that to float32 would renew the error at each step of GMRES, which
+// can otherwise remove it once.
 #pragma once
 
 #include "gemm/kernels/elements.cuh"
@@ -24,22 +24,49 @@ struct SubstituteParams {
   const int* order;  // row i of the factors is row order[i] of the matrix
   const void* input;
   void* output;  // like the input, float64 with one right-hand side to a row
-  // All kPending: a ticket counter, then [group][triangle][panel][column][row], in the type of the
-  // sums.
+  // All kPending: a ticket counter, then [solve][group][panel][column][row], in each solve's type.
   unsigned* progress;
   long long work_pitch;
   int n, panels, columns;
 };
 
-// Moving a float32's bits is several times quicker than converting it, and gives x / kUnbiased.
-constexpr double kUnbiased = 0x1p896;
-__device__ inline double unbiased(float x) {
-  const long long bits = static_cast<long long>(__float_as_int(x)) * (1 << 29);
-  return __longlong_as_double(bits & ~(7LL << 60));
+template <class T>
+using Seen = WordsOf<T, unsigned>;
+
+template <class T>
+__device__ __forceinline__ Seen<T> peek(const unsigned* place) {
+  Seen<T> seen;
+#pragma unroll
+  for (int w = 0; w < kWords<T>; ++w) seen.words[w] = ptx::poll(place + w);
+  return seen;
 }
-__device__ inline Complex<double> unbiased(Complex<float> z) {
-  return {unbiased(z.re), unbiased(z.im)};
+
+template <class T>
+__device__ __forceinline__ T await(const unsigned* place, Seen<T> seen) {
+  for (;; seen = peek<T>(place)) {
+    bool is_pending = false;
+#pragma unroll
+    for (int w = 0; w < kWords<T>; ++w) is_pending |= seen.words[w] == kPending;
+    if (!is_pending) return seen.value;
+  }
 }
+
+// What a block is to do.
+struct Turn {
+  int groups, group;
+  bool backward;
+  int steps;  // the panels before its own
+
+  // Tickets go out in dependency order, so a block waits only for blocks that are running.
+  __device__ Turn(const SubstituteParams& p, int columns) {
+    unsigned& ticket = shared_as<unsigned>();
+    if (threadIdx.x == 0) ticket = atomicAdd(p.progress, 1u) + 1;
+    __syncthreads();
+    groups = (p.columns + columns - 1) / columns, group = ticket % groups;
+    backward = ticket / groups >= p.panels, steps = ticket / groups % p.panels;
+    __syncthreads();
+  }
+};
 
 template <class Field, int kColumns, bool kTransposed, bool kWidens>
 class Substitution {
@@ -47,7 +74,7 @@ class Substitution {
   using Wide = typename Field::Wide;
   using Sum = typename gemm::Choose<kWidens, Wide, T>::Type;
   static constexpr int kWidth = kPanel<T>, kVector = Vector<T>::kSize, kSlices = 16;
-  static constexpr int kLoads = kWidth / kSlices, kSlotWords = kColumns * kWidth * kWords<Sum>;
+  static constexpr int kLoads = kWidth / kSlices;
   // Each thread looks after this many elements of a panel of the solution.
   static constexpr int kOwned = (kColumns * kWidth + kSubstituteThreads - 1) / kSubstituteThreads;
 
@@ -57,67 +84,48 @@ class Substitution {
   struct Shared {
     Sums known[2][kColumns][32];
     Sums partial[kSlices][kColumns * 32 + 1];
-    unsigned ticket;
   };
   struct Tile {
     Vector<T> part[kLoads];
   };
-  using Element = WordsOf<Sum, unsigned>;
 
  public:
-  __device__ explicit Substitution(const SubstituteParams& p)
-      : p_(p), shared_(shared_as<Shared>()) {
-    // Tickets go out in dependency order, so a block waits only for blocks that are running.
-    if (threadIdx.x == 0) shared_.ticket = atomicAdd(p.progress, 1u) + 1;
-    __syncthreads();
-    const int groups = (p.columns + kColumns - 1) / kColumns, position = shared_.ticket / groups;
-    group_ = shared_.ticket % groups;
-    backward_ = position >= p.panels;
-    steps_ = position % p.panels;
-  }
+  __device__ Substitution(const SubstituteParams& p, const Turn& turn)
+      : p_(p), turn_(turn), shared_(shared_as<Shared>()) {}
 
   __device__ __forceinline__ void run() {
     Tile next = load_tile(0);
     Sum right_side[kOwned];
     for_owned([&](int o, int index) { right_side[o] = read_right_side(index); });
-    Element early[kOwned];
+    Seen<Sum> early[kOwned];
     const auto look_ahead = [&](int step) {
-      for_owned([&](int o, int index) { early[o] = peek(slot(backward_, panel(step), index)); });
+      for_owned([&](int o, int index) {
+        early[o] = peek<Sum>(slot(turn_.backward, panel(step), index));
+      });
     };
     look_ahead(0);
 #pragma unroll 1
-    for (int step = 0; step < steps_; ++step) {
+    for (int step = 0; step < turn_.steps; ++step) {
       const Tile tile = next;
-      if (step + 2 <= steps_) prefetch_tile(step + 2);
+      if (step + 2 <= turn_.steps) prefetch_tile(step + 2);
       next = load_tile(step + 1);
       for_owned([&](int o, int index) {
-        make_known(step, index, await(slot(backward_, panel(step), index), early[o]));
+        known(step)[index] = await(slot(turn_.backward, panel(step), index), early[o]);
       });
       look_ahead(step + 1);
       __syncthreads();
       accumulate(tile, step);
     }
-    reduce([&](int o, int index, Sum sum) { make_known(steps_, index, right_side[o] - sum); });
+    reduce([&](int o, int index, Sum sum) { known(turn_.steps)[index] = right_side[o] - sum; });
     __syncthreads();
-    accumulate(next, steps_);
+    accumulate(next, turn_.steps);
     reduce([&](int, int index, Sum x) { write(index, x); });
   }
 
  private:
-  // The panel that is used at a step; the last, steps_, is the block's own.
-  __device__ int panel(int step) const { return backward_ ? p_.panels - 1 - step : step; }
-
-  __device__ void make_known(int step, int index, Sum x) const {
-    if constexpr (kWidens) x = x * kUnbiased;
-    reinterpret_cast<Sum*>(shared_.known[step % 2])[index] = x;
-  }
-  __device__ static Sum as_factor(T entry) {
-    if constexpr (kWidens) {
-      return unbiased(entry);
-    } else {
-      return entry;
-    }
-  }
+  // The panel that is used at a step; the last, turn_.steps, is the block's own.
+  __device__ int panel(int step) const { return turn_.backward ? p_.panels - 1 - step : step; }
+  __device__ Sum* known(int step) const { return reinterpret_cast<Sum*>(shared_.known[step % 2]); }
 
   // A thread sums one slice of the tile into one vector of the result.
   __device__ static int slice() { return kTransposed ? threadIdx.x / 32 : threadIdx.x % kSlices; }
@@ -132,51 +140,36 @@ class Substitution {
     }
   }
 
+  template <class Number = Sum>
   __device__ unsigned* slot(bool backward, int panel, int index) const {
-    const long long row = (2LL * group_ + backward) * p_.panels + panel;
-    return p_.progress + 32 + row * kSlotWords + index * kWords<Sum>;
-  }
-
-  __device__ static Element peek(const unsigned* place) {
-    Element seen;
-#pragma unroll
-    for (int w = 0; w < kWords<Sum>; ++w) seen.words[w] = ptx::poll(place + w);
-    return seen;
-  }
-
-  __device__ static bool is_pending(const Element& seen) {
-    bool any = false;
-#pragma unroll
-    for (int w = 0; w < kWords<Sum>; ++w) any |= seen.words[w] == kPending;
-    return any;
-  }
-
-  __device__ static Sum await(const unsigned* place, Element seen) {
-    while (is_pending(seen)) seen = peek(place);
-    return seen.value;
+    const long long first = backward ? turn_.groups * p_.panels : 0;
+    const long long row = turn_.group * p_.panels + panel;
+    return p_.progress + 32 + first * kColumns * kPanelWords +
+           (row * kColumns * kWidth + index) * kWords<Number>;
   }
 
   __device__ Sum read_right_side(int index) const {
-    if (backward_) {
-      const unsigned* place = slot(false, panel(steps_), index);
-      return await(place, peek(place));
+    if (turn_.backward) {
+      const unsigned* place = slot<T>(false, panel(turn_.steps), index);
+      return converted<Sum>(await(place, peek<T>(place)));
     }
-    const long long column = group_ * kColumns + index / kWidth;
-    const int i = panel(steps_) * kWidth + index % kWidth, row = kTransposed ? i : p_.order[i];
+    const long long column = turn_.group * kColumns + index / kWidth;
+    const int i = panel(turn_.steps) * kWidth + index % kWidth, row = kTransposed ? i : p_.order[i];
     if (column >= p_.columns || row >= p_.n) return Sum{};
     return converted<Sum>(static_cast<const Wide*>(p_.input)[column * p_.n + row]);
   }
 
   __device__ void write(int index, Sum x) const {
-    const Element element{x};
+    const Seen<Sum> element{x};
 #pragma unroll
     for (int w = 0; w < kWords<Sum>; ++w) {
       // A word that would read as pending is a NaN, or ends a float64 that loses its last bit.
-      ptx::publish(slot(backward_, panel(steps_), index) + w, min(element.words[w], kPending - 1));
+      ptx::publish(slot(turn_.backward, panel(turn_.steps), index) + w,
+                   min(element.words[w], kPending - 1));
     }
-    if (!backward_) return;
-    const long long column = group_ * kColumns + index / kWidth;
-    const int i = panel(steps_) * kWidth + index % kWidth, row = kTransposed ? p_.order[i] : i;
+    if (!turn_.backward) return;
+    const long long column = turn_.group * kColumns + index / kWidth;
+    const int i = panel(turn_.steps) * kWidth + index % kWidth, row = kTransposed ? p_.order[i] : i;
     if (column < p_.columns && row < p_.n) {
       static_cast<Wide*>(p_.output)[column * p_.n + row] = converted<Wide>(x);
     }
@@ -188,9 +181,9 @@ class Substitution {
   };
 
   __device__ __forceinline__ Place place_of_tile(int step) const {
-    const int own = panel(steps_), other = panel(step);
-    if (step == steps_) {
-      const int inverse = 2 * own + (backward_ != kTransposed);
+    const int own = panel(turn_.steps), other = panel(step);
+    if (step == turn_.steps) {
+      const int inverse = 2 * own + (turn_.backward != kTransposed);
       return {p_.inverses + inverse * kWidth * kPanelWords, kPanelWords};
     }
     const int down = kTransposed ? other : own, across = kTransposed ? own : other;
@@ -228,7 +221,7 @@ class Substitution {
           const int from = i / kVector, to = i % kVector;
           const T a = kTransposed ? tile.part[half * kVector + from].at[to]
                                   : tile.part[2 * to + half].at[from];
-          sums_[c].at[to] = multiply_add(as_factor(a), x.at[from], sums_[c].at[to]);
+          sums_[c].at[to] = multiply_add(converted<Sum>(a), x.at[from], sums_[c].at[to]);
         }
       }
     }
@@ -254,15 +247,19 @@ class Substitution {
   }
 
   const SubstituteParams& p_;
+  const Turn turn_;
   Shared& shared_;
-  int group_, steps_;
-  bool backward_;
   Sums sums_[kColumns] = {};
 };
 
 template <class Field, int kColumns, bool kTransposed, bool kWidens>
 __device__ __forceinline__ void substitute(const SubstituteParams& p) {
-  Substitution<Field, kColumns, kTransposed, kWidens>(p).run();
+  const Turn turn(p, kColumns);
+  if (kWidens && turn.backward) {
+    Substitution<Field, kColumns, kTransposed, kWidens>(p, turn).run();
+  } else {
+    Substitution<Field, kColumns, kTransposed, false>(p, turn).run();
+  }
 }
 
 }  // namespace solver

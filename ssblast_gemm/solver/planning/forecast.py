@@ -55,7 +55,9 @@ def evidence_of(pivots: np.ndarray | None, n: int, failed: Precision, is_doomed:
     if pivots is None or not failed.is_general:  # such a precision's errors swamp the pivots
         return Evidence(least, is_measured=False)
     # Later pivots may have sunk into the rounding errors, so the early trend counts too.
-    early, whole = (hardness(some, n, failed) for some in (pivots[: n // 4], pivots))
+    early = whole = hardness(pivots, n, failed)
+    if len(pivots) > n // 4:
+        early = hardness(pivots[: n // 4], n, failed)
     # After an early end in float32 a guess is cheap, as a second one would end as early.
     is_measured = early > 10 * least or (is_doomed and not failed.is_wide)
     return Evidence(max(least, early, whole), is_measured)
