@@ -1,5 +1,7 @@
 """Whole solves through the GPU's host code and kernels, on the emulator."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ import ssblast_gemm as sg
 from benchmarks.accuracy import errors
 from benchmarks.families import make
 from ssblast_gemm.solver import general
+from ssblast_gemm.solver.refinement.system import System
 from tests.support.emulator import emulated_gpu
 
 
@@ -54,3 +57,18 @@ def test_one_small_singular_value_costs_few_steps(monkeypatch, family):
         x, report = sg.solve(a, b, precision="fp16x2", device="cpu", return_report=True)
     assert errors(a, x, b)["meets_contract"]
     assert report.iterations <= 5
+
+
+def test_an_interrupted_solve_leaves_no_checksum_behind(monkeypatch):
+    a = make("gaussian", 70)
+    with emulated_gpu("sm_90a") as gpu:
+        monkeypatch.setattr(general, "describe", lambda _: gpu.info)
+        factors = sg.factorize(a, precision="fp64", device="cpu")
+        with (
+            mock.patch.object(System, "unscale", side_effect=KeyboardInterrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            factors.solve(a[0].clone())
+        a[3, 4] += 1
+        with pytest.raises(ValueError, match="A has changed"):
+            factors.slogdet()

@@ -9,7 +9,9 @@ import torch
 from benchmarks.accuracy import errors
 from benchmarks.families import make
 from ssblast_gemm.solver.planning.plan import Patience
+from ssblast_gemm.solver.planning.precisions import DIGITS
 from ssblast_gemm.solver.refinement import refine as refine_module
+from ssblast_gemm.solver.refinement.krylov import KrylovSpace
 from ssblast_gemm.solver.refinement.refine import Request
 from ssblast_gemm.solver.refinement.refiner import Refiner
 from ssblast_gemm.solver.refinement.system import System
@@ -97,3 +99,24 @@ def test_a_floor_under_the_magnitudes_spares_their_pass_only_if_x_is_done(noise,
     solution = refiner.solve(B[:1], request)
     assert passes.multiply_accurately.called != is_done
     assert errors(a, solution.x.T, B[:1].T)["componentwise_error"] <= 2.0**-51
+
+
+@pytest.mark.parametrize(("noise", "is_done"), [(1e-14, True), (1e-8, False)])
+def test_what_digits_may_lose_counts_against_the_bound(monkeypatch, noise, is_done):
+    for choice in ("digits_to_solve", "digits_to_multiply"):
+        monkeypatch.setattr(refine_module, choice, lambda *_: DIGITS[0])
+    a, request = make("shifted", N), Request(None, Patience(), run=2, is_stationary=True)
+    solution = refiner_for(a, noise).solve(B, request._replace(digits=DIGITS[:1]))
+    # The plain passes multiply exactly, so only the bound can ask for a third step.
+    assert (solution.refined.steps == 1) == is_done
+    assert errors(a, solution.x.T, B.T)["meets_contract"]
+
+
+def test_later_solves_look_less_often_and_give_the_same_x():
+    refiner, request = refiner_for(make("shifted", N), 1e-2), GMRES._replace(run=2)
+    refiner.solve(B[:0], request)
+    with mock.patch.object(KrylovSpace, "fit", autospec=True, side_effect=KrylovSpace.fit) as fit:
+        first, looks = refiner.solve(B, request), fit.call_count
+        second = refiner.solve(B, request)
+    assert fit.call_count - looks < looks
+    torch.testing.assert_close(second.x, first.x, atol=1e-14, rtol=0)
