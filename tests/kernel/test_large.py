@@ -39,6 +39,7 @@ def test_look_ahead_gives_sound_factors_and_the_same_bits_each_time(family, n):
 
 _SMALL_SOLVES = """
 import sys, torch, ssblast_gemm as sg
+from ssblast_gemm.solver.planning import costs
 torch.manual_seed(0)
 for dtype, n, count in ((torch.float64, int(sys.argv[1]), 1), (torch.complex128, 70, 3)):
     a, b = torch.randn(n, n, dtype=dtype), torch.randn(n, count, dtype=dtype)
@@ -47,6 +48,12 @@ for dtype, n, count in ((torch.float64, int(sys.argv[1]), 1), (torch.complex128,
     sg.factorize(uneven, precision="fp16x2", device="cuda").solve(b, trans="T", fallback=False)
     sg.solve(shifted, b, precision="fp8", device="cuda", fallback=False)
     sg.solve(shifted, b, precision="fp16x2", assume_a="pos", device="cuda", fallback=False)
+# The first has enough columns for a correction in digits.
+costs._FEWEST_PRODUCTS_IN_DIGITS = 1
+a = torch.randn(135, 135, dtype=torch.float64)
+for count in (256, 1):
+    b = torch.ones(135, count).cumsum(1)
+    sg.solve(a @ a.T + torch.eye(135), b, precision="int8x6", assume_a="pos", device="cuda")
 # Shortlists fail on a sine transform, so its panels are searched again.
 index = torch.arange(1.0, 401, dtype=torch.float64)
 sine = torch.outer(index, index).mul(torch.pi / 401).sin()

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import torch
 
+from ssblast_gemm.runtime.integers import ceil_div
+
 #: An inverse loses digits to its block's condition, which refinement then has to make up.
 _BLOCK = 512
 #: Subtracts the second matrix times the third from the first.
@@ -32,12 +34,13 @@ def _diagonal_blocks(matrices: torch.Tensor, side: int) -> torch.Tensor:
 def _inverted_blocks(work: torch.Tensor, of_panels: torch.Tensor) -> torch.Tensor:
     """Inverts the diagonal blocks of L and of Uᵀ, by doubling their panels' inverses."""
     (panels, _, side, _), whole = of_panels.shape, len(work) // _BLOCK
-    blocks, inverses = work.new_zeros((2, 2, -(-len(work) // _BLOCK), _BLOCK, _BLOCK))
+    shape = 2, ceil_div(len(work), _BLOCK), _BLOCK, _BLOCK
+    blocks, inverses = work.new_zeros(shape), work.new_zeros(shape)
     blocks[0, :whole] = _diagonal_blocks(work, _BLOCK)
     if rest := len(work) % _BLOCK:
         blocks[0, whole, :rest, :rest] = work[-rest:, -rest:]
     blocks[1] = blocks[0].mT
-    padded = work.new_zeros((2, blocks[0].numel() // (_BLOCK * side), side, side))
+    padded = work.new_zeros((2, shape[1] * _BLOCK // side, side, side))
     padded[0, :panels], padded[1, :panels] = of_panels[:, 0], of_panels[:, 1].mT
     _diagonal_blocks(inverses, side).copy_(padded.unflatten(1, (-1, _BLOCK // side)))
     while side < _BLOCK:

@@ -10,11 +10,11 @@ from ssblast_gemm.gemm.updates import Operand, Output, PreparedWindow, Scale, Up
 from ssblast_gemm.runtime import LaunchCache, current_stream
 from ssblast_gemm.runtime.integers import round_up
 from ssblast_gemm.solver.gpu import params, sources
+from ssblast_gemm.solver.gpu.packed import K_STEP
 from ssblast_gemm.solver.planning.precisions import Precision
 
 #: The side of the squares of the right operand that are packed at a time.
 _SIDE = sources.LONGEST_DIGIT_ROW
-_K_STEP = 128
 _prepared: LaunchCache[Hashable, PreparedWindow] = LaunchCache(512)
 
 
@@ -66,7 +66,7 @@ def _packed(
 ) -> tuple[Operand, torch.Tensor]:
     """Returns the matrix as an operand of that many rows, and the memory that holds it."""
     matrix = matrix if matrix.stride(1) == 1 else matrix.contiguous()
-    depth = round_up(matrix.shape[1], _K_STEP)
+    depth = round_up(matrix.shape[1], K_STEP)
     memory = matrix.new_empty(rows * (planes * depth + 4), dtype=torch.uint8)
     codes, scales = memory.data_ptr(), memory.data_ptr() + rows * planes * depth
     inputs = params.addresses(matrix, row_scales, column_scales)

@@ -78,10 +78,8 @@ class GpuFactors:
             room = describe_gpu(self._device).shared_memory
             columns = 8 if sources.substitute(dtype, 8, transposed).shared_bytes <= room else 2
         blocks = 2 * self._panels * ceil_div(count, columns)
-        progress = self.order.new_full(
-            (32 + blocks // 2 * columns * PANEL_WORDS * (2 + widens),), -1
-        )
-        solution = torch.empty_like(vectors)
+        words = 32 + blocks // 2 * columns * PANEL_WORDS * (2 + widens)
+        progress, solution = self.order.new_full((words,), -1), torch.empty_like(vectors)
         arrays = (self.work, self._inverses, self.order, vectors, solution, progress)
         arguments = params.SubstituteParams(
             *params.addresses(*arrays), self._pitch, n, self._panels, count

@@ -144,8 +144,11 @@ class GpuOperations:
         fits = sources.line_tile_bytes(self._dtype, most) <= self._updates.shared_memory
         return most if fits and self._size - j > _MOST_ROWS_IN_SMALL_TILES else 32
 
+    def _all_lines(self) -> set[int]:
+        return {self._lines(0), self._lines(self._size)}
+
     def _borders(self, storage: Storage | None) -> list[sources.Kernel]:
-        return [sources.border(self._dtype, storage, lines) for lines in {32, self._lines(0)}]
+        return [sources.border(self._dtype, storage, lines) for lines in self._all_lines()]
 
     def _own_kernels(self) -> list[sources.Kernel]:
         dtype = self._dtype
@@ -155,7 +158,7 @@ class GpuOperations:
             found += [sources.invert(dtype), *solves]
         if self._method is not Method.PIVOTED:
             return [*found, sources.diagonal(dtype)]
-        return [*self._search.kernels({32, self._lines(0)}), *found, sources.swap(dtype)]
+        return [*self._search.kernels(self._all_lines()), *found, sources.swap(dtype)]
 
     def _at(self, row: int, column: int) -> int:
         return self._address + 4 * (row * self._pitch + column * self._words)

@@ -10,6 +10,8 @@ from ssblast_gemm.gemm.updates import Operand, Scale
 from ssblast_gemm.solver.gpu.params import Packed
 from ssblast_gemm.solver.planning.precisions import Storage
 
+#: A window's K is a multiple of this. The digit packers fill the rest with zeros.
+K_STEP = 128
 #: An array of words for swap.cuh: address, row stride, word stride, width, and if it is blocked.
 Words = tuple[int, int, int, int, bool]
 

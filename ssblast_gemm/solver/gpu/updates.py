@@ -22,14 +22,11 @@ from ssblast_gemm.solver.factorization.library_product import add_product
 from ssblast_gemm.solver.factorization.lu import Job
 from ssblast_gemm.solver.factorization.rounding import outer_scales
 from ssblast_gemm.solver.factorization.unpacked import UnpackedLower
-from ssblast_gemm.solver.gpu.packed import PackedRing, Words, ring_bytes
+from ssblast_gemm.solver.gpu.packed import K_STEP, PackedRing, Words, ring_bytes
 from ssblast_gemm.solver.gpu.params import Packed, addresses
 from ssblast_gemm.solver.planning import costs
 from ssblast_gemm.solver.planning.precisions import Precision, Storage
 from ssblast_gemm.solver.planning.shares import Block, Share
-
-#: A window's K is a multiple of this. The digit packer fills the rest with zeros.
-_K_STEP = 128
 
 
 def runs_as_stored(device: int, precision: Precision) -> bool:
@@ -173,7 +170,7 @@ class PackedUpdates(Updates):
 
     def _in_ring(self, inner: range) -> range:
         first_k = self._share.packed_at(inner.start) * self._reals
-        return range(first_k, first_k + round_up(len(inner) * self._reals, _K_STEP))
+        return range(first_k, first_k + round_up(len(inner) * self._reals, K_STEP))
 
     def parcel(self, block: Block, scratch: torch.Tensor) -> list[torch.Tensor]:
         (lower, upper), k = self._rings, self._in_ring(block.columns)

@@ -28,7 +28,7 @@ def _signs(n: int, device: torch.device) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
     with torch.inference_mode(False):
         bits = torch.randint(2, (_SAMPLES, n), generator=generator, dtype=torch.int8, device="cpu")
-        return 2 * bits.to(device) - 1
+        return (2 * bits - 1).to(device)
 
 
 def corrected(
