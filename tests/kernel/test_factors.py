@@ -185,6 +185,13 @@ def test_shortlists_are_given_up_where_they_keep_failing(device, family, goes_on
     assert factor_error(a, factors, "fp16x2") < ALLOWED["fp16x2"][1]
 
 
+def test_skipped_shortlists_leave_partial_pivoting(kernel_device):
+    a = make("sine", 500, kernel_device)
+    factors = factored(a, "fp64", Method.PIVOTED, kernels=True)
+    assert factor_error(a, factors, "fp64") < ALLOWED["fp64"][1]
+    assert triangles(factors, a)[0][:, 192:256].abs().max() <= 1.01
+
+
 @pytest.mark.parametrize("rule", [("_ORDERS_WITH_FULL_START", [1024]), ("_TALLEST_LISTED", 768)])
 def test_a_large_matrix_starts_with_full_searches(monkeypatch, rule):
     monkeypatch.setattr(lu, *rule)

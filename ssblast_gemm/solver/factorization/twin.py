@@ -74,7 +74,8 @@ class TwinOperations:
 
     def factor_panel(self, j: int) -> None:
         panel = self._panel_at(j)
-        found = factor_by_shortlist(panel) if self.shortlists else None
+        is_skipped = self._alarm & self._alarm - 1  # as in shortlist.cuh
+        found = factor_by_shortlist(panel) if self.shortlists and not is_skipped else None
         if self.shortlists:
             self._alarm = 0 if found else self._alarm + 1
         self._factored, self._rows = found or factor_rows(panel, list(range(len(panel))))

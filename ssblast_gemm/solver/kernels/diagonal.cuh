@@ -154,41 +154,34 @@ class DiagonalLu {
     }
   }
 
-  // Lane 4g + t has every eighth row from g and every fourth column from t, which takes half the
-  // shuffles of a lane to a row.
+  // A lane to a row. The stages share this code and the next, which is long once unrolled. Pivot
+  // rows pass through shared memory, as the compiler may put shuffles into one dependent chain.
   __device__ __noinline__ static void factor_square() {
     Shared& shared = shared_as<Shared>();
-    const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-    T x[4][8];
+    auto& rows = shared.square[kUpper];
+    const int lane = threadIdx.x % 32;
+    T x[kSide], own_inverse = {};
 #pragma unroll
-    for (int e = 0; e < kSide; ++e)
-      x[e / 8][e % 8] = shared.square[kUpper][e / 8 * 8 + g][e % 8 * 4 + t];
+    for (int k = 0; k < kSide; ++k) x[k] = rows[lane][k];
 #pragma unroll
     for (int k = 0; k < kSide; ++k) {
-      const T inverse = reciprocal(of_lane(x[k / 8][k / 4], k % 8 * 4 + k % 4));
-      if (lane == 0) shared.factors[kLower][k] = inverse;
-      T multipliers[4];
+      const T inverse = reciprocal(of_lane(x[k], k));
+      if (lane == k) own_inverse = inverse;
+      T multiplier = {};
+      if (lane > k) x[k] = multiplier = x[k] * inverse;
+      __syncwarp();
 #pragma unroll
-      for (int i = k / 8; i < 4; ++i) {
-        multipliers[i] = of_lane(x[i][k / 4], 4 * g + k % 4) * inverse;
-        if (i == k / 8 && g <= k % 8) multipliers[i] = T{};
-      }
+      for (int j = k + 1; j < kSide; ++j) x[j] = multiply_add(-multiplier, rows[k][j], x[j]);
+      if (lane != k + 1) continue;
 #pragma unroll
-      for (int j = k / 4; j < 8; ++j) {
-        T above = of_lane(x[k / 8][j], k % 8 * 4 + t);
-        if (j == k / 4 && t <= k % 4) above = T{};
-#pragma unroll
-        for (int i = k / 8; i < 4; ++i) {
-          x[i][j] = multiply_add(-multipliers[i], above, x[i][j]);
-          if (j == k / 4 && t == k % 4 && (i > k / 8 || g > k % 8)) x[i][j] = multipliers[i];
-        }
-      }
+      for (int j = (k + 1) / kVector * kVector; j < kSide; ++j) rows[k + 1][j] = x[j];
     }
+    __syncwarp();
 #pragma unroll
-    for (int e = 0; e < kSide; ++e) {
-      const int down = e / 8 * 8 + g, across = e % 8 * 4 + t;
-      shared.square[kUpper][down][across] = shared.square[kLower][across][down] = x[e / 8][e % 8];
+    for (int k = 0; k < kSide; ++k) {
+      rows[lane][k] = shared.square[kLower][k][lane] = x[k];
     }
+    shared.factors[kLower][lane] = own_inverse;
     shared.factors[kUpper][lane] = T{1};
   }
 

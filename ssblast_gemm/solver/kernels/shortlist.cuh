@@ -139,10 +139,17 @@ class ShortlistSearch {
   Shared& shared_;
 };
 
+// While shortlists keep failing, they are tried ever more rarely. The others count as failed.
+__device__ inline bool is_skipped(const PanelParams& p) {
+  const unsigned failures = *p.alarm;
+  return failures & failures - 1;
+}
+
 template <class Field>
 __device__ __forceinline__ void factor_shortlist(const PanelParams& p) {
   follow_previous_kernel();
-  ShortlistSearch<typename Field::Work>(p).run();
+  if (!is_skipped(p)) return ShortlistSearch<typename Field::Work>(p).run();
+  if (blockIdx.x == 0 && threadIdx.x == 0) p.shortlist->has_failed = 1, *p.mailbox = 0;
 }
 
 // Solves for kLines rows of L with the shortlist's U, and checks them against the limit.
@@ -153,6 +160,7 @@ __device__ __forceinline__ void check_shortlist(const PanelParams& p) {
   Tile& tile = shared_as<Tile>();
   const int first = blockIdx.x * kLines;
   follow_previous_kernel();
+  if (is_skipped(p)) return;
   Tile::template for_each<Line::row>([&](int n, int i) {
     tile.at[n][i] = reinterpret_cast<const T*>(p.corner + (first + n) * p.work_pitch)[i];
   });
