@@ -9,6 +9,7 @@ from torch import func
 from torch.autograd.functional import hessian, jacobian
 
 import ssblast_gemm as sg
+from ssblast_gemm.solver.refinement import condition, determinant
 from tests.support.systems import normal
 
 SOLVERS = {
@@ -97,3 +98,15 @@ def test_errors_are_torchs_and_numpys(device, solver):
     with pytest.raises(torch.linalg.LinAlgError, match="singular") as caught:
         SOLVERS[solver](torch.ones(3, 3, device=device), torch.ones(3))
     assert isinstance(pickle.loads(pickle.dumps(caught.value)), np.linalg.LinAlgError)
+
+
+def test_a_first_use_draws_no_random_numbers_that_a_vectorized_jacobian_forbids(device):
+    def loss(a, b):
+        factors = sg.factorize(a, precision="fp16x2")
+        return factors.solve(b).sum() + factors.slogdet(atol=1.0)[1]
+
+    condition.probe.cache_clear()
+    determinant._signs.cache_clear()
+    inputs, apply = tensors(device, (5, 5), (5,)), TRANSFORMS["vectorized forward"]
+    expected = apply(lambda a, b: torch.linalg.solve(a, b).sum() + a.det().abs().log())(*inputs)
+    torch.testing.assert_close(apply(loss)(*inputs), expected)

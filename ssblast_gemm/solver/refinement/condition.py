@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
+import numpy as np
 import torch
 
 from ssblast_gemm.solver.factorization.factors import Factors
@@ -23,9 +24,11 @@ _SUSPECT_REGULAR_RCOND = 1e-12
 @functools.lru_cache(maxsize=16)
 def probe(n: int, dtype: torch.dtype, device: torch.device, number: int = 0) -> torch.Tensor:
     """Returns a fixed N(0, 1) right-hand side, whose residual shows whether A is regular."""
-    generator = torch.Generator().manual_seed(0x55B1A57 + number)
+    # From NumPy, as torch refuses to draw inside a vectorized Jacobian.
+    real, imaginary = np.random.default_rng(0x55B1A57 + number).standard_normal((2, 1, n))
+    values = (real + 1j * imaginary) / math.sqrt(2) if dtype.is_complex else real
     with torch.inference_mode(False):
-        return torch.randn((1, n), generator=generator, dtype=dtype, device="cpu").to(device)
+        return torch.from_numpy(values).to(device)
 
 
 def log_inverse_norms(

@@ -25,10 +25,9 @@ _LARGEST_DEFECT = 0.3
 
 @functools.lru_cache(maxsize=4)
 def _signs(n: int, device: torch.device) -> torch.Tensor:
-    generator = torch.Generator().manual_seed(0)
+    bits = np.random.default_rng(0).integers(2, size=(_SAMPLES, n), dtype=np.int8)
     with torch.inference_mode(False):
-        bits = torch.randint(2, (_SAMPLES, n), generator=generator, dtype=torch.int8, device="cpu")
-        return (2 * bits - 1).to(device)
+        return torch.from_numpy(2 * bits - 1).to(device)
 
 
 def corrected(

@@ -177,8 +177,8 @@ class StripPasses(Passes):
     def asymmetry(self, matrix: torch.Tensor, weights: torch.Tensor) -> float:
         # Setting entries beside their mirror images sends all of A to every rank. So two products
         # first look whether any row of A − Aᴴ has more than rounding errors in it.
-        n, generator = matrix.shape[1], torch.Generator().manual_seed(0)
-        draw = torch.rand((1, n), generator=generator, dtype=torch.float64, device="cpu") * 2 - 1
+        n = matrix.shape[1]
+        draw = torch.from_numpy(np.random.default_rng(0).uniform(-1, 1, (1, n)))
         vector = (draw + draw.sign()).to(self._device, wide_dtype(matrix))
         scaled = Scaled(matrix, weights, weights)
         plain, transposed = (self.accurate_product(scaled, vector, t) for t in (False, True))
