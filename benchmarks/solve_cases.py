@@ -34,7 +34,7 @@ class Case:
 
 
 CASES = {
-    "families": Case("Matrix families", _GENERAL, (1024, 4096, 16384, 32768), _USUAL),
+    "families": Case("Matrix families", _GENERAL, (1024, 2048, *_LARGE), _USUAL),
     "conditioned": Case(
         "Ill-conditioned matrices",
         ("jitter", "spline", "sine", "cond1e6", "cond1e8", "cond1e12"),
@@ -49,7 +49,7 @@ CASES = {
         assume_a="pos",
     ),
     "fp64": Case("Float64 factors", ("gaussian",), _LARGE, ("fp64", "torch")),
-    "small": Case("Small systems", ("gaussian", "dominant"), (64, 256, 512, 2048), _USUAL),
+    "small": Case("Small systems", ("gaussian", "dominant"), (64, 256, 512), _USUAL),
     "ada": Case(
         "A GeForce's kernels, beside a float32 LU with refinement",
         ("gaussian", "dominant"),
@@ -66,7 +66,7 @@ CASES = {
     "host": Case(
         "NumPy in and out",
         ("gaussian",),
-        (500, 1000, 2000, 4096, 16384),
+        (500, 700, 1000, 2000, 4096, 16384),
         ("auto", "cupy", "scipy", "torch"),
         from_host=True,
     ),

@@ -200,6 +200,12 @@ def test_a_large_matrix_starts_with_full_searches(monkeypatch, rule):
     assert lower[:, :256].abs().max() <= 1 < lower[:, 256:512].abs().max()
 
 
+def test_the_schedule_knows_how_tall_a_panel_fits_in_registers():
+    for work in (torch.float32, torch.complex64):
+        rows = sources.LARGEST_TEAM * sources.THREADS * sources.panel_heights(work)[-1]
+        assert rows == lu._ROWS_IN_REGISTERS * lu.panel_columns(work)
+
+
 @pytest.mark.parametrize("precision", BLOCKED)
 def test_a_zeroed_update_is_caught(device, precision):
     def zero_updates(operations):
