@@ -128,8 +128,7 @@ class DigitFormat {
     return to.earlier_panels ? (reinterpret_cast<const int*>(to.scales)[row] >> 23) - 127 : -126;
   }
 
-  // The exponent under which a largest value with these leading bits has a first digit of 63 to
-  // 127.
+  // The exponent that gives a largest value with these leading bits a first digit of 63 to 127.
   __device__ static int exponent_for(unsigned top, int least = -126) {
     return min(max(static_cast<int>((top + 0x4000) >> 20) - 1023 - 6, least), 127);
   }

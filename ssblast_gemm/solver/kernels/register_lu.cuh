@@ -115,8 +115,8 @@ class RegisterLu {
     }
   }
 
-  // Applies a factored group to the warp's groups in the stages [kFrom, kTo). All
-  // its pivot rows pass through shared memory at once, and are then eliminated among themselves.
+  // Applies a factored group to the warp's groups in the stages [kFrom, kTo). All its pivot rows
+  // pass through shared memory at once, and are then eliminated among themselves.
   template <int kFrom, int kTo>
   __device__ __forceinline__ void apply(int number) {
     const Factored& factored = shared_.recent[number % 4];
