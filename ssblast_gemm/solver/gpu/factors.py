@@ -33,7 +33,7 @@ class GpuFactors:
         inspection: Inspection,
         widens: bool,
     ) -> None:
-        """``widens`` says whether float32 factors are applied to one or two vectors in float64."""
+        """``widens`` says whether the second solve for one or two vectors is in float64."""
         self._widens = widens
         self.work, self.order, self._device, self._inspection = work, order, device, inspection
         panel = panel_columns(work.dtype)

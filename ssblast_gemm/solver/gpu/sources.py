@@ -26,7 +26,7 @@ from ssblast_gemm.solver.gpu import params
 from ssblast_gemm.solver.planning.precisions import PRECISIONS, Storage
 from ssblast_gemm.solver.scaling.powers import MODERATE, NO_EXPONENT
 
-THREADS, WIDE_THREADS = 256, 512
+THREADS, WIDE_THREADS, DIAGONAL_THREADS = 256, 512, 288
 #: The rows that one warp takes in a survey, a product and a sweep, and the starts of the sweeps.
 SURVEY_ROWS, PRODUCT_ROWS, BALANCED_ROWS, STARTS = 4, 2, 4, 3
 LARGEST_TEAM, MAILBOX_WORDS, LONGEST_BASIS = 16, 4 + 2 * 256 * 4, 64
@@ -53,7 +53,7 @@ _CONSTANTS = {
         "kNominatedRows": NOMINATED_ROWS,
         "kShortlistWords": SHORTLIST_WORDS,
     },
-    "diagonal": {"kDiagonalThreads": THREADS + 32},
+    "diagonal": {"kDiagonalThreads": DIAGONAL_THREADS},
     "swap": {"kAdjacentWords": ADJACENT_WORDS, "kStridedWords": STRIDED_WORDS},
     "tall_panel": {"kTallRows": TALL_ROWS, "kTallBlocks": THREADS},
     "border": {"kLineThreads": THREADS, "kPanelWords": PANEL_WORDS},
@@ -270,7 +270,7 @@ def swap(work: torch.dtype) -> Kernel:
 
 @functools.cache
 def diagonal(work: torch.dtype) -> Kernel:
-    function = Function("diagonal", "factor_diagonal", params.DiagonalParams, THREADS + 32, 1)
+    function = Function("diagonal", "factor_diagonal", params.DiagonalParams, DIAGONAL_THREADS, 1)
     return function.kernel(work, 36 << 10)
 
 
@@ -302,7 +302,7 @@ def invert(work: torch.dtype) -> Kernel:
 
 @functools.cache
 def substitute(work: torch.dtype, columns: int, transposed: bool, widens: bool = False) -> Kernel:
-    """Returns both triangular solves. With ``widens``, float32 factors are applied in float64."""
+    """Returns both triangular solves. With ``widens``, the second is in float64."""
     name = f"{columns}" + "_transposed" * transposed + "_widened" * widens
     variant = {name: f"{columns}, {transposed}, {widens}".lower()}
     function = Function("substitute", "substitute", params.SubstituteParams, WIDE_THREADS, 1)
