@@ -13,6 +13,14 @@ from ssblast_gemm.solver.refinement.system import System
 from tests.support.emulator import emulated_gpu
 
 
+@pytest.fixture
+def gpu(monkeypatch):
+    """An emulated GPU, which takes the solves that ask for the CPU."""
+    with emulated_gpu("sm_90a") as emulated:
+        monkeypatch.setattr(general, "describe", lambda _: emulated.info)
+        yield emulated
+
+
 @pytest.mark.parametrize(
     ("family", "precision", "assume_a", "gemm", "first_step"),
     [
@@ -21,13 +29,11 @@ from tests.support.emulator import emulated_gpu
         ("kernel", "fp16x2", "pos", "f16x2", "factor_diagonal"),
     ],
 )
-def test_solve(monkeypatch, family, precision, assume_a, gemm, first_step):
+def test_solve(gpu, family, precision, assume_a, gemm, first_step):
     a, b = make(family, 270), make("gaussian", 270, seed=1)[0]
-    with emulated_gpu("sm_90a") as gpu:
-        monkeypatch.setattr(general, "describe", lambda _: gpu.info)
-        x, report = sg.solve(
-            a, b, precision=precision, assume_a=assume_a, device="cpu", return_report=True
-        )
+    x, report = sg.solve(
+        a, b, precision=precision, assume_a=assume_a, device="cpu", return_report=True
+    )
     assert errors(a, x, b)["meets_contract"]
     assert (report.precision, len(report.attempts)) == (precision, 1)
     assert report.iterations <= 7
@@ -36,39 +42,33 @@ def test_solve(monkeypatch, family, precision, assume_a, gemm, first_step):
 
 
 @pytest.mark.parametrize("family", ["gaussian", "complex"])
-def test_float64_factors_take_no_residual_for_the_probe(monkeypatch, family):
+def test_float64_factors_take_no_residual_for_the_probe(gpu, family):
     a, b = make(family, 70), make(family, 70, seed=1)[:, :3]
-    with emulated_gpu("sm_90a") as gpu:
-        monkeypatch.setattr(general, "describe", lambda _: gpu.info)
-        factors = sg.factorize(a, precision="fp64", device="cpu")
-        assert not any(name.startswith("measure_vectors") for name in gpu.launched)
-        for x in (factors.solve(b), sg.solve(a, b, precision="fp64", device="cpu")):
-            assert errors(a, x, b)["meets_contract"]
+    factors = sg.factorize(a, precision="fp64", device="cpu")
+    assert not any(name.startswith("measure_vectors") for name in gpu.launched)
+    for x in (factors.solve(b), sg.solve(a, b, precision="fp64", device="cpu")):
+        assert errors(a, x, b)["meets_contract"]
     assert any(name.startswith("measure_vectors") for name in gpu.launched)
 
 
 @pytest.mark.parametrize("family", ["gaussian", "complex"])
-def test_one_small_singular_value_costs_few_steps(monkeypatch, family):
+def test_one_small_singular_value_costs_few_steps(gpu, family):
     left, values, right = torch.linalg.svd(make(family, 200))
     values[-1] = 2e-6 * values[0]
     a, b = (left * values) @ right, make(family, 200, seed=1)[0]
-    with emulated_gpu("sm_90a") as gpu:
-        monkeypatch.setattr(general, "describe", lambda _: gpu.info)
-        x, report = sg.solve(a, b, precision="fp16x2", device="cpu", return_report=True)
+    x, report = sg.solve(a, b, precision="fp16x2", device="cpu", return_report=True)
     assert errors(a, x, b)["meets_contract"]
     assert report.iterations <= 5
 
 
-def test_an_interrupted_solve_leaves_no_checksum_behind(monkeypatch):
+def test_an_interrupted_solve_leaves_no_checksum_behind(gpu):
     a = make("gaussian", 70)
-    with emulated_gpu("sm_90a") as gpu:
-        monkeypatch.setattr(general, "describe", lambda _: gpu.info)
-        factors = sg.factorize(a, precision="fp64", device="cpu")
-        with (
-            mock.patch.object(System, "unscale", side_effect=KeyboardInterrupt),
-            pytest.raises(KeyboardInterrupt),
-        ):
-            factors.solve(a[0].clone())
-        a[3, 4] += 1
-        with pytest.raises(ValueError, match="A has changed"):
-            factors.slogdet()
+    factors = sg.factorize(a, precision="fp64", device="cpu")
+    with (
+        mock.patch.object(System, "unscale", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        factors.solve(a[0].clone())
+    a[3, 4] += 1
+    with pytest.raises(ValueError, match="A has changed"):
+        factors.slogdet()
