@@ -113,7 +113,7 @@ class _Systems:
             self._rows, self._columns = factors.rows, factors.columns
             parts = [part.swapaxes(1, 2) for part in parts]
         self._sizes, self._head, self._tail = parts
-        self._norm = largest(np.sign(self._columns) @ self._sizes)
+        self._norm = largest(factors.multiply(np.sign(self._columns), self._sizes))
 
     def solve(self, b: np.ndarray) -> tuple[np.ndarray, Figure]:
         """Returns x, and whether each of its vectors is surely fine."""
@@ -158,14 +158,15 @@ class _Systems:
     def _residual(self, b: np.ndarray, y: np.ndarray, largest_y: Figure) -> np.ndarray:
         """Returns b̂ − Ây with about 20 bits more than float64."""
         rounder = largest_y * self._rounder
-        leading = y + rounder - rounder
-        return (b - leading @ self._head) - ((y - leading) @ self._head + y @ self._tail)
+        leading, times = y + rounder - rounder, self._factors.multiply
+        rest = times(y - leading, self._head) + times(y, self._tail)
+        return (b - times(leading, self._head)) - rest
 
     def _backward_error(self, r: np.ndarray, y: np.ndarray) -> Figure:
         """Returns the larger of that as scaled and as given, from the magnitudes of r and y."""
         down = 1 / self._rows
         down /= largest(down)
-        given_norm = largest((1 / self._columns) @ self._sizes * down)
+        given_norm = largest(self._factors.multiply(1 / self._columns, self._sizes) * down)
         given = largest(r * down) / largest(y * self._columns) / given_norm
         largest_r = largest(r)
         return np.where(largest_r == 0, 0, np.maximum(largest_r / largest(y) / self._norm, given))
@@ -183,7 +184,8 @@ class _Systems:
                 error = self._backward_error(abs(residual), sizes)
                 self._record(slice(HISTORY + step - 1, None), error)
             if step >= limits.fewest_steps:
-                r, terms, last = abs(residual), sizes @ self._sizes + abs(b), componentwise
+                r, last = abs(residual), componentwise
+                terms = self._factors.multiply(sizes, self._sizes) + abs(b)
                 componentwise = largest(r / np.maximum(terms, limits.smallest_terms))
                 # |b̂| is about |Â||y| at most, so this meets the bound under every scaling.
                 meets = componentwise <= min(limits.backward_error / 2.01, 4 * UNIT_ROUNDOFF)

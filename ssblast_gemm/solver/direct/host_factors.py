@@ -1,7 +1,9 @@
 """Scales a stack of matrices on the CPU as the kernel does, and factors it with LAPACK.
 
 Vectors are the rows of a (members, count, n) array. A small solve's time is the number of its
-calls, so the arithmetic is NumPy's, and one matrix goes to SciPy's bare LAPACK.
+calls, so the arithmetic is NumPy's, and one matrix goes to SciPy's bare LAPACK. NumPy, SciPy and
+torch each have their own threads, which spin in the others' way for milliseconds, so products are
+taken by the library that has the factors.
 """
 
 from __future__ import annotations
@@ -10,13 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
 #: A number for each member, (members, 1, 1), or for each vector; a scalar if there is only one.
 Figure = Any
 
-#: In a stack with more lines than this, torch finds their maxima sooner than NumPy does. For one
-#: matrix, torch's threads would spin in the way of SciPy's.
+#: In a stack with more lines than this, torch finds their maxima sooner than NumPy does.
 _MOST_LINES = 128
 _EXPONENTS = np.r_[0:1100, -1100:0]
 
@@ -67,6 +68,10 @@ class _StackedFactors:
             solution = torch.linalg.lu_solve(self._factors, self._pivots, columns, adjoint=adjoint)
         return solution.numpy().swapaxes(1, 2)
 
+    @staticmethod
+    def multiply(vectors: np.ndarray, matrices: np.ndarray) -> np.ndarray:
+        return torch.bmm(torch.from_numpy(vectors), torch.from_numpy(matrices)).numpy()
+
 
 class _SingleFactors:
     """The factors of a stack of one matrix."""
@@ -91,6 +96,17 @@ class _SingleFactors:
         # The wrapper renumbers the pivots in place for a moment, and other threads may share them.
         getrs, pivots = getattr(lapack, self._letter + "getrs"), self._pivots.copy()
         return getrs(self._factors, pivots, vectors[0].T, 2 * adjoint)[0].T[None]
+
+    @staticmethod
+    def multiply(vectors: np.ndarray, matrices: np.ndarray) -> np.ndarray:
+        # BLAS reads the matrix by columns, and its wrapper would copy one that is stored by rows.
+        is_by_rows, is_complex = matrices.flags.c_contiguous, matrices.dtype.kind == "c"
+        stored = matrices[0].T if is_by_rows else matrices[0]
+        if vectors.shape[1] == 1:
+            gemv = blas.zgemv if is_complex else blas.dgemv
+            return gemv(1, stored, vectors[0, 0], trans=not is_by_rows)[None, None]
+        gemm = blas.zgemm if is_complex else blas.dgemm
+        return gemm(1, stored, vectors[0].T, trans_a=not is_by_rows).T[None]
 
 
 class ScaledFactors:
@@ -118,6 +134,8 @@ class ScaledFactors:
             )
         self._factors = (_SingleFactors if len(a) == 1 else _StackedFactors)(factored, is_positive)
         self.has_broken_down = self._factors.has_broken_down
+        #: Stands for ``vectors @ matrices``, where both are of one type.
+        self.multiply = self._factors.multiply
         if not is_positive:
             self.largest_pivot = largest(abs(self._factors.entries.diagonal(0, 1, 2))[:, None])
 

@@ -42,5 +42,6 @@ def _is_singular(a: np.ndarray) -> np.ndarray:
         z = z / largest(abs(z))
         z[abs(z) < _NOISE] = 0
         matrix = factors.scaled if transposed else factors.scaled.swapaxes(1, 2)
-        found |= (abs(z @ matrix) <= _NEAREST * (abs(z) @ abs(matrix))).all((1, 2))
+        product, terms = factors.multiply(z, matrix), factors.multiply(abs(z), abs(matrix))
+        found |= (abs(product) <= _NEAREST * terms).all((1, 2))
     return found
