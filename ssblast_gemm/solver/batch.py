@@ -14,6 +14,7 @@ from numpy.linalg import LinAlgError
 from ssblast_gemm.runtime.arrays import upload
 from ssblast_gemm.solver.direct.determinants import log_determinants
 from ssblast_gemm.solver.direct.findings import NO_MEMBERS, DirectSolver, Findings, report_of
+from ssblast_gemm.solver.direct.host import HostSolver
 from ssblast_gemm.solver.direct.route import CPU, Route, direct_solver, route_on
 from ssblast_gemm.solver.direct.triage import is_hopeless
 from ssblast_gemm.solver.dispatch import Answer, Demand
@@ -89,6 +90,8 @@ class Batch:
         self._earlier = earlier._general if earlier else {}
         self.solve(self._no_columns(), demand, layout, None)
         self._earlier = {}
+        if self._is_direct and len(self._general) == len(self._matrices) == 1:
+            self._is_direct, self._direct = False, None  # it would be declined at every solve
         # The direct path has a checksum of its own.
         for solver in () if self._is_direct else self._general.values():
             solver.remember_matrix()
@@ -150,6 +153,8 @@ class Batch:
 
         ``found`` is the direct path's result, if the caller has it already.
         """
+        if not demand.refines and layout.members == 1 and isinstance(self._direct, HostSolver):
+            return Outcome(self._direct.precondition(b, demand.transposed), None)
         if found:
             found = found._replace(x=found.x.view(b.shape))
         else:

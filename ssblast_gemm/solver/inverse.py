@@ -12,7 +12,7 @@ from numpy.linalg import LinAlgError
 
 from ssblast_gemm.solver.batch import Batch
 from ssblast_gemm.solver.direct.findings import Findings
-from ssblast_gemm.solver.direct.route import Route, choose_route
+from ssblast_gemm.solver.direct.route import Route, choose_lasting_route, choose_route
 from ssblast_gemm.solver.dispatch import Demand
 from ssblast_gemm.solver.layout import Layout, layout_of
 from ssblast_gemm.solver.options import Options
@@ -111,8 +111,12 @@ class Inverse:
             assert options.device is not None
             route = Route(options.device, False)
             problem = problem._replace(ranks=options.spread.ranks.count)
-        # The factors of a single matrix that are to last are the general path's.
-        elif members and (a.ndim > 2 or not self._lasts):
+        elif a.ndim == 2 and self._lasts:
+            route = choose_lasting_route(options.device, a.device, problem, options.precision)
+            # The general path would copy it too, so the caller may go on to change it.
+            if route.is_direct and a.stride(1) != 1:
+                a = a.detach().clone(memory_format=torch.contiguous_format)
+        elif members:
             route = choose_route(options.device, a.device, problem, members, options.precision)
         else:
             route = Route(

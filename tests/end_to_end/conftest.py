@@ -6,6 +6,7 @@ import torch
 from scipy.linalg import LinAlgWarning
 
 import ssblast_gemm as sg
+from ssblast_gemm.solver.direct import route
 from tests.support.systems import embedded
 
 
@@ -15,6 +16,13 @@ def unexpected_warnings_fail():
         for category in (LinAlgWarning, RuntimeWarning, UserWarning):
             warnings.simplefilter("error", category)
         yield
+
+
+@pytest.fixture(params=["direct", "general"])
+def either_path(request, monkeypatch):
+    """Sends a small Factorization on the CPU down each path in turn."""
+    if request.param == "general":
+        monkeypatch.setattr(route, "_LARGEST_LASTING", 0)
 
 
 @pytest.fixture

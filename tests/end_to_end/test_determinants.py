@@ -58,6 +58,7 @@ def test_pos_gives_the_determinant_of_a_as_given(device):
     assert_allclose(slogdet(a, device, assume_a="pos")[0], np.linalg.slogdet(a), rtol=1e-12)
 
 
+@pytest.mark.usefixtures("either_path")
 def test_a_determinant_beyond_float64s_range(device):
     a = normal(50, 50)
     found, _ = slogdet(a * 2.0**-1000, device)
@@ -123,6 +124,7 @@ def test_numpy_gets_scalars():
     )
 
 
+@pytest.mark.usefixtures("either_path")
 def test_bad_calls_are_refused():
     a = M.copy()
     factors = sg.factorize(a)

@@ -29,12 +29,51 @@ def test_one_factorization_serves_every_transpose(device, precision, assume_a, i
             assert "factor" not in report.seconds
 
 
+@pytest.mark.parametrize("n", [1, 2, 128])
+@pytest.mark.parametrize("assume_a", ["gen", "pos"])
+@pytest.mark.parametrize("is_complex", [False, True])
+def test_a_small_matrix_on_the_cpu_keeps_direct_factors(n, assume_a, is_complex):
+    units = np.geomspace(1, 1e3, n)
+    a = positive_definite(n, is_complex) * units * units[:, None]
+    a = a if assume_a == "pos" else a * normal(n)
+    factors = sg.factorize(a, assume_a=assume_a, device="cpu")
+    for trans, operator in {"N": a, "T": a.T, "H": a.conj().T}.items():
+        for b in (normal(n), normal(n, 3, is_complex=True)):
+            x, report = factors.solve(b, trans=trans, return_report=True)
+            assert_contract(operator, x, b)
+            assert "direct" in report.seconds and "refine" not in report.seconds
+            rough = factors.precondition(b, trans=trans)
+            assert_allclose(rough, x, rtol=0, atol=1e-10 * np.abs(x).max(), strict=True)
+
+
+def test_a_small_matrix_that_the_direct_path_declines_stays_on_the_general_one():
+    a = M * 2.0**-1000
+    factors = sg.factorize(a, device="cpu")
+    x, report = factors.solve(V, return_report=True)
+    for found in (x, factors.precondition(V)):
+        assert_allclose(found * 2.0**-1000, [1, 2], rtol=1e-15)
+    assert "direct" not in report.seconds
+    a *= 2
+    with pytest.raises(ValueError, match="A has changed"):
+        factors.solve(V)
+
+
+@pytest.mark.parametrize("a", [M.copy(order="F"), M.astype(np.float32)], ids=["order", "type"])
+@pytest.mark.usefixtures("either_path")
+def test_a_matrix_that_was_copied_may_be_changed(a):
+    given = a.copy(order="K")
+    factors = sg.factorize(given, device="cpu")
+    given[:] = 0
+    assert_allclose(factors.solve(V), [1, 2], rtol=1e-15)
+
+
 @pytest.mark.parametrize("columns", [8, 9, 64, 65])
 def test_many_right_hand_sides(device, columns):
     a, b = make("gaussian", 300), normal(300, columns) * np.geomspace(1e-30, 1e30, columns)
     assert_contract(a, sg.factorize(a, precision="fp16x2", device=device).solve(b), b)
 
 
+@pytest.mark.usefixtures("either_path")
 def test_factorize_refuses_what_solve_refuses(device):
     with pytest.raises(LinAlgError, match="singular"):
         sg.factorize([[1, 2], [2, 4]], precision="fp16", device=device)
@@ -56,14 +95,16 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("precision", ["fp16x2", "fp64"])
+@pytest.mark.usefixtures("either_path")
 def test_a_changed_matrix_is_noticed(device, change, precision):
-    a = torch.tensor(make("gaussian", 130), device=device)
+    a = torch.tensor(make("gaussian", 99), device=device)
     factors = sg.factorize(a, precision=precision)
     CHANGES[change](a)
     with pytest.raises(ValueError, match="A has changed"):
-        factors.solve(normal(130))
+        factors.solve(normal(99))
 
 
+@pytest.mark.usefixtures("either_path")
 def test_as_a_scipy_operator(device):
     a, b = make("complex", 100), normal(100, 2, is_complex=True)
     operator = sg.factorize(torch.tensor(a, device=device)).as_linear_operator()
@@ -124,6 +165,7 @@ def test_a_gradient_that_is_not_finite_is_passed_on(device):
 
 
 @pytest.mark.parametrize("precision", ["fp16x2", "fp64"])
+@pytest.mark.usefixtures("either_path")
 def test_no_right_hand_side_takes_no_iteration(device, precision):
     factors = sg.factorize(make("gaussian", 20), precision=precision, device=device)
     x, report = factors.solve(np.empty((20, 0)), return_report=True)
@@ -142,6 +184,7 @@ def test_precondition_applies_the_factors_once(device, trans, precision, least, 
     assert least <= np.abs(found - x).max() / np.abs(x).max() < most
 
 
+@pytest.mark.usefixtures("either_path")
 def test_precondition_checks_neither_a_nor_b(device):
     a = torch.tensor(M, device=device)
     factors = sg.factorize(a)
@@ -181,6 +224,7 @@ def test_auto_moves_to_better_factors_once_they_pay(monkeypatch, columns):
 
 @pytest.mark.parametrize("trans", "NH")
 @pytest.mark.parametrize("precision", ["fp16x2", "int8x5", "fp64"])
+@pytest.mark.usefixtures("either_path")
 def test_slabs_of_right_hand_sides(monkeypatch, device, precision, trans):
     monkeypatch.setattr(general, "_SLAB_BYTES", (80_000, 80_000))
     a, b = make("complex", 100), normal(100, 170, is_complex=True)

@@ -59,6 +59,7 @@ def test_an_unknown_that_b_does_not_determine(solve, precision):
         sg.solve([[3, 1e-25], [15, 2e-25]], [1, 5], precision=precision)
 
 
+@pytest.mark.usefixtures("either_path")
 def test_one_undetermined_column_among_many(device):
     b = np.repeat([[1.0], [2.0]], 50, axis=1)
     b[1, 37] = 5
@@ -165,6 +166,7 @@ def test_a_gradient_that_would_be_dropped_is_a_warning():
             solve()
 
 
+@pytest.mark.usefixtures("either_path")
 def test_a_row_of_zeros_and_ones_cannot_be_permuted_unnoticed(device):
     a = torch.tensor(scipy.linalg.block_diag([[0, 1, 1, 0], *np.eye(4)[[0, 1, 3]]], np.eye(4)))
     a = a.to(device)

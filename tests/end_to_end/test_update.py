@@ -108,6 +108,7 @@ def test_a_batch(device):
 
 
 @pytest.mark.parametrize(("new", "cause"), [(np.eye(3), "shape"), (M * np.nan, "NaN")])
+@pytest.mark.usefixtures("either_path")
 def test_after_a_refusal_the_old_matrix_stands(new, cause):
     factors = sg.factorize(M)
     with pytest.raises(ValueError, match=cause):

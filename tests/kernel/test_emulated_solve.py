@@ -9,6 +9,7 @@ import ssblast_gemm as sg
 from benchmarks.accuracy import errors
 from benchmarks.families import make
 from ssblast_gemm.solver import general
+from ssblast_gemm.solver.direct import route
 from ssblast_gemm.solver.refinement.system import System
 from tests.support.emulator import emulated_gpu
 
@@ -18,6 +19,7 @@ def gpu(monkeypatch):
     """An emulated GPU, which takes the solves that ask for the CPU."""
     with emulated_gpu("sm_90a") as emulated:
         monkeypatch.setattr(general, "describe", lambda _: emulated.info)
+        monkeypatch.setattr(route, "_LARGEST_LASTING", 0)
         yield emulated
 
 

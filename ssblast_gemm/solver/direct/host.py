@@ -83,6 +83,15 @@ class HostSolver(Stack):
         worst = None if figures is None else torch.from_numpy(figures)
         return Findings(torch.from_numpy(x), is_declined.nonzero()[0], worst, has_changed)
 
+    def precondition(self, b: torch.Tensor, transposed: bool) -> torch.Tensor:
+        """Applies a single matrix's kept factors to b of shape (1, n, columns), with no checks."""
+        ((_, factors),) = self._kept
+        scales = factors.rows, factors.columns
+        before, after = reversed(scales) if transposed else scales
+        with np.errstate(all="ignore"):
+            rows = factors.solve(b.numpy(force=True).swapaxes(1, 2) * before, transposed) * after
+        return torch.from_numpy(rows.swapaxes(1, 2))
+
 
 class _Systems:
     """The scaled systems Â y = b̂ of a chunk, or their transposes."""

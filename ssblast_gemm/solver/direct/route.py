@@ -21,6 +21,9 @@ from ssblast_gemm.solver.report import warn_once
 CPU = torch.device("cpu")
 #: The largest order on the CPU, and of a single system on a GPU.
 _LARGEST_ON_HOST, _LARGEST_SINGLE = 512, 768
+#: The largest order of one matrix's Factorization on the CPU. Past it, ``slogdet``, which factors
+#: again, costs more than the solves gain.
+_LARGEST_LASTING = 128
 #: On the CPU, a member with more entries in b than this needs the general path's slabs.
 _MOST_HOST_ENTRIES = 1 << 20
 #: No GPU wins with fewer entries of A than this, so CUDA is not started to find out.
@@ -91,6 +94,21 @@ def choose_route(
     return route_on(device, problem, members, precision)
 
 
+def choose_lasting_route(
+    requested: torch.device | None,
+    home: torch.device,
+    problem: Problem,
+    precision: Precision | None,
+) -> Route:
+    """Routes the ``Factorization`` of one matrix.
+
+    On a GPU it takes the general path, which alone can apply factors without a read-back.
+    """
+    device = choose_device(requested, home, problem, precision)
+    is_small = device == CPU and problem.n <= _LARGEST_LASTING
+    return Route(device, is_small and precision in (None, FP64))
+
+
 @functools.lru_cache(maxsize=256)
 def _route_at_home(
     home: torch.device, problem: Problem, members: int, precision: Precision | None
@@ -114,6 +132,7 @@ def route_on(
 
 def direct_solver(matrices: torch.Tensor, is_positive: bool, keeps: bool) -> DirectSolver:
     """Returns the solver for a matrix or a batch. Cholesky's scaling needs no second try."""
-    if is_positive or matrices.ndim == 2 or matrices.shape[-1] > _LARGEST_ON_HOST:
+    is_single = matrices.ndim == 2 or matrices.shape[0] == 1
+    if is_positive or is_single or matrices.shape[-1] > _LARGEST_ON_HOST:
         return solver_type(matrices)(matrices, is_positive, keeps)
     return RescalingSolver(matrices, keeps)
