@@ -95,13 +95,13 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("precision", ["fp16x2", "fp64"])
-@pytest.mark.usefixtures("either_path")
-def test_a_changed_matrix_is_noticed(device, change, precision):
-    a = torch.tensor(make("gaussian", 99), device=device)
+@pytest.mark.parametrize("n", [99, 130])  # on the CPU, one for each path
+def test_a_changed_matrix_is_noticed(device, change, precision, n):
+    a = torch.tensor(make("gaussian", n), device=device)
     factors = sg.factorize(a, precision=precision)
     CHANGES[change](a)
     with pytest.raises(ValueError, match="A has changed"):
-        factors.solve(normal(99))
+        factors.solve(normal(n))
 
 
 @pytest.mark.usefixtures("either_path")
