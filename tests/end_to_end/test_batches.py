@@ -317,8 +317,8 @@ def test_factorize(device, precision, is_complex, assume_a):
 
 
 def test_factors_that_meet_very_many_columns_give_way_to_the_general_path(general, monkeypatch):
-    monkeypatch.setattr(route, "_MOST_HOST_ENTRIES", 1000)
-    a, b = matrices(2, 10), stack(2, 10, 101)
+    monkeypatch.setattr(route, "_MOST_HOST_ENTRIES", 13_000)
+    a, b = matrices(2, 130), stack(2, 130, 101)
     factors = sg.factorize(a)
     for columns, expected in ((100, 0), (101, 2), (101, 2), (1, 2)):
         assert_each_meets_contract(a, factors.solve(b[..., :columns]), b[..., :columns])

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks import signals
 from ssblast_gemm.runtime import compile_cubin
-from ssblast_gemm.solver.direct import gpu, verdicts
-from ssblast_gemm.solver.direct.findings import CONDITION, FORWARD_ERROR, STEPS
+from ssblast_gemm.solver.direct import gpu, host, verdicts
+from ssblast_gemm.solver.direct.findings import CONDITION, FORWARD_ERROR, HISTORY, STEPS
 from ssblast_gemm.solver.direct.gpu import GpuSolver
 from ssblast_gemm.solver.direct.host import HostSolver
 from ssblast_gemm.solver.direct.rescaling import column_scales
@@ -157,6 +157,23 @@ def test_awkward_members_are_not_declined(where, kind, n):
     found = solve(a.to(where), b.to(where), kind=kind)
     assert not len(found.declined)
     assert_each_meets_contract(a, found.x.cpu(), b)
+
+
+@pytest.mark.parametrize(("members", "n"), [(1, 3), (1, 20), (5, 8)])
+def test_every_slab_of_columns_counts_on_the_cpu(monkeypatch, members, n):
+    a, b = matrices(members, n), stack(members, n, 700)
+    # Only one column, in a slab that is neither first nor last, leaves its small unknown in doubt.
+    a[:, :, 0] *= 1e-8
+    b[:, :, 300] = a.sum(2)
+    whole = solve(a, b, kind=HostSolver)
+    monkeypatch.setattr(host, "_SLAB_ENTRIES", 0)
+    monkeypatch.setattr(host, "_NARROWEST_SLAB", 200)
+    found = solve(a, b, kind=HostSolver)
+    assert not len(found.declined) and found.figures[:, FORWARD_ERROR].min() > 1e-10
+    assert_allclose(found.figures[:, :HISTORY], whole.figures[:, :HISTORY], rtol=0.5)
+    assert_each_meets_contract(a, found.x, b)
+    b[0, 1, 0] = b[-1, 1, 300] = torch.nan
+    assert set(solve(a, b, kind=HostSolver).declined) == {0, members - 1}
 
 
 def test_a_start_for_the_scaling_undoes_wild_units(where):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from ssblast_gemm.solver.direct.host_factors import ScaledFactors
+from ssblast_gemm.solver.direct.host_factors import ScaledFactors, largest
 
 
 def small_integers(shape, is_complex):
@@ -24,3 +24,10 @@ def test_products_are_numpys_for_either_order_of_either_operand(members, n, coun
     for vectors in (by_rows, by_columns, by_rows[:, 1:] if count > 1 else by_rows):
         for matrices in (a, a.swapaxes(1, 2)):
             assert_array_equal(multiply(vectors, matrices), vectors @ matrices, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(1, 300, 1), (1, 300, 8), (1, 300, 9), (300, 1, 3), (300, 2, 9)])
+def test_nan_wins_a_maximum_however_the_lines_are_taken(shape):
+    values = small_integers(shape, False)
+    values[0, 0, 0] = values[-1, -1, -1] = np.nan
+    assert_array_equal(largest(values), values.max(2, keepdims=True), strict=True)

@@ -26,6 +26,8 @@ from ssblast_gemm.solver.scaling.host_passes import HostPasses
 
 #: Members are taken in chunks of about this many entries, whose temporaries stay in the cache.
 _CHUNK_ENTRIES = 1 << 17
+#: Likewise their columns, in slabs of this many entries of b, but of no fewer columns than this.
+_SLAB_ENTRIES, _NARROWEST_SLAB = 1 << 16, 512
 #: Larger ones are factored singly: torch's batched LU can hang on them in a threaded MKL.
 _LARGEST_STACKED = 128
 
@@ -34,6 +36,12 @@ def chunks(members: int, n: int, columns: int) -> list[slice]:
     """Splits the members into runs that are worked on together."""
     step = max(1, _CHUNK_ENTRIES // (n * (n + 4 * columns))) if n <= _LARGEST_STACKED else 1
     return [slice(start, start + step) for start in range(0, members, step)]
+
+
+def _slabs(members: int, n: int, columns: int) -> list[slice]:
+    """Splits a chunk's columns. There is a slab even if there are none, to judge the factors."""
+    step = max(_SLAB_ENTRIES // n, _NARROWEST_SLAB) // members or 1
+    return [slice(start, start + step) for start in range(0, columns or 1, step)]
 
 
 def _all(marks: Figure) -> bool:
@@ -74,12 +82,15 @@ class HostSolver(Stack):
             if self.keeps:
                 parts = self._kept = list(parts)
             for chunk, factors in parts:
-                own = None if figures is None else figures[chunk]
+                own = None if figures is None else figures[chunk].copy()
                 systems = _Systems(factors, transposed, probe, limits, own)
-                rows, is_fine = systems.solve(given[chunk].swapaxes(1, 2))
-                solutions[chunk] = rows.swapaxes(1, 2)
-                if not _all(is_fine):
-                    is_declined[chunk] = ~np.reshape(is_fine, (len(rows), -1)).all(1)
+                for slab in _slabs(len(factors.scaled), n, columns):
+                    rows, is_fine = systems.solve(given[chunk, :, slab].swapaxes(1, 2))
+                    solutions[chunk, :, slab] = rows.swapaxes(1, 2)
+                    if not _all(is_fine):
+                        is_declined[chunk] |= ~np.reshape(is_fine, (len(rows), -1)).all(1)
+                    if figures is not None and own is not None:
+                        np.maximum(figures[chunk], own, out=figures[chunk])
         worst = None if figures is None else torch.from_numpy(figures)
         return Findings(torch.from_numpy(x), is_declined.nonzero()[0], worst, has_changed)
 
@@ -104,7 +115,7 @@ class _Systems:
         limits: Limits,
         figures: np.ndarray | None,
     ) -> None:
-        """``figures`` is filled in, if it is given."""
+        """``figures`` is filled in by each solve, if it is given."""
         self._factors, self._transposed, self._probe = factors, transposed, probe
         self._limits, self._figures = limits, figures
         matrix, n = factors.scaled, len(probe)

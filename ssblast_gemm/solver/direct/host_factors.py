@@ -8,6 +8,7 @@ taken by the library that has the factors.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,9 @@ from scipy.linalg import blas, lapack
 #: A number for each member, (members, 1, 1), or for each vector; a scalar if there is only one.
 Figure = Any
 
-#: In a stack with more lines than this, torch finds their maxima sooner than NumPy does.
-_MOST_LINES = 128
+#: NumPy's reductions pay for each line. With more lines than this, a stack goes to torch; and one
+#: member's lines, up to this length, are taken together entry by entry.
+_MOST_LINES, _LONGEST_BY_ENTRIES = 128, 8
 _EXPONENTS = np.r_[0:1100, -1100:0]
 
 
@@ -36,8 +38,12 @@ _ROW_SCALES, _COLUMN_SCALES, _ROOT_SCALES = (
 
 
 def _maxima(values: np.ndarray, axis: int) -> np.ndarray:
-    if len(values) > 1 and values.size > _MOST_LINES * values.shape[axis]:
-        return torch.from_numpy(values).amax(axis, keepdim=True).numpy()
+    length = values.shape[axis]
+    if values.size > _MOST_LINES * length:
+        if len(values) > 1:
+            return torch.from_numpy(values).amax(axis, keepdim=True).numpy()
+        if length <= _LONGEST_BY_ENTRIES:
+            return functools.reduce(np.maximum, np.split(values, length, axis))
     return np.maximum.reduce(values, axis, keepdims=True)
 
 

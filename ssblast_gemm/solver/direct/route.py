@@ -24,8 +24,9 @@ _LARGEST_ON_HOST, _LARGEST_SINGLE = 512, 768
 #: The largest order of one matrix's Factorization on the CPU. Past it, ``slogdet``, which factors
 #: again, costs more than the solves gain.
 _LARGEST_LASTING = 128
-#: On the CPU, a member with more entries in b than this needs the general path's slabs.
-_MOST_HOST_ENTRIES = 1 << 20
+#: On the CPU, the general path's fewer products win if a member is past this order, and its b past
+#: this many entries.
+_LARGEST_FOR_ANY_COLUMNS, _MOST_HOST_ENTRIES = 128, 1 << 20
 #: No GPU wins with fewer entries of A than this, so CUDA is not started to find out.
 _FEWEST_ENTRIES_FOR_GPU = 1 << 16
 #: What the general path spends on any matrix, beyond the model of its factors and steps.
@@ -57,7 +58,8 @@ def suits_gpu(gpu: DeviceInfo, problem: Problem, members: int, precision: Precis
 
 
 def suits_host(problem: Problem) -> bool:
-    return problem.n <= _LARGEST_ON_HOST and problem.n * problem.columns <= _MOST_HOST_ENTRIES
+    has_few_columns = problem.n * problem.columns <= _MOST_HOST_ENTRIES
+    return problem.n <= (_LARGEST_ON_HOST if has_few_columns else _LARGEST_FOR_ANY_COLUMNS)
 
 
 def is_worth_copying(gpu: DeviceInfo, cpu: DeviceInfo, problem: Problem, members: int) -> bool:
