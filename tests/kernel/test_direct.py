@@ -60,11 +60,12 @@ def check_against_twin(a, b, is_positive=False):
     ("members", "n", "is_complex", "is_positive"),
     [
         *((37, n, False, False) for n in (1, 3, 8)),
-        *((5, n, False, False) for n in (13, 17, 32, 33, 70)),
+        *((5, n, False, False) for n in (9, 13, 17, 24, 32, 33, 70)),
         (1, 170, False, False),
         (9, 7, True, False),
         (2, 37, True, False),
         (9, 6, False, True),
+        (5, 19, False, True),
         (2, 150, True, True),
     ],
 )
@@ -97,7 +98,10 @@ def test_a_team_of_several_blocks(n, team):
 @pytest.mark.parametrize("is_complex", [False, True])
 @pytest.mark.parametrize(
     ("members", "n"),
-    [(9000, 4), (9000, 15), (3000, 31), (1500, 65), (300, 130), (1, 500), (140, 257), (3, 1100)],
+    [
+        *((9000, n) for n in (4, 11, 15, 18, 23, 31)),
+        *((1500, 65), (300, 130), (1, 500), (140, 257), (3, 1100)),
+    ],
 )
 def test_full_grids_give_the_same_bits_twice(members, n, is_complex, is_positive):
     a = matrices(members, n, is_complex, is_positive, "cuda")
@@ -108,7 +112,7 @@ def test_full_grids_give_the_same_bits_twice(members, n, is_complex, is_positive
     assert torch.equal(GpuSolver(a, is_positive, False).solve(b, False, None, False).x, found.x)
 
 
-@pytest.mark.parametrize(("n", "is_complex"), [(7, False), (7, True), (40, False)])
+@pytest.mark.parametrize(("n", "is_complex"), [(7, False), (7, True), (20, False), (40, False)])
 def test_kept_factors_serve_the_transpose_until_a_changes(where, n, is_complex):
     a = matrices(3, n + 1, is_complex, device=where).mT[:, 1:, :n]
     a *= 2.0 ** torch.arange(n, device=where)[:, None]

@@ -15,6 +15,8 @@ MOST_THREADS = 512
 LARGEST_ORDER = 4096
 _MOST_BLOCKS = 16
 _LANES_BLOCK_THREADS = 128
+#: The orders that a matrix of one strip is padded to. Its time goes with the square of that.
+_LANES_STRIPS = (4, 8, 12, 16, 20, 24, 32)
 #: Up to this order, the barriers between blocks cost more than their help saves.
 _LARGEST_UNHELPED = 256
 #: The shared memory that the driver keeps for each block.
@@ -43,6 +45,11 @@ class Team(NamedTuple):
         return 16 if self.is_complex else 8
 
     @property
+    def lanes(self) -> int:
+        """The threads of a team of ``Scope.LANES``."""
+        return 1 << (self.strip - 1).bit_length()
+
+    @property
     def head_bytes(self) -> int:
         """The size of team.cuh's Head."""
         row = self.strip * self.element_bytes
@@ -69,7 +76,7 @@ class Arrangement(NamedTuple):
 
     @property
     def teams_in_block(self) -> int:
-        return self.threads // self.team.strip if self.team.scope is Scope.LANES else 1
+        return self.threads // self.team.lanes if self.team.scope is Scope.LANES else 1
 
     @property
     def vector_bytes(self) -> int:
@@ -94,11 +101,11 @@ class Arrangement(NamedTuple):
 
 def all_teams() -> list[Team]:
     """Lists every team that ``arrange`` may choose."""
-    shapes = [(Scope.LANES, 4), (Scope.LANES, 8), (Scope.LANES, 16), (Scope.BLOCK, 16)]
-    wide = [(Scope.LANES, 32), (Scope.BLOCK, 32), (Scope.HELPED, 32), (Scope.BLOCKS, 32)]
-    return [Team(*shape, False) for shape in shapes + wide] + [
-        Team(*shape, True) for shape in [*shapes, (Scope.HELPED, 16), (Scope.BLOCKS, 16)]
-    ]
+    teams = [Team(Scope.BLOCK, 16, False)]
+    for is_complex, widest in ((False, 32), (True, 16)):
+        teams += [Team(Scope.LANES, each, is_complex) for each in _LANES_STRIPS if each <= widest]
+        teams += [Team(scope, widest, is_complex) for scope in Scope if scope is not Scope.LANES]
+    return teams
 
 
 @functools.lru_cache(maxsize=256)
@@ -126,10 +133,10 @@ def _groups(problem: Problem, members: int, room: int) -> int:
 
 
 def _in_lanes(device: DeviceInfo, problem: Problem, members: int) -> Arrangement:
-    size = max(4, 1 << (problem.n - 1).bit_length())
+    size = next(strip for strip in _LANES_STRIPS if strip >= problem.n)
     team = Team(Scope.LANES, size, problem.is_complex)
-    groups = _groups(problem, members, device.sm_count * MOST_THREADS // size)
-    teams = round_up(members * groups, _LANES_BLOCK_THREADS // size)
+    groups = _groups(problem, members, device.sm_count * MOST_THREADS // team.lanes)
+    teams = round_up(members * groups, _LANES_BLOCK_THREADS // team.lanes)
     return Arrangement(team, size, size, groups, teams, 1, _LANES_BLOCK_THREADS)
 
 
@@ -165,7 +172,7 @@ def gpu_seconds(device: DeviceInfo, problem: Problem, members: int) -> float:
     jobs, columns = members * plan.groups, ceil_div(problem.columns, plan.groups)
     at_once = plan.teams
     if plan.team.scope is Scope.LANES:
-        at_once = min(at_once, device.sm_count * MOST_THREADS // plan.size)
+        at_once = min(at_once, device.sm_count * MOST_THREADS // plan.team.lanes)
     for_a_row = (2e-6 if plan.team.scope is Scope.BLOCKS else 0.9e-6) + columns * 0.45e-6
     operations = (2 / 3 * n + 50 * columns + 10) * n**2 * (4 if problem.is_complex else 1)
     busy = min(plan.teams * plan.blocks / plan.teams_in_block / device.sm_count, 1)

@@ -60,15 +60,17 @@ __device__ __forceinline__ void reduce_rows(const Member<Team>& m, const Operato
   constexpr int kLanes = Team::kRowLanes, kLoads = Team::kStrip / kLanes;
   // Two strips in flight hide the memory's latency, where the registers allow.
   constexpr int kStrips = Team::kHasOneStrip || kIsComplex<T> ? 1 : 2;
+  constexpr bool kMayOvershoot = Team::kStrip % (Team::kWarpLanes / kLanes) != 0;
   const int lane = m.team.rank % kLanes;
 #pragma unroll 1
   for (int top = m.team.first_in_warp() / kLanes; top < rows; top += m.team.threads() / kLanes) {
     const int i = top + m.team.rank % Team::kWarpLanes / kLanes;
     const int end = i < m.n ? m.n : 0;
+    const bool is_row = !kMayOvershoot || i < m.size;
     const T* place = a.at(i, lane);
     Sum sum{};
 #pragma unroll 1
-    for (int first = 0; first < m.size; first += kStrips * Team::kStrip) {
+    for (int first = 0; is_row && first < m.size; first += kStrips * Team::kStrip) {
       T entries[kStrips * kLoads];
 #pragma unroll
       for (int k = 0; k < kStrips * kLoads; ++k, place += kLanes * a.column_stride) {
@@ -82,7 +84,7 @@ __device__ __forceinline__ void reduce_rows(const Member<Team>& m, const Operato
     }
 #pragma unroll
     for (int bits = kLanes / 2; bits; bits /= 2) sum.merge_lane(bits);
-    if (lane == 0) finish(sum, i);
+    if (is_row && lane == 0) finish(sum, i);
   }
 }
 

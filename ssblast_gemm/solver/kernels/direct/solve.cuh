@@ -176,7 +176,7 @@ __device__ __forceinline__ DirectVerdict run_job(const DirectParams& p, const Te
 
 }  // namespace direct
 
-// kWidth is the strip's, and for Scope::kLanes the team's too.
+// kWidth is the strip's.
 template <class Field, bool kPositive, int kWidth, direct::Scope kScope>
 __device__ __forceinline__ void solve_directly(const DirectParams& p) {
   const auto team = [&] {

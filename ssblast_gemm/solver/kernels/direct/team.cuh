@@ -22,11 +22,12 @@ struct alignas(16) Candidate {
   int place;
 };
 
-// kLanes lanes of a warp, for a matrix of one strip.
-template <class Element, int kLanes>
+// Lanes of a warp, for a matrix of one strip. Shuffles need a power of two, so some may own no row.
+template <class Element, int kWidth>
 struct Lanes {
   using T = Element;
-  static constexpr int kStrip = kLanes, kWarpLanes = kLanes, kRowLanes = (kLanes + 7) / 8;
+  static constexpr int kLanes = kWidth > 16 ? 32 : kWidth > 8 ? 16 : kWidth;
+  static constexpr int kStrip = kWidth, kWarpLanes = kLanes, kRowLanes = (kLanes + 7) / 8;
   static constexpr bool kHasOneStrip = true;
 
   // The start of a team's shared memory.
