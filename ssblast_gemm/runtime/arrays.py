@@ -99,13 +99,18 @@ def _order(first: torch.cuda.Stream, then: torch.cuda.Stream) -> None:
 
 
 def upload(matrix: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    """Copies a host matrix to a contiguous one on the GPU.
+    """Copies a host matrix, or a stack of them, to a contiguous one on the GPU.
 
     Pageable memory crosses at a sixth of the bus's rate, so rows go through two pinned buffers:
     the host's threads fill one while the other is in flight.
     """
+    if matrix.numel() * dtype.itemsize < _FEWEST_STAGED_BYTES:
+        # It crosses as it is stored, since the GPU widens and transposes far sooner than the host.
+        return matrix.to(device, non_blocking=True).contiguous().to(dtype)
+    if matrix.ndim > 2:
+        return upload(matrix.flatten(0, -2), device, dtype).view(matrix.shape)
     result = torch.empty(matrix.shape, dtype=dtype, device=device)
-    if result.nbytes < _FEWEST_STAGED_BYTES or matrix.is_pinned():
+    if matrix.is_pinned():
         return result.copy_(matrix)
     rows = max(1, min(_STAGING_BYTES // result[0].nbytes, (len(matrix) + 1) // 2))
     buffers = torch.empty((2, rows, matrix.shape[1]), dtype=dtype, pin_memory=True)

@@ -80,7 +80,7 @@ def solve(
         if not (return_report or has_gradient):
             found = solve_as_given(matrix, right_side, options, tol)
             if found and not len(found.declined):
-                return as_kind(found.x, kind)
+                return as_kind(found.x.to(matrix.device), kind)
         inverse = Inverse(options, kind == "torch", lasts=False, keeps=has_gradient)
         call = Call("N", Demand(Stopwatch(return_report), tol, fallback))
         if has_gradient:

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from numpy.linalg import LinAlgError
 
-from ssblast_gemm.runtime.arrays import upload
 from ssblast_gemm.solver.direct.determinants import log_determinants
 from ssblast_gemm.solver.direct.findings import NO_MEMBERS, DirectSolver, Findings, report_of
 from ssblast_gemm.solver.direct.host import HostSolver
@@ -23,7 +22,7 @@ from ssblast_gemm.solver.general import GeneralSolver
 from ssblast_gemm.solver.layout import Layout
 from ssblast_gemm.solver.options import Options
 from ssblast_gemm.solver.planning.costs import Problem
-from ssblast_gemm.solver.planning.memory import MemoryGuard
+from ssblast_gemm.solver.planning.placement import wide_copy
 from ssblast_gemm.solver.report import SINGULAR, ConvergenceError, SolveReport, Stopwatch, worst_of
 from ssblast_gemm.solver.troubles import Troubles
 from ssblast_gemm.solver.validate import CHANGED, wide_dtype
@@ -49,10 +48,7 @@ def _in_float64(matrices: torch.Tensor, device: torch.device) -> torch.Tensor:
     dtype, is_lazy = wide_dtype(matrices), matrices.is_conj() or matrices.is_neg()
     if matrices.dtype == dtype and matrices.device == device and not is_lazy:
         return matrices
-    with MemoryGuard("a float64 copy of A", matrices.numel() * dtype.itemsize, device):
-        if matrices.device == CPU and device != CPU:
-            return upload(matrices.flatten(0, 1), device, dtype).view(matrices.shape)
-        return torch.empty(matrices.shape, dtype=dtype, device=device).copy_(matrices)
+    return wide_copy(matrices, device)
 
 
 def _is_finite(tensor: torch.Tensor, axes: tuple[int, ...]) -> np.ndarray:

@@ -124,7 +124,12 @@ def test_numpy_layouts():
 
 
 @pytest.mark.gpu
-def test_upload_in_several_chunks():
-    matrix = torch.rand(3001, 5000)[:, 1:]
-    uploaded = arrays.upload(matrix, torch.device("cuda", 0), torch.float64)
-    assert torch.equal(uploaded.cpu(), matrix.double())
+@pytest.mark.parametrize("shape", [(3001, 5000), (7, 500, 1001), (30, 50), (3, 4, 5)])
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+def test_upload_at_once_or_in_chunks(shape, dtype):
+    whole = torch.rand(shape, dtype=dtype)
+    for matrix in (whole, whole[..., 1:], whole.mH, whole.conj().imag, whole.pin_memory()):
+        wide = torch.promote_types(matrix.dtype, torch.float64)
+        uploaded = arrays.upload(matrix, torch.device("cuda", 0), wide)
+        assert uploaded.is_contiguous() and not (uploaded.is_conj() or uploaded.is_neg())
+        assert uploaded.dtype == wide and torch.equal(uploaded.cpu(), matrix.to(wide))

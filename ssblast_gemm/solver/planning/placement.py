@@ -100,8 +100,13 @@ def place(
         return Placed(matrix, transposed, False)
     if _stays_on_host(matrix, device, problem, precision):
         return Placed(matrix, transposed, True)
-    with MemoryGuard("a float64 copy of A", matrix.numel() * dtype.itemsize, device):
-        if matrix.device.type == "cpu" and device.type == "cuda":
-            return Placed(upload(matrix, device, dtype), transposed, False)
-        copy = torch.empty(matrix.shape, dtype=dtype, device=device).copy_(matrix)
-        return Placed(copy, transposed, False)
+    return Placed(wide_copy(matrix, device), transposed, False)
+
+
+def wide_copy(matrices: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copies A, or a stack, to a contiguous float64 or complex128 array on the device."""
+    dtype = wide_dtype(matrices)
+    with MemoryGuard("a float64 copy of A", matrices.numel() * dtype.itemsize, device):
+        if matrices.is_cpu and device.type == "cuda":
+            return upload(matrices, device, dtype)
+        return torch.empty(matrices.shape, dtype=dtype, device=device).copy_(matrices)
