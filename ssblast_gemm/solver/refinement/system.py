@@ -19,7 +19,7 @@ UNIT_ROUNDOFF = 2.0**-53
 #: A bound on what underflow takes from one equation, for an x of size 1.
 UNDERFLOW = 2.0**-1070
 #: The first of so many parts of |A||x| is often enough to show that a residual is small.
-_FLOOR_SHARE = 8
+_FLOOR_SHARE = 4
 
 
 class Errors(NamedTuple):
