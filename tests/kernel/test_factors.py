@@ -226,6 +226,17 @@ def test_library_float32_factors(device):
     assert 2.0**-24 < error(a.to(device)) < min(2 * error(a), 500 * 2.0**-24)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64, torch.complex128])
+def test_library_factors_solve_for_one_vector_as_for_several(dtype, transposed):
+    family = "complex" if dtype.is_complex else "gaussian"
+    a, b = make(family, 60), make(family, 60, seed=1)[:2]
+    factors, given = LibraryLu(a.to(dtype).T.contiguous().T, 1.0), b.clone()
+    one, several = factors.solve(b[:1], transposed), factors.solve(b, transposed)
+    assert (one - several[:1]).abs().max() < 1e3 * torch.finfo(dtype).eps * one.abs().max()
+    assert one.dtype == b.dtype and torch.equal(b, given)
+
+
 @pytest.mark.parametrize("is_complex", [False, True])
 @pytest.mark.parametrize(("transposed", "count"), [(False, 1), (True, 2), (False, 11), (True, 9)])
 @pytest.mark.parametrize(("precision", "error"), [("fp16x2", 2e-5), ("fp64", 1e-13)])

@@ -19,6 +19,15 @@ def test_the_checksum_is_the_plain_one(family, shape):
     np.testing.assert_array_equal(HostPasses().checksum(a), expected)
 
 
+@pytest.mark.parametrize("threads", [4, 16, 256])
+def test_the_checksum_outlasts_a_change_of_threads(monkeypatch, threads):
+    a = make("gaussian", 1500)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    expected = HostPasses().checksum(a)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    np.testing.assert_array_equal(HostPasses().checksum(a), expected)
+
+
 @pytest.mark.parametrize("count", [0, 1, 4, 5])
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("family", ["gaussian", "complex"])

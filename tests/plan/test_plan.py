@@ -82,6 +82,12 @@ def test_float64_serves_small_systems_and_many_right_hand_sides(device, problem)
     assert precisions(device, problem, DOMINANT) == ["fp64"]
 
 
+@pytest.mark.parametrize("threads", [1, 2, 16, 64])
+def test_more_threads_do_not_make_a_cpus_repeated_solves_worth_float32(threads):
+    cpu = DeviceInfo("CPU", (0, 0), 2**34, threads, kernel_problem="there is no GPU in use")
+    assert precisions(cpu, Problem(1500, solves=4)) == ["fp64"]
+
+
 def test_a_named_precision_is_first_and_rungs_that_cannot_pay_are_skipped():
     assert precisions(H100, precision="nvfp4") == ["nvfp4", "fp16x2", "fp64"]
     assert precisions(H100, Problem(10), precision="fp8") == ["fp8", "fp64"]

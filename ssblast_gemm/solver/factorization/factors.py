@@ -12,6 +12,7 @@ import numpy as np
 import scipy.sparse
 import torch
 from numpy.linalg import LinAlgError
+from scipy.linalg import get_lapack_funcs
 from scipy.sparse import csgraph
 
 from ssblast_gemm.solver.planning.precisions import Precision
@@ -20,6 +21,8 @@ from ssblast_gemm.solver.validate import wide_dtype
 #: Pivots this many times A's largest entry leave float64 factors with half of their digits.
 LARGEST_GROWTH = 2.0**26
 _WIDENED_ROWS = 1024
+#: Up to this order, torch's threads slow a solve for one vector, and drive A out of their caches.
+_LARGEST_ON_ONE_THREAD = 2000
 
 
 class Breakdown(Exception):
@@ -174,7 +177,12 @@ class LibraryLu(_AdjointSolver):
 
     def _solve(self, columns: torch.Tensor, adjoint: bool) -> torch.Tensor:
         if self.lu.dtype == columns.dtype:
-            return torch.linalg.lu_solve(self.lu, self.swaps, columns, adjoint=adjoint)
+            n, count = columns.shape
+            if columns.is_cuda or count != 1 or n > _LARGEST_ON_ONE_THREAD:
+                return torch.linalg.lu_solve(self.lu, self.swaps, columns, adjoint=adjoint)
+            lu, swaps = self.lu.numpy(), self.swaps.numpy() - 1
+            getrs = get_lapack_funcs("getrs", [lu])
+            return torch.from_numpy(getrs(lu, swaps, columns.numpy(force=True), 2 * adjoint)[0])
         if adjoint:
             half = substitute(self.lu.mH, columns, upper=False, unit=False)
             return substitute(self.lu.mH, half, upper=True, unit=True)[self._order.argsort()]

@@ -199,7 +199,9 @@ def step_seconds(device: DeviceInfo, problem: Problem, approach: Approach) -> fl
     elements, columns = problem.n**2 * reals / (problem.ranks or 1), problem.columns + 1
     solving = 1.5 / rate.fp64 if is_wide else 2 / rate.fp32
     arithmetic = 2 * elements * reals * columns * (1 / rate.fp64 + solving)
-    seconds = max((16 if is_wide else 12) * elements / rate.bandwidth, arithmetic)
+    # A CPU's triangular solves for a few vectors get the bandwidth of two threads at most.
+    factor_bytes = (8 if is_wide else 4) * (1 if device.is_gpu else max(device.sm_count / 2, 1))
+    seconds = max((8 + factor_bytes) * elements / rate.bandwidth, arithmetic)
     if problem.is_streamed:
         # Good factors leave only residuals to do, and those are the GPU's.
         is_on_host = columns <= MOST_HOST_VECTORS and not is_wide

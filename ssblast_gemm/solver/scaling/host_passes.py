@@ -16,6 +16,8 @@ from ssblast_gemm.solver.scaling.passes import (
 
 #: A run of this many entries and its temporary fit one core's cache.
 _CACHED_ENTRIES = 1 << 15
+#: With this many threads and entries, torch's checksum beats NumPy's, which takes one thread.
+_MANY_THREADS, _MANY_ENTRIES = 4, 1 << 19
 #: With more vectors, the blocks' sums outgrow the cache if all are held at once.
 _MOST_VECTORS = 4
 
@@ -36,6 +38,8 @@ def _block_sums(scaled: Scaled, vectors: torch.Tensor, transposed: bool) -> torc
 class HostPasses(Passes):
     def checksum(self, matrix: torch.Tensor) -> np.ndarray:
         """Gives the plain checksum in three passes over each cached run, where torch needs five."""
+        if matrix.numel() >= _MANY_ENTRIES and torch.get_num_threads() >= _MANY_THREADS:
+            return super().checksum(matrix)
         words = parts(matrix).numpy(force=True).view(np.uint64)
         count, width = words.shape
         weights = checksum_weights(width, matrix.device).numpy().view(np.uint64)

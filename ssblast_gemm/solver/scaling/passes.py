@@ -107,8 +107,9 @@ def parts(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def row_chunks(matrix: torch.Tensor) -> Iterator[slice]:
-    """Yields runs of rows whose temporaries fit a CPU's cache, or are small for a GPU."""
-    step = max(8, (2**24 if matrix.is_cuda else 2**18) // matrix.shape[1])
+    """Yields runs of rows whose temporaries fit the cores' caches, or are small for a GPU."""
+    entries = 2**24 if matrix.is_cuda else 2**16 * min(max(torch.get_num_threads(), 4), 32)
+    step = max(8, entries // matrix.shape[1])
     return (slice(start, start + step) for start in range(0, len(matrix), step))
 
 
