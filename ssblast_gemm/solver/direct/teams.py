@@ -15,7 +15,7 @@ MOST_THREADS = 512
 LARGEST_ORDER = 4096
 _MOST_BLOCKS = 16
 _LANES_BLOCK_THREADS = 128
-#: The orders that a matrix of one strip is padded to. Its time goes with the square of that.
+#: The orders that a matrix of one strip is padded to. Each is a kernel of its own.
 _LANES_STRIPS = (4, 8, 12, 16, 20, 24, 32)
 #: Up to this order, the barriers between blocks cost more than their help saves.
 _LARGEST_UNHELPED = 256

@@ -21,7 +21,7 @@ from ssblast_gemm.solver.validate import wide_dtype
 #: Pivots this many times A's largest entry leave float64 factors with half of their digits.
 LARGEST_GROWTH = 2.0**26
 _WIDENED_ROWS = 1024
-#: Up to this order, torch's threads slow a solve for one vector, and drive A out of their caches.
+#: Up to about this order, SciPy solves for one vector sooner than torch does with its threads.
 _LARGEST_ON_ONE_THREAD = 2000
 
 
