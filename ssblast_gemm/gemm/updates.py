@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from torch import Tensor
 
 from ssblast_gemm.gemm.backend.first_use import checked_target
 from ssblast_gemm.gemm.backend.windows import PreparedWindow, WindowedGemm
-from ssblast_gemm.gemm.conversion.quantization import dequantize, encode_matrix
 from ssblast_gemm.gemm.descriptors.operands import Arguments, Operand, Output, Scale
 from ssblast_gemm.gemm.descriptors.records import GemmDesc, Types
 from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.formats.digits import multiply_digits
-from ssblast_gemm.gemm.formats.encoding import decode, encode
+from ssblast_gemm.gemm.formats.encoding import dequantize_blocks, quantize_blocks
+from ssblast_gemm.gemm.formats.table import BLOCK_SCALED
 from ssblast_gemm.gemm.selection.catalog import sources_for, sum_type
 from ssblast_gemm.runtime import KernelSource
 
@@ -33,12 +35,10 @@ def runs_on_tensor_cores(device: int, dtype: str) -> bool:
     return dtype in checked_target(device, Types(dtype, sum_type(dtype))).tensor_core_types
 
 
-def rounded_to(values: Tensor, name: str) -> Tensor:
-    """Rounds float32 values to "e4m3", or to a block-scaled format, and returns them in float32."""
-    if name == "e4m3":
-        return decode(encode(values, name), name)
-    packed, scales = encode_matrix(values, name)
-    return dequantize(packed, scales, name)
+def rounded_to(values: Tensor, name: str, block: int) -> Tensor:
+    """Rounds float32 rows to a block-scaled format, with a scale for each `block` values."""
+    fmt = dataclasses.replace(BLOCK_SCALED[name], block=block)
+    return dequantize_blocks(*quantize_blocks(values, fmt), fmt, values.dtype)
 
 
 class UpdateKernels:

@@ -50,6 +50,7 @@ def same_values(found, expected):
         ("nvfp4", torch.float32),
         ("mxfp8", torch.bfloat16),
         ("mxfp4", torch.float16),
+        ("mxfp4", torch.float32),
         ("e3m2", torch.float32),
     ],
 )
@@ -62,6 +63,8 @@ def test_the_kernels_give_the_bits_of_their_twins(name, dtype):
             values = (steps * sizes / 8).to(dtype)
             values[:4, 5] = torch.tensor([torch.nan, -torch.inf, 1e-40, 3000])
             values[4] = 0
+            ends = torch.tensor([[1e-40], [1.2e-38], [5e-38], [1e-35], [3.38e38]])
+            values[5:10] = ends * (steps[5:10] / 48)
             if fmt.block:
                 expected, expected_scales = encode_matrix(values, name)
                 restored = dequantize(expected, expected_scales, name)[:, :k]

@@ -54,7 +54,8 @@ def quantize_with_ml_dtypes(values, name):
     if name == "nvfp4":
         scales = ratios.astype(ml_dtypes.float8_e4m3fn)
     else:
-        powers = np.exp2(np.ceil(np.log2(np.maximum(ratios.astype(np.float64), 2.0**-99))))
+        powers = np.exp2(np.ceil(np.log2(np.maximum(ratios.astype(np.float64), 2.0**-127))))
+        powers[np.abs(blocks).max(axis=2) < 2.0**-126] = 2.0**-99
         scales = powers.astype(ml_dtypes.float8_e8m0fnu)
     divisors = scales.astype(np.float32)[..., None]
     quotients = np.divide(blocks, divisors, out=np.zeros_like(blocks), where=divisors > 0)
@@ -122,7 +123,7 @@ def test_quantize_rounds_ties_under_every_scale(device, name):
     if name == "nvfp4":
         scales = np.arange(1, 127, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype("f")
     else:
-        scales = np.exp2(np.arange(-110, 119, 3, dtype=np.float32))
+        scales = np.exp2(np.arange(-137, 119, 3, dtype=np.float32))
     values = torch.from_numpy(scales[:, None] * pairs.reshape(1, -1))
     assert_quantizes_as_ml_dtypes(values.to(device), name)
 
@@ -141,6 +142,39 @@ def test_a_vanishing_block_gets_a_finite_scale_and_exact_zeros(device, name, val
     assert scales.float().isfinite().all()
     assert not as_bytes(packed).any()
     assert (dequantize(packed, scales, name) == 0).all()
+
+
+def round_trip(x, name):
+    if name == "nvfp4":
+        packed, scales, outer = quantize(x, name, outer=True)
+        return dequantize(packed, scales, name) * outer
+    if name in SCALED:
+        return dequantize(*quantize(x, name), name)
+    codes, scales = quantize(x, name)
+    return codes.float() * scales
+
+
+@pytest.mark.parametrize("dtype", INPUTS[:2])
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [("nvfp4", 0.11), ("mxfp4", 0.18), ("mxfp8", 0.04), ("e4m3", 0.04), ("e5m2", 0.07)],
+)
+def test_every_format_holds_both_ends_of_the_normal_range(device, name, error, dtype):
+    unit = 2 * torch.rand(4, 128, generator=torch.Generator().manual_seed(0)).double() - 1
+    unit[:, ::32], unit[:, 48] = 1, -1
+    limits = torch.finfo(dtype)
+    for size in (limits.smallest_normal, 1e-37, 1e-35, 1e-31, 1e30, 3e38, limits.max):
+        x = (size * unit).to(device, dtype)
+        assert (round_trip(x, name).double() - x).norm() < error * x.double().norm(), size
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp8"])
+@pytest.mark.parametrize("size", [2e-38, 1e-33])
+def test_gemm_multiplies_the_least_scales(device, name, size):
+    x, w = torch.randn(2, 40, 128, generator=torch.Generator().manual_seed(0)).to(device)
+    (a, sfa), (b, sfb) = quantize(size * x, name), quantize(w / (4 * size), name)
+    found = gemm(a, b, to_blocked(sfa), to_blocked(sfb), out_dtype=torch.float32)
+    assert (4 * found - x @ w.T).norm() < (0.2 if name == "mxfp4" else 0.05) * (x @ w.T).norm()
 
 
 @pytest.mark.parametrize(
@@ -203,7 +237,7 @@ def test_numpy_arrays_come_back_as_numpy_where_it_has_the_type():
 
 @pytest.mark.parametrize("name", ["nvfp4", "mxfp8"])
 def test_conversions_stay_in_one_compiled_graph(device, name):
-    def round_trip(x):
+    def convert(x):
         packed, scales = quantize(x, name)
         blocked = to_blocked(scales)
         small = unpack(pack(x, "e2m3"), "e2m3", 64)
@@ -211,8 +245,8 @@ def test_conversions_stay_in_one_compiled_graph(device, name):
 
     torch.compiler.reset()
     values = spread_values(4, 64).to(device)
-    compiled = torch.compile(round_trip, fullgraph=True)
-    assert all(map(torch.equal, compiled(values), round_trip(values)))
+    compiled = torch.compile(convert, fullgraph=True)
+    assert all(map(torch.equal, compiled(values), convert(values)))
 
 
 ONES = torch.ones(4, 64)

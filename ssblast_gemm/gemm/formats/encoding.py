@@ -26,7 +26,7 @@ Block = tuple[int, int | None] | None
 
 _EXPONENT_MASK = 0x7F800000
 _UE8M0_NAN = 0xFF
-_UE8M0_FLOOR = 127 - 99  # keeps every dequantized value a normal bfloat16
+_UE8M0_OF_ZEROS = 127 - 99  # as in OpenGEMM
 _E4M3_NAN = 0x7F
 _E4M3_OVERFLOW = 464.0  # halfway from 448 to the next step up
 _E4M3_LEAST_NORMAL = 0x08  # the code of 2^-6
@@ -123,7 +123,8 @@ def _encode_scales(largest: torch.Tensor, fmt: Format) -> torch.Tensor:
     if fmt.scale_element == "ue4m3":
         return torch.where(ratio <= _E4M3_OVERFLOW, encode(ratio, "e4m3"), _E4M3_NAN)
     exponent_rounded_up = (ratio.view(torch.int32) + 0x7FFFFF) >> 23
-    codes = exponent_rounded_up.clamp_(min=_UE8M0_FLOOR).to(torch.uint8)
+    codes = exponent_rounded_up.to(torch.uint8).masked_fill_(ratio <= 2.0**-127, 0)
+    codes.masked_fill_(largest < _LEAST_FLOAT32, _UE8M0_OF_ZEROS)
     return torch.where(ratio.isfinite(), codes, _UE8M0_NAN)
 
 
@@ -138,7 +139,9 @@ def quantize_blocks(values: torch.Tensor, fmt: Format) -> tuple[torch.Tensor, to
     k, blocks = values.shape[1], in_blocks(values, fmt.block)
     scale_codes = _encode_scales(blocks.abs().amax(dim=2), fmt)
     scales = decode_scales(scale_codes, fmt).unsqueeze(2)
-    codes = encode(torch.where(scales > 0, blocks / scales, 0.0), fmt.a_element)
+    # Under the largest powers of two, a value could round up to 2^128.
+    limit = (2 - 2.0 ** -SMALL_FLOATS[fmt.a_element].mantissa_bits) * 2.0**127
+    codes = encode(torch.where(scales > 0, blocks.clamp(-limit, limit) / scales, 0), fmt.a_element)
     return pack_codes(codes.flatten(1)[:, :k], fmt.bits).contiguous(), scale_codes
 
 

@@ -26,9 +26,12 @@ struct SmallFloat {
       ((1 << kMantissaBits) + (kLargestCode & kMantissaMask)) *
       power_of_two(static_cast<int>(kLargestCode >> kMantissaBits) - kBias - kMantissaBits);
 
-  // Nearest, ties to even, saturating. A NaN gives the largest magnitude.
-  __device__ static unsigned encode(float value) {
-    const float magnitude = fminf(fabsf(value), kLargest);
+  // The largest float32 that has no more significant bits than this type.
+  static constexpr float kLargestScaled = (2 - power_of_two(-kMantissaBits)) * power_of_two(127);
+
+  // Nearest, ties to even, saturating at `limit`, which a NaN gives too.
+  __device__ static unsigned encode(float value, float limit = kLargest) {
+    const float magnitude = fminf(fabsf(value), limit);
     const float binade =
         fmaxf(__uint_as_float(__float_as_uint(magnitude) & 0x7F800000u), kSmallestNormal);
     // Adding a number whose last place is one step of this binade makes the adder round for us.
@@ -80,13 +83,13 @@ struct UE8M0 {
   static constexpr int kBlock = 32;
   using Code = unsigned char;
 
-  // The least power of two that is at least `ratio` and 2^-99; NaN unless `ratio` is finite.
+  // The least power of two that is at least `ratio` and 2^-127; NaN unless `ratio` is finite. Zero
+  // gives 2^-99, as in OpenGEMM.
   __device__ static unsigned encode(float ratio) {
-    constexpr unsigned kFloor = 127 - 99;
     const unsigned bits = __float_as_uint(ratio);
     if (bits >= 0x7F800000u) return 0xFF;
-    const unsigned code = (bits + 0x7FFFFFu) >> 23;
-    return code < kFloor ? kFloor : code;
+    if (bits == 0) return 127 - 99;
+    return ratio <= 0x1p-127f ? 0 : (bits + 0x7FFFFFu) >> 23;
   }
 
   __device__ static float decode(unsigned code) {
@@ -128,12 +131,13 @@ __device__ unsigned encode_over(float value, float scale) {
   return scale > 0.0f ? Element::encode(value / scale) : 0;
 }
 
-// The scale of one block, chosen from its largest magnitude, and the rounding of its values.
+// The scale of one block, chosen from its largest magnitude, and the rounding of its values. A
+// block of float32 subnormals gets the scale of a block of zeros.
 template <class Element, class Scale>
 class BlockQuantizer {
  public:
-  __device__ explicit BlockQuantizer(float largest_magnitude)
-      : scale_code_(Scale::encode(largest_magnitude / Element::kLargest)),
+  __device__ explicit BlockQuantizer(float largest)
+      : scale_code_(Scale::encode(largest < 0x1p-126f ? 0.0f : largest / Element::kLargest)),
         scale_(Scale::decode(scale_code_)),
         reciprocal_(1.0f / scale_) {}
 
@@ -147,7 +151,9 @@ class BlockQuantizer {
       // One Newton step makes it the correctly rounded quotient, on which ties depend.
       quotient = copysignf(fmaf(fmaf(-quotient, scale_, value), reciprocal_, quotient), value);
     }
-    return Element::encode(quotient) & (scale_ > 0.0f ? ~0u : 0u);
+    // Under the largest powers of two, a value could round up to 2^128.
+    const float limit = fminf(Element::kLargest, Element::kLargestScaled * reciprocal_);
+    return Element::encode(quotient, limit) & (scale_ > 0.0f ? ~0u : 0u);
   }
 
  private:

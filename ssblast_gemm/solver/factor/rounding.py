@@ -6,7 +6,7 @@ import torch
 
 from ssblast_gemm.gemm.updates import rounded_to
 from ssblast_gemm.runtime.powers import powers_of_two
-from ssblast_gemm.solver.factor.blocked import PANEL_WORDS, Job
+from ssblast_gemm.solver.factor.blocked import Job
 from ssblast_gemm.solver.planning.precisions import Precision
 
 
@@ -40,13 +40,8 @@ def rounded_terms(lines: torch.Tensor, precision: Precision) -> list[torch.Tenso
     if precision.name in ("fp16", "fp16x2"):
         high = lines.half().float()
         return [high, (lines - high).half().float()][: storage.planes]
-    panels = lines.reshape(-1, PANEL_WORDS)
-    if precision.name == "fp8":
-        ratio = (panels.abs().amax(1, keepdim=True) / 448).clamp(min=2.0**-99)
-        fraction = torch.frexp(ratio).mantissa
-        scale = torch.where(fraction == 0.5, ratio, ratio / fraction)
-        return [(rounded_to(panels / scale, "e4m3") * scale).view(lines.shape)]
-    return [rounded_to(panels, precision.name).view(lines.shape)]
+    name = "mxfp8" if precision.name == "fp8" else precision.name  # but for its longer blocks
+    return [rounded_to(lines, name, storage.scale_block)]
 
 
 def _digits(lines: torch.Tensor, count: int) -> list[torch.Tensor]:
