@@ -64,9 +64,10 @@ _PLAIN_TILINGS = (
     _Tiling(128, 160, 2, boxes=2, deferred=3),
     *_SMALL_TILINGS,
 )
-# One warpgroup holds all of a tile's sums. The first leaves no registers for a bias.
+# One warpgroup holds all of a tile's sums. The first two leave no registers for a bias.
 _PING_PONG_TILINGS = (
     _Tiling(128, 192, 2, boxes=3, ping_pong=True),
+    _Tiling(128, 176, 2, boxes=2, ping_pong=True),
     _Tiling(128, 160, 2, boxes=2, ping_pong=True),
     _Tiling(128, 128, 2, boxes=2, ping_pong=True),
 )
@@ -115,7 +116,7 @@ def _tilings(types: Types) -> tuple[_Tiling, ...]:
     elif not (types.features.bias or types.features.activation):
         return ping_pong + _PLAIN_TILINGS
     # Groups, a bias and an activation take registers of their own.
-    return ping_pong[1:] + tuple(x._replace(deferred=min(x.deferred, 4)) for x in _PLAIN_TILINGS)
+    return ping_pong[2:] + tuple(x._replace(deferred=min(x.deferred, 4)) for x in _PLAIN_TILINGS)
 
 
 def _streams(tiling: _Tiling, types: Types) -> bool:

@@ -124,6 +124,8 @@ class WgmmaWriter {
     for (int piece = Config::kDigits ? kImmediate : 0; piece < kPieces; ++piece) {
       const Accumulator* first =
           sums[piece / kPiecesInSlab] + piece % kPiecesInSlab * kValues * kFold;
+      // NVRTC 12 would otherwise keep the column of every piece for the second slab, and spill.
+      if (piece == kPiecesInSlab) tile_.column = kept_if<(kPiecesInSlab > 8)>(tile_.column, 0);
       if (piece < kImmediate) {
         Piece held;
         compute<kSimple>(held, first, piece);

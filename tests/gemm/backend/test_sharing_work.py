@@ -64,6 +64,7 @@ def streamed_plan(product, kernel, teams, tails):
         ("f16", (128, 192), True, {"beta": 1, "scales": ("row", "row")}),
         ("bf16", (128, 128), True, {"out": "bf16", "stacking": "batch"}),
         ("tf32", (128, 160), True, {}),
+        ("bf16", (128, 176), True, {}),
     ],
 )
 def test_a_streamed_last_wave_is_exact(device, dtype, tile, ping_pong, options):

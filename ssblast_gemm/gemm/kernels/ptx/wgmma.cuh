@@ -70,8 +70,10 @@ __device__ __forceinline__ void grow_registers() {
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define GEMM_SLOTS_80 GEMM_SLOTS_64 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
-#define GEMM_SLOTS_96 GEMM_SLOTS_80 \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define GEMM_SLOTS_88 GEMM_SLOTS_80 \
+  ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define GEMM_SLOTS_96 GEMM_SLOTS_88 \
+  ", %88, %89, %90, %91, %92, %93, %94, %95"
 #define GEMM_SLOTS_112 GEMM_SLOTS_96 \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
 #define GEMM_SLOTS_128 GEMM_SLOTS_112 \
@@ -84,6 +86,7 @@ __device__ __forceinline__ void grow_registers() {
 #define GEMM_BIND_48(C, i) GEMM_BIND_32(C, i), GEMM_BIND_16(C, i + 32)
 #define GEMM_BIND_64(C, i) GEMM_BIND_48(C, i), GEMM_BIND_16(C, i + 48)
 #define GEMM_BIND_80(C, i) GEMM_BIND_64(C, i), GEMM_BIND_16(C, i + 64)
+#define GEMM_BIND_88(C, i) GEMM_BIND_80(C, i), GEMM_BIND_8(C, i + 80)
 #define GEMM_BIND_96(C, i) GEMM_BIND_80(C, i), GEMM_BIND_16(C, i + 80)
 #define GEMM_BIND_112(C, i) GEMM_BIND_96(C, i), GEMM_BIND_16(C, i + 96)
 #define GEMM_BIND_128(C, i) GEMM_BIND_112(C, i), GEMM_BIND_16(C, i + 112)
@@ -96,6 +99,7 @@ __device__ __forceinline__ void grow_registers() {
   X(96, 48, 49, 50, 51, 52, 53, __VA_ARGS__);       \
   X(128, 64, 65, 66, 67, 68, 69, __VA_ARGS__);      \
   X(160, 80, 81, 82, 83, 84, 85, __VA_ARGS__);      \
+  X(176, 88, 89, 90, 91, 92, 93, __VA_ARGS__);      \
   X(192, 96, 97, 98, 99, 100, 101, __VA_ARGS__);    \
   X(224, 112, 113, 114, 115, 116, 117, __VA_ARGS__); \
   X(256, 128, 129, 130, 131, 132, 133, __VA_ARGS__)
@@ -129,12 +133,17 @@ __device__ __forceinline__ void grow_registers() {
   }
 // clang-format on
 
+// Whether the list above has this width.
+__host__ __device__ constexpr bool is_wgmma_width(int n) {
+  return n == 16 || n == 176 || (n % 32 == 0 && n <= 256);
+}
+
 // Starts d[64, kN] (+)= A[64, 32 bytes] * B[kN, 32 bytes]^T on shared-memory descriptors. Only
 // 16-bit operands can be transposed.
 template <int kN, Element kA, Element kB, bool kTransposedA, bool kTransposedB>
 __device__ __forceinline__ void wgmma(Sum<kA> (&d)[kN / 2], unsigned long long a,
                                       unsigned long long b, bool accumulate) {
-  static_assert(kN == 16 || (kN % 32 == 0 && kN <= 256));
+  static_assert(is_wgmma_width(kN));
   static_assert(kA == kB || (is_fp8(kA) && is_fp8(kB)));
   static_assert(bytes_of(kA) == 2 || !(kTransposedA || kTransposedB));
   GEMM_WGMMA(f16, f16, "k16.f32.f16.f16", "+f", GEMM_END_16_BIT)
@@ -153,7 +162,7 @@ __device__ __forceinline__ void wgmma(Sum<kA> (&d)[kN / 2], unsigned long long a
 template <int kN, Element kElement>
 __device__ __forceinline__ void wgmma(float (&d)[kN / 2], const unsigned (&a)[4],
                                       unsigned long long b, bool accumulate) {
-  static_assert(kN == 16 || (kN % 32 == 0 && kN <= 256));
+  static_assert(is_wgmma_width(kN));
   if constexpr (kElement == Element::f16) {
     GEMM_FOR_WIDTHS(GEMM_FROM_REGISTERS, "k16.f32.f16.f16");
   } else {
