@@ -69,7 +69,8 @@ class UpdateKernels:
         For "s8x3" to "s8x6", C is float64. A row of an operand holds that many planes of K digits,
         one after the other, and ``low`` is the second. It has one scale; the scales and alpha are
         powers of two in float32's normal range. ``multiply_digits`` gives the unscaled product.
-        Where the kernels are mma.sync's or SIMT's, "s8x3" also takes a float32 C, with any scales.
+        Where the kernels are mma.sync's or SIMT's, "s8x3" also takes a float32 C. It then has a
+        scale of any value for each 128 of K.
         """
         arguments = Arguments(a, b, c, alpha, 1.0)
         desc = GemmDesc.of(self._types.dtype, shape, arguments)

@@ -29,7 +29,7 @@ ALLOWED = {
     "fp16x2": (2.0**-25, 2.0**-19),
     # Digits are rounded relative to a row's largest entry, and their smallest products dropped.
     **{f"int8x{count}": (2.0 ** (1 - 8 * count), 2.0 ** (6 - 8 * count)) for count in (3, 4, 5, 6)},
-    "narrow int8x3": (2.0**-23, 2.0**-18),
+    "narrow int8x3": (2.0**-23, 2.0**-19),
     "fp64": (2.0**-55, 2.0**-48),
 }
 BLOCKED = [name for name, row in ROWS.items() if row.storage or row.is_wide]

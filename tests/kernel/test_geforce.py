@@ -27,7 +27,6 @@ def is_in_narrow_digits(report):
 
 
 def test_a_whole_solve_on_the_emulator():
-    # Later panels of a row outgrow its first ones, whose digits are then rounded again.
     a, b = make("gaussian", 400), make("gaussian", 400, seed=1)[0]
     with emulated_gpu("sm_75", sm_count=2) as gpu:
         x, report = sg.solve(a, b, precision="int8x3", device=gpu.route(), return_report=True)
@@ -53,10 +52,12 @@ def solved(route, family, n, **options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("assume_a", ["gen", "pos"])
-def test_auto_takes_it_for_a_covariance_and_adds_at_most_two_steps(route, assume_a):
+@pytest.mark.parametrize(
+    ("family", "assume_a"), [("gaussian", "gen"), ("kernel", "gen"), ("kernel", "pos")]
+)
+def test_auto_takes_it_and_adds_at_most_two_steps_to_fp16x2(route, family, assume_a):
     digits, halves = (
-        solved(route, "kernel", 16384, precision=name, assume_a=assume_a)
+        solved(route, family, 16384, precision=name, assume_a=assume_a)
         for name in ("auto", "fp16x2")
     )
     assert is_in_narrow_digits(digits)
@@ -65,11 +66,10 @@ def test_auto_takes_it_for_a_covariance_and_adds_at_most_two_steps(route, assume
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "n"), [("gaussian", 16384), ("complex", 8192)])
-def test_auto_foresees_its_steps_on_a_random_matrix_and_keeps_fp16x2(route, family, n):
+def test_the_plan_foresees_its_steps_on_a_random_matrix(route, family, n):
     digits = solved(route, family, n, precision="int8x3")
     expected = costs.expected_steps(n, NARROW_DIGITS, costs.Profile(1e6, diagonal_leads=False))
     assert is_in_narrow_digits(digits) and digits.iterations <= expected + 2
-    assert solved(route, family, n).precision == "fp16x2"
 
 
 @pytest.mark.gpu

@@ -183,9 +183,9 @@ def test_a_geforce_keeps_fp16x2_where_no_float64_work_array_could_follow():
 
 
 @pytest.mark.parametrize("device", GEFORCES, ids=lambda device: device.name)
-@pytest.mark.parametrize("n", [8192, 10000, 16384, 22000])
-def test_a_geforce_keeps_fp16x2_where_three_digits_add_too_many_steps(device, n):
-    assert precisions(device, Problem(n))[0] == "fp16x2"
+@pytest.mark.parametrize(("n", "expected"), [(16384, "int8x3"), (26000, "fp16x2")])
+def test_a_geforce_pivots_in_three_digits_where_they_repay_their_steps(device, n, expected):
+    assert precisions(device, Problem(n))[0] == expected
 
 
 def test_the_library_has_the_last_word_in_float64():

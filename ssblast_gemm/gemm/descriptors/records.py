@@ -69,6 +69,10 @@ class Types(NamedTuple):
     features: Features = PLAIN
 
 
+#: The one kind of digits that is added to float32: see kernels/digits.cuh.
+SCALED_DIGITS = Types("s8x3", "f32", scales_along_k=True)
+
+
 class GemmDesc(NamedTuple):
     """A product, reduced to what decides which kernel serves it and how fast."""
 
@@ -121,7 +125,8 @@ class GemmDesc(NamedTuple):
         takes_any_k = dtype in OPERAND_BYTES or dtype in WEIGHT_TYPES
         is_known = takes_any_k or dtype in BLACKWELL_TYPES or dtype in DIGIT_TYPES
         is_paired = self.out in OUTPUT_BYTES and (self.out == "f64") == (dtype in DIGIT_TYPES)
-        if not (is_known and is_paired) and (dtype, self.out) != ("s8x3", "f32"):
+        has_scaled_digits = self.types == SCALED_DIGITS
+        if not (is_known and is_paired) and not has_scaled_digits:
             raise ValueError(f"no kernel multiplies {dtype} into {self.out}")
         if self.out == "s32" and dtype not in INTEGER_TYPES:
             raise ValueError(f"an s32 output needs integer operands, not {dtype}")
@@ -130,7 +135,7 @@ class GemmDesc(NamedTuple):
         if self.k % multiple or not (self.k or takes_any_k):
             raise ValueError(f"K must be a positive multiple of {multiple} in {dtype}")
         for x, side in zip((a, b), sides_of(dtype), strict=True):
-            if x.scale.is_along_k and side not in FP8_TYPES:
+            if x.scale.is_along_k and side not in FP8_TYPES and not has_scaled_digits:
                 raise ValueError(f"only 8-bit floats take scales along K, not {side}")
             if self.k and (x.address | x.pitch | x.low | x.member_stride) % alignment:
                 raise ValueError(f"operand addresses and pitches must be multiples of {alignment}")

@@ -14,8 +14,7 @@ namespace gemm {
 // Rows and columns are those of the sums throughout. A gate makes C only half as wide.
 //
 // A float64 C takes the fixed-point sums of digits.cuh. Beta is then 1, alpha and the scales, one
-// for each row, are powers of two, and the rows of C are whole, aligned pairs of elements. A
-// float32 C takes them as it takes any other sums.
+// for each row, are powers of two, and the rows of C are whole, aligned pairs of elements.
 template <class Config>
 class Epilogue {
  public:
@@ -167,7 +166,7 @@ class Epilogue {
  private:
   using Single = Run<kOut, 1>;
   static constexpr bool kInteger = is_integer(kOut), kWide = kOut == Element::f64;
-  // With scales along K, the main loop has applied those of each fp8 operand.
+  // With scales along K, the main loop has applied those of each 8-bit operand.
   static constexpr bool kScalesB = !Config::kScalesAlongK && !kInteger && !kWide;
   static constexpr bool kScalesA = kScalesB || kHasWeights<Config>;
 
@@ -207,9 +206,8 @@ class Epilogue {
         const float b = product_.b.scale.data[min(column + Layout::column(i), product_.n - 1)];
         const unsigned steps = exponent_step(product_.alpha) + exponent_step(a) + exponent_step(b);
         values[i] = scaled_fixed_point(sums[i], steps);
-      } else if constexpr (Config::kDigits) {
-        values[i] = narrow_fixed_point(sums[i]) * factor_;
       } else {
+        static_assert(sizeof(Accumulator) == 4, "only a float64 C takes fixed-point sums");
         values[i] = static_cast<float>(sums[i]) * factor_;
       }
     }

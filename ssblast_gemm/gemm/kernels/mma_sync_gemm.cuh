@@ -31,7 +31,11 @@ class MmaSyncGemm {
   __device__ __forceinline__ void run() {
     if (threadIdx.x < 32) Epilogue<Config>::clear_rest(product_, lane_);
     if (Tile tile; scheduler_.next(tile)) {
-      if constexpr (Config::kDigits) {
+      if constexpr (Config::kDigits && Config::kScalesAlongK) {
+        BlockTotals<kSlabs, kWarpN / 2> totals;
+        multiply_scaled_digits(totals, tile);
+        write(totals.values, tile);
+      } else if constexpr (Config::kDigits) {
         long long sums[kSlabs][kWarpN / 2];
         multiply_digits(sums, tile);
         write(sums, tile);
@@ -67,7 +71,7 @@ class MmaSyncGemm {
   static_assert(!Config::kScalesAlongK || kTileK == kScaleBlock);
 
   using Instruction = MmaSync<Config::kGeneration, Config::kA, kWeights ? Config::kA : Config::kB>;
-  using Walk = StepWalk<kTileK, Config::kDigits>;
+  using Walk = StepWalk<Config, kTileK>;
   using Sums = Sum<Config::kA>[kSlabs][kWarpN / 2];
   using Scales = ScaleFragments<kSlabs, kStrips>;
   template <int kRows, int kChunks>
@@ -82,6 +86,14 @@ class MmaSyncGemm {
     typename LoaderB::Stored b;
   };
   static_assert(sizeof(Stage[kStages]) == Config::kSharedBytes);
+
+  // The float32 scales of this thread's sums, in one block of K.
+  struct BlockScales {
+    float rows[2 * kSlabs], columns[kWarpN / 4];
+
+    __device__ float of_row(int slab, int i) const { return rows[2 * slab + i / 2 % 2]; }
+    __device__ float of_column(int i) const { return columns[i / 4 * 2 + i % 2]; }
+  };
 
   struct Loaders {
     LoaderA a;
@@ -198,6 +210,22 @@ class MmaSyncGemm {
       if (walk.diagonal() == 2) prefetch_c(tile);
     });
     low.join(whole, sums);
+  }
+
+  __device__ __forceinline__ void multiply_scaled_digits(BlockTotals<kSlabs, kWarpN / 2>& totals,
+                                                         Tile tile) const {
+    Sums sums;
+    BlockScales scales = {};
+    totals.start(sums);
+    multiply(sums, tile, [&](const Walk& walk) {
+      if (!walk.ends_sum()) return;
+      // They have two steps to arrive in.
+      if (walk.diagonal() == 2) scales = block_scales(first_element(tile), walk.block());
+      if (walk.to_come() == 3) prefetch_c(tile);
+      totals.add(
+          sums, walk.diagonal(), [&](int slab, int i) { return scales.of_row(slab, i); },
+          [&](int i) { return scales.of_column(i); });
+    });
   }
 
   // C can take as long to read as the digits to multiply, so the two should overlap.
@@ -348,24 +376,24 @@ class MmaSyncGemm {
     }
   }
 
-  __device__ static float block_scale(const Scale& scale, int member, int row, int rows,
-                                      int block) {
-    return Config::kScalesAlongK ? scale.at(member, row, rows, block) : 1.0f;
+  __device__ __forceinline__ BlockScales block_scales(Tile first, int block) const {
+    const auto at = [&](const Operand& operand, int row, int rows) {
+      return Config::kScalesAlongK ? operand.scale.at(first.member, row, rows, block) : 1.0f;
+    };
+    BlockScales scales;
+#pragma unroll
+    for (int i = 0; i < 2 * kSlabs; ++i)
+      scales.rows[i] = at(product_.a, first.row + 8 * i, product_.m);
+#pragma unroll
+    for (int i = 0; i < kWarpN / 4; ++i) {
+      scales.columns[i] = at(product_.b, first.column + i / 2 * 8 + i % 2, product_.n);
+    }
+    return scales;
   }
 
   __device__ __forceinline__ void multiply_and_promote(Sums& sums, Stage& stage, Tile first,
                                                        int step) const {
-    float row_scales[2 * kSlabs], column_scales[kWarpN / 4];
-#pragma unroll
-    for (int i = 0; i < 2 * kSlabs; ++i) {
-      row_scales[i] =
-          block_scale(product_.a.scale, first.member, first.row + 8 * i, product_.m, step);
-    }
-#pragma unroll
-    for (int i = 0; i < kWarpN / 4; ++i) {
-      column_scales[i] = block_scale(product_.b.scale, first.member,
-                                     first.column + i / 2 * 8 + i % 2, product_.n, step);
-    }
+    const BlockScales scales = block_scales(first, step);
     Sums partial = {};
     if constexpr (Config::kPlanes == 2) {
       // The small products come first, while the sum is still small enough to hold them.
@@ -377,8 +405,7 @@ class MmaSyncGemm {
     for (int slab = 0; slab < kSlabs; ++slab) {
 #pragma unroll
       for (int i = 0; i < kWarpN / 2; ++i) {
-        const float scale = Instruction::kCorrection * row_scales[2 * slab + i / 2 % 2] *
-                            column_scales[i / 4 * 2 + i % 2];
+        const float scale = Instruction::kCorrection * scales.of_row(slab, i) * scales.of_column(i);
         sums[slab][i] = fmaf(partial[slab][i], scale, sums[slab][i]);
       }
     }

@@ -69,7 +69,7 @@ class TileScheduler {
   }
 
   // Starts on the steps of a tile.
-  __device__ StepWalk<kTileK, Config::kDigits> walk(const Params& params) const {
+  __device__ StepWalk<Config, kTileK> walk(const Params& params) const {
     return {params, first_step, end_step};
   }
 

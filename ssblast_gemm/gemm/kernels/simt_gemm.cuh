@@ -78,6 +78,7 @@ __device__ __forceinline__ void simt_gemm(const Params& params) {
   using Value = Sum<Config::kA>;
   using Four = Run<is_integer(Config::kA) ? Element::s32 : Element::f32, 4>;
   constexpr int kRows = Config::kTileM / 16, kColumns = Config::kTileN / 16;
+  constexpr bool kInBlocks = Config::kDigits && Config::kScalesAlongK;
   struct Stage {
     DecodedTile<Config, Config::kA, Config::kTileM> a;
     DecodedTile<Config, Config::kB, Config::kTileN> b;
@@ -92,8 +93,16 @@ __device__ __forceinline__ void simt_gemm(const Params& params) {
   for (Tile tile; scheduler.next(tile);) {
     Value sums[kRows][kColumns] = {}, next_a[kRows], next_b[kColumns];
     [[maybe_unused]] LowBytes<kRows, kColumns> low;
+    [[maybe_unused]] BlockTotals<kRows, kColumns> blocks;
     auto walk = scheduler.walk(params);
-    if constexpr (Config::kDigits) low.start(sums, params.digits);
+    [[maybe_unused]] auto multiplied = walk;
+    if constexpr (kInBlocks) {
+      blocks.start(sums);
+    } else if constexpr (Config::kDigits) {
+      low.start(sums, params.digits);
+    }
+    const auto row_of = [&](int i) { return tile.row + i / 4 * 64 + thread_row + i % 4; };
+    const auto column_of = [&](int j) { return tile.column + j / 4 * 64 + thread_column + j % 4; };
     const auto fetch = [&](int step) {
       if constexpr (Config::kDigits) {
         stage.a.fetch(next_a, product.a, tile.member, tile.row, product.m, walk.a_step(),
@@ -130,16 +139,24 @@ __device__ __forceinline__ void simt_gemm(const Params& params) {
             }
           }
         }
+        if constexpr (kInBlocks) {
+          if (const int block = multiplied.block(); multiplied.ends_sum()) {
+            blocks.add(
+                sums, multiplied.diagonal(),
+                [&](int i, int) { return product.a.scale.at(0, row_of(i), product.m, block); },
+                [&](int j) { return product.b.scale.at(0, column_of(j), product.n, block); });
+          }
+        } else if constexpr (Config::kDigits) {
+          if (multiplied.ends_sum() && multiplied.diagonal() > 0) low.shift(sums);
+        }
+        multiplied.advance();
       }
       if (step == end_step) break;
       __syncthreads();
       stage.a.put(next_a);
       stage.b.put(next_b);
       __syncthreads();
-      if constexpr (Config::kDigits) {
-        if (walk.starts_sum() && step > scheduler.first_step) low.shift(sums);
-        walk.advance();
-      }
+      walk.advance();
     }
 
     Epilogue<Config> epilogue(product, 1ll * scheduler.split * product.m);
@@ -149,13 +166,13 @@ __device__ __forceinline__ void simt_gemm(const Params& params) {
       for (int i = 0; i < kRows; ++i) {
 #pragma unroll
         for (int j = 0; j < kColumns; j += 4) {
-          epilogue.template store<RowLayout<4>, 4>(totals[i] + j,
-                                                   tile.row + i / 4 * 64 + thread_row + i % 4,
-                                                   tile.column + j * 16 + thread_column);
+          epilogue.template store<RowLayout<4>, 4>(totals[i] + j, row_of(i), column_of(j));
         }
       }
     };
-    if constexpr (Config::kDigits) {
+    if constexpr (kInBlocks) {
+      write(blocks.values);
+    } else if constexpr (Config::kDigits) {
       long long whole[kRows][kColumns];
       low.join(whole, sums);
       write(whole);

@@ -36,7 +36,8 @@ def rounded_terms(lines: torch.Tensor, precision: Precision) -> list[torch.Tenso
     if storage is None:
         return [lines]
     if storage.is_digits:
-        return [term.to(lines.dtype) for term in _digits(lines, storage.planes)]
+        blocks = lines.reshape(-1, storage.scale_block or lines.shape[1])
+        return [term.view(lines.shape) for term in _digits(blocks, storage.planes)]
     if precision.name in ("fp16", "fp16x2"):
         high = lines.half().float()
         return [high, (lines - high).half().float()][: storage.planes]
@@ -45,12 +46,11 @@ def rounded_terms(lines: torch.Tensor, precision: Precision) -> list[torch.Tenso
 
 
 def _digits(lines: torch.Tensor, count: int) -> list[torch.Tensor]:
-    """Cuts each line into digits from −128 to 127, whose unit leaves its largest under 127."""
-    least = lines.abs().amax(1, keepdim=True) * (128 / 127)
-    fractions, exponents = torch.frexp(least)
-    unit = powers_of_two((exponents.long() - 7).clamp_(-126, 127) - 8 * (count - 1))
-    if lines.dtype == torch.float32:  # its scales have five bits, and not one
-        unit *= (32 * fractions).ceil_().clamp_(min=16) / 32
+    """Cuts each line into digits from −128 to 127, under a scale that keeps the first in ±127."""
+    scale = lines.abs().amax(1, keepdim=True) / 127
+    if lines.dtype == torch.float64:  # the next power of two
+        scale = powers_of_two(torch.frexp(scale).exponent.long().clamp_(-126, 127))
+    unit = scale.clamp_(min=2.0**-126) / 256 ** (count - 1)
     rest, terms = (lines / unit).round_(), []
     for _ in range(count):
         above = (rest + 128).div_(256).floor_()

@@ -21,9 +21,7 @@ def _code_bytes(storage: Storage, depth: int) -> int:
 
 
 def _scale_count(storage: Storage, depth: int) -> int:
-    if storage.is_digits:
-        return 2
-    return depth // storage.scale_block if storage.scale_block else 0
+    return depth // storage.scale_block if storage.scale_block else 2 * storage.is_digits
 
 
 def ring_bytes(storage: Storage, rows: int, depth: int) -> int:
@@ -55,16 +53,16 @@ class PackedRing:
         return self._scales + 4 * (block * self._rows + row)
 
     def operand(self, k: int, row: int = 0) -> Operand:
-        """Returns the ring from ``row`` down; if it holds digits, with the scales of k's block."""
+        """Returns the ring from ``row`` down; if a scale serves a block, with those of k's."""
         codes, scales = self._codes_at(row, 0), self._scales_at(row, 0)
         pitch, storage = self._pitch, self._storage
         if storage.has_microscales:
             return Operand(codes, pitch, microscales=scales, microscale_pitch=self._scale_pitch)
-        if storage.is_digits:
-            return Operand(codes, pitch, Scale(self._scales_at(row, k), 1), low=codes + self.depth)
+        low = codes + pitch // storage.planes if storage.planes > 1 else 0
         if storage.scale_block:
-            return Operand(codes, pitch, Scale(scales, 1, self._rows))
-        return Operand(codes, pitch, low=codes + pitch // 2 if storage.planes == 2 else 0)
+            return Operand(codes, pitch, Scale(scales, 1, self._rows), low)
+        scale = Scale(self._scales_at(row, k), 1) if storage.is_digits else Scale()
+        return Operand(codes, pitch, scale, low)
 
     def target(self, first_row: int, k: int, panel_reals: int) -> Structure:
         """Returns where the border kernel packs the panel at ``k``."""

@@ -188,9 +188,10 @@ class PackedUpdates(Updates):
 
     def _gemm_at(self, first_k: int, skipped: int) -> WindowedGemm:
         """Returns the product in which the work array's column 0 is U's column ``skipped``."""
-        k, work, reals = first_k if self.storage.is_digits else 0, self._work, self._reals
+        work, reals = self._work, self._reals
+        # Only digits on float64 have other scales for each block of the ring.
+        k, out = (first_k, "f64") if work.dtype.to_real() == torch.float64 else (0, "f32")
         if (k, skipped) not in self._windowed:
-            out = "f64" if work.dtype.to_real() == torch.float64 else "f32"
             c = Output(work.data_ptr(), work.stride(0) * reals, 1, out)
             operands = self._rings[0].operand(k), self._rings[1].operand(k, skipped * reals)
             alpha = -1 / (self._scales[0] * self._scales[1])

@@ -19,9 +19,9 @@ struct Packed {
   int earlier_panels;  // of the same block
   float outer_scale;   // multiplies every value first; the GEMM's alpha undoes it
 
-  template <class Word>
+  template <class Word, int kPlanes = 2>
   __device__ Word& word(int row, int plane = 0) const {
-    unsigned char* start = codes + static_cast<long long>(row) * pitch + plane * (pitch / 2);
+    unsigned char* start = codes + static_cast<long long>(row) * pitch + plane * (pitch / kPlanes);
     return reinterpret_cast<Word*>(start)[threadIdx.x % 32];
   }
 };
@@ -46,15 +46,20 @@ struct HalfFormat {
   }
 };
 
+// The largest magnitude in a lane's block of kBlock values.
+template <int kBlock>
+__device__ __forceinline__ float largest_in(float4 v) {
+  const float largest = fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
+  return __uint_as_float(warp_max<kBlock / 4>(__float_as_uint(largest)));
+}
+
 // A lane's four codes, and the scale that it shares with the rest of its block of kBlock values.
 template <class Element, class Scale, int kBlock = Scale::kBlock>
 struct Quantized {
   unsigned codes, scale_code;
 
   __device__ explicit Quantized(float4 v) {
-    const float largest = fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
-    const small_floats::BlockQuantizer<Element, Scale> block(
-        __uint_as_float(warp_max<kBlock / 4>(__float_as_uint(largest))));
+    const small_floats::BlockQuantizer<Element, Scale> block(largest_in<kBlock>(v));
     constexpr int kBits = Element::kBits;
     codes = block.encode(v.x) | block.encode(v.y) << kBits | block.encode(v.z) << 2 * kBits |
             block.encode(v.w) << 3 * kBits;
@@ -74,6 +79,26 @@ struct Fp8Format {
     to.word<unsigned>(row) = rounded.codes;
     if (threadIdx.x % 32 == 0) {
       reinterpret_cast<float*>(to.scales)[row] = Scale::decode(rounded.scale_code);
+    }
+  }
+};
+
+// Three signed 8-bit digits of a float32 line, under a scale that makes the largest first digit
+// 127. The error of a product goes with the two scales, so one for a whole block would double it.
+struct ScaledDigitFormat {
+  __device__ static void pack(const Packed& to, int row, float4 v) {
+    const float scale = fmaxf(largest_in<kPanelWords>(v) * (1.0f / 127), 0x1p-126f);
+    if (threadIdx.x % 32 == 0) reinterpret_cast<float*>(to.scales)[row] = scale;
+    // Adding 128 to every digit makes them the bytes of an unsigned number.
+    const auto digits = [inverse = 1 / scale](float x) {
+      return (__float2int_rn(x * inverse * 65536) + 0x808080) ^ 0x808080;
+    };
+    const int x = digits(v.x), y = digits(v.y), z = digits(v.z), w = digits(v.w);
+#pragma unroll
+    for (int plane = 0; plane < 3; ++plane) {
+      const unsigned bytes = 0x62 - 0x11 * plane;
+      to.word<unsigned, 3>(row, plane) =
+          __byte_perm(__byte_perm(x, y, bytes), __byte_perm(z, w, bytes), 0x5410);
     }
   }
 };
@@ -114,11 +139,9 @@ struct Unpacked {
   __device__ static void pack(const Packed&, int, Reals) {}
 };
 
-// kDigits planes of signed 8-bit digits, under one scale for a line's whole block. A panel that
-// outgrows the scale raises it, and the block's earlier panels are rounded to match.
-//
-// A float64 line's scale is a power of two, which keeps the update exact. A float32 line's has four
-// more bits, so that its first digits fill their range, which halves the error of a product.
+// kDigits planes of signed 8-bit digits, under one power of two for a float64 line's whole block,
+// which keeps the update exact. A panel that outgrows the scale raises it, and the block's earlier
+// panels are rounded to match.
 template <int kDigits>
 class DigitFormat {
   static constexpr int kFractionBits = 8 * (kDigits - 1);
@@ -139,9 +162,9 @@ class DigitFormat {
   }
 
   // Writes the digits of adjacent values to planes that are `plane` bytes apart.
-  template <class Real, int kCount>
+  template <int kCount>
   __device__ __forceinline__ static void round(unsigned char* place, int plane,
-                                               const Real (&values)[kCount], float scale) {
+                                               const double (&values)[kCount], float scale) {
     long long whole[kCount];
 #pragma unroll
     for (int k = 0; k < kCount; ++k) whole[k] = nearest(values[k], scale);
@@ -150,16 +173,20 @@ class DigitFormat {
 
   __device__ static void pack(const Packed& to, int row, double2 v, float before) {
     const unsigned top = warp_max(max(leading_bits(fabs(v.x)), leading_bits(fabs(v.y))));
-    pack_line<double, 2>(to, row, {v.x, v.y}, scale_for(top, before), before);
-  }
+    const float scale = scale_for(top, before);
+    const int lane = threadIdx.x % 32, plane = to.pitch / kDigits;
+    if (lane == 0) reinterpret_cast<float*>(to.scales)[row] = scale;
 
-  __device__ static void pack(const Packed& to, int row, float4 v, float before) {
-    static_assert(kDigits == 3, "float32 holds no more");
-    constexpr unsigned kUnusedBits = (1u << 19) - 1;
-    const float largest = fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
-    const unsigned least = warp_max(__float_as_uint(fmaxf(largest * (1.0f / 127), before)));
-    const float scale = __uint_as_float((least + kUnusedBits) & ~kUnusedBits);
-    pack_line<float, 4>(to, row, {v.x, v.y, v.z, v.w}, scale, before);
+    constexpr int kPanelBytes = 64;
+    unsigned char* start = to.codes + static_cast<long long>(row) * to.pitch;
+    round<2>(start + 2 * lane, plane, {v.x, v.y}, scale);
+    // The GEMM takes K in steps of two panels.
+    if (to.earlier_panels % 2 == 0) write<2>(start + kPanelBytes + 2 * lane, plane, {0, 0});
+    if (scale == before) return;
+    const int bits = min(exponent_of(scale) - exponent_of(before), 62);
+    for (int back = 8 * (lane + 1); back <= to.earlier_panels * kPanelBytes; back += 8 * 32) {
+      drop_bits<8>(start - back, plane, bits);
+    }
   }
 
  private:
@@ -170,34 +197,11 @@ class DigitFormat {
 
   __device__ static int exponent_of(float scale) { return (__float_as_int(scale) >> 23) - 127; }
 
-  template <class Real, int kCount>
-  __device__ __forceinline__ static void pack_line(const Packed& to, int row,
-                                                   const Real (&values)[kCount], float scale,
-                                                   float before) {
-    constexpr int kPanelBytes = 32 * kCount;
-    const int lane = threadIdx.x % 32, plane = to.pitch / kDigits;
-    if (lane == 0) reinterpret_cast<float*>(to.scales)[row] = scale;
-
-    unsigned char* start = to.codes + static_cast<long long>(row) * to.pitch;
-    round(start + kCount * lane, plane, values, scale);
-    // The GEMM takes K in steps of two float64 panels.
-    if (kCount == 2 && to.earlier_panels % 2 == 0) {
-      write<2>(start + kPanelBytes + 2 * lane, plane, {0, 0});
-    }
-    if (scale == before) return;
-    for (int back = 8 * (lane + 1); back <= to.earlier_panels * kPanelBytes; back += 8 * 32) {
-      rescale<Real, 8>(start - back, plane, scale, before);
-    }
-  }
-
   // Counts the last digit's units in x.
   __device__ static long long nearest(double x, float scale) {
     constexpr double kRounder = 0x1.8p52;
     const double factor = __hiloint2double((1023 + kFractionBits - exponent_of(scale)) << 20, 0);
     return __double_as_longlong(fma(x, factor, kRounder)) - __double_as_longlong(kRounder);
-  }
-  __device__ static long long nearest(float x, float scale) {
-    return __float2int_rn(x * (1 / scale) * (1 << kFractionBits));
   }
 
   template <int kCount>
@@ -213,9 +217,8 @@ class DigitFormat {
     }
   }
 
-  template <class Real, int kCount>
-  __device__ __forceinline__ static void rescale(unsigned char* place, int plane, float scale,
-                                                 float before) {
+  template <int kCount>
+  __device__ __forceinline__ static void drop_bits(unsigned char* place, int plane, int bits) {
     long long values[kCount] = {};
 #pragma unroll
     for (int i = 0; i < kDigits; ++i) {
@@ -224,14 +227,7 @@ class DigitFormat {
       for (int k = 0; k < kCount; ++k) values[k] = 256 * values[k] + digits.at[k];
     }
 #pragma unroll
-    for (long long& value : values) {
-      if constexpr (sizeof(Real) == 4) {
-        value = __float2int_rn(static_cast<int>(value) * (before / scale));
-      } else {
-        const int bits = min(exponent_of(scale) - exponent_of(before), 62);
-        value = (value + (1LL << (bits - 1))) >> bits;
-      }
-    }
+    for (long long& value : values) value = (value + (1LL << (bits - 1))) >> bits;
     write(place, plane, values);
   }
 };

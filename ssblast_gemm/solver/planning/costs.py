@@ -104,8 +104,8 @@ def update_rate(device: DeviceInfo, precision: Precision) -> float:
     rate, storage = rates(device), precision.storage
     if storage is None or not device.has_tensor_cores:  # a library's product, or a twin's
         return rate.fp32 if precision is FP32 else 1.2 * rate.fp64
-    if storage.is_digits:
-        return rate.int8 / storage.products
+    if storage.is_digits:  # scaling the sums of every panel takes time of its own
+        return rate.int8 / storage.products / (1.14 if storage.scale_block else 1)
     native = {"e4m3": rate.fp8, "mxfp8": rate.mxfp8, "nvfp4": rate.nvfp4}
     return (native.get(storage.dtype) or rate.fp16) / storage.products
 

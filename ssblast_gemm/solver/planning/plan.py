@@ -46,7 +46,7 @@ _MARGIN = 8
 _SHARE_AFTER_SHEDDING = 0.75
 #: Beyond this many steps, int8x3 on float32 takes over two more than fp16x2, and a matrix that is a
 #: little harder than it looks loses all that the quicker updates gain.
-_MOST_NARROW_STEPS = 7
+_MOST_NARROW_STEPS = 8
 #: No matrix that is harder has a solution in float64.
 _HARDEST = 1e15
 

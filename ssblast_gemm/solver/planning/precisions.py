@@ -23,7 +23,7 @@ class Storage(NamedTuple):
 
     @property
     def is_digits(self) -> bool:
-        """Whether the planes are 8-bit digits, under one scale for each row of a block."""
+        """Whether the planes are 8-bit digits. Without a scale block, a scale serves a block."""
         return self.dtype.startswith("s8")
 
     @property
@@ -94,4 +94,4 @@ FP32, FP64 = PRECISIONS["fp32"], PRECISIONS["fp64"]
 DIGITS = tuple(row for row in PRECISIONS.values() if row.storage and row.storage.is_digits)
 #: int8x3 on a float32 work array, for GPUs whose float64 panels would undo its gain. Its
 #: roundoff is relative to a typical entry, so that the plan can weigh it against fp16x2.
-NARROW_DIGITS = DIGITS[0]._replace(roundoff=2.0**-19, is_wide=False)
+NARROW_DIGITS = Precision("int8x3", 2.0**-20, Storage("s8x3", "ScaledDigitFormat", 8, 3, 128))

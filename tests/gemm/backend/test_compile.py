@@ -6,7 +6,7 @@ import re
 import pytest
 
 from ssblast_gemm.gemm.descriptors.operands import FP8_TYPES, OPERAND_BYTES, takes_scales_along_k
-from ssblast_gemm.gemm.descriptors.records import Features, GemmDesc, Types
+from ssblast_gemm.gemm.descriptors.records import SCALED_DIGITS, Features, GemmDesc, Types
 from ssblast_gemm.gemm.families import FAMILIES
 from ssblast_gemm.gemm.families.base import is_promoted
 from ssblast_gemm.gemm.selection.catalog import (
@@ -77,7 +77,7 @@ def cases():
         for source in sources_for(arch_target(arch, family), Types("s8x4", "f64")):
             yield pytest.param(arch, source, id=f"{arch}-{source.name}")
     for arch in ("sm_75", "sm_89"):
-        source = sources_for(arch_target(arch), Types("s8x3", "f32"))[0]
+        source = sources_for(arch_target(arch), SCALED_DIGITS)[0]
         yield pytest.param(arch, source, id=f"{arch}-{source.name}")
     yield pytest.param("sm_75", sum_splits_source(Types("s8", "bf16")), id="sum_splits")
 

@@ -30,10 +30,23 @@ def update(device, dtype, *shape):
     return Product(device, dtype, *shape, alpha=-1, beta=1)
 
 
-def narrow_update(device, *shape):
-    """Has a float32 C, to which the product is added after it has been rounded."""
-    product = Product(device, "s8x3", *shape, out="f32", alpha=-1, beta=1)
-    product.multiply = lambda a, b: multiply_digits(a, b).float().double()
+def add_blocks(a, b):
+    """Adds the scaled diagonals of each block of K to a float32 total, the two least together."""
+    total = torch.zeros(a.shape[1], b.shape[1])
+    for x, y in zip(a.split(128, dim=2), b.split(128, dim=2), strict=True):
+        first = x[0] @ y[0].T
+        total = ((total + (multiply_digits(x, y) - first)).float() + first).float()
+    return total.double()
+
+
+def narrow_update(device, m, n, k):
+    """Has a float32 C and scales along K. Multiples of 16 lose no bits of the least diagonal."""
+    draws, operands = Draws(device), []
+    for rows in (m, n):
+        scales = draws.scales_along_k(rows, k, 128).T.contiguous().T
+        operands.append(ExactOperand("s8x3", "s8", 16 * draws.integers(-8, 7, 3, rows, k), scales))
+    product = Product(device, "s8x3", m, n, k, out="f32", alpha=-1, beta=1, operands=operands)
+    product.multiply = add_blocks
     return product
 
 
@@ -96,9 +109,10 @@ def test_each_tiling_on_the_emulator(monkeypatch, arch, family, dtype, index, sh
         product.check(spec, window=product.whole, sm_limit=sms)
 
 
-@pytest.mark.parametrize(("arch", "index"), [("sm_89", 0), ("sm_75", 1)])
-def test_three_digits_update_float32_on_the_emulator(arch, index):
-    with emulated_gpu(arch):
+@pytest.mark.parametrize(("family", "index"), [("ada", 0), ("turing", 1), ("simt", 0)])
+def test_three_digits_update_float32_on_the_emulator(monkeypatch, family, index):
+    monkeypatch.setenv("SSBLAST_GEMM_FAMILY", family)
+    with emulated_gpu("sm_89"):
         product = narrow_update("cpu", 170, 140, 384)
         window = Window(range(32, 170), range(32, 140), range(128, 384))
         product.check(launches(product)[index], window=window, sm_limit=1)
@@ -166,6 +180,8 @@ ROWS = Operand(4096, 768, Scale(64, 1), low=4096 + 256)
     ("shape", "change", "message"),
     [
         ((8, 8, 256), {"c": Output(256, 8, 1, "f16")}, "no kernel multiplies s8x3 into f16"),
+        ((8, 8, 256), {"c": Output(256, 8, 1, "f32")}, "no kernel multiplies s8x3 into f32"),
+        ((8, 8, 256), {"a": ROWS._replace(scale=Scale(64, 1, 8))}, "scales along K"),
         ((8, 8, 192), {}, "multiple of 128"),
         ((8, 8, 2**15), {}, "at most 16384"),
         ((8, 8, 128), {}, "planes that follow each other"),
