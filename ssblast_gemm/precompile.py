@@ -77,7 +77,7 @@ def blocked_sources(has_clusters: bool) -> list[KernelSource]:
     found += [sources.product(False, transposed, 3, True) for transposed in both]
     found += map(sources.digit_rows, (3, 4, 5))
     for c in both:
-        found += sources.vector_kernels(c).values()
+        found += [*sources.vector_kernels(c).values(), *sources.refinement(c)]
         found += [sources.asymmetry(c), sources.checking_product(c), *sources.balance_kernels(c)]
         found += [sources.product(c, transposed, 2, sizes) for transposed in both for sizes in both]
     for work in (torch.float32, torch.complex64, torch.float64, torch.complex128):

@@ -15,6 +15,7 @@ from ssblast_gemm.gemm.formats.digits import multiply_digits
 from ssblast_gemm.gemm.formats.encoding import dequantize_blocks, quantize_blocks
 from ssblast_gemm.gemm.formats.table import BLOCK_SCALED
 from ssblast_gemm.gemm.selection.catalog import sources_for, sum_type
+from ssblast_gemm.gemm.selection.targets import forced_family
 from ssblast_gemm.runtime import KernelSource
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Scale",
     "UpdateKernels",
     "WindowedGemm",
+    "forced_family",
     "multiply_digits",
     "rounded_to",
     "runs_on_tensor_cores",

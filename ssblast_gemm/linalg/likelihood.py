@@ -15,7 +15,7 @@ from ssblast_gemm.runtime.stopwatch import UNTIMED
 from ssblast_gemm.solver.broadcast import layout_of
 from ssblast_gemm.solver.dispatch import exact
 from ssblast_gemm.solver.dispatch.climb import Dispatcher
-from ssblast_gemm.solver.dispatch.member import Member
+from ssblast_gemm.solver.dispatch.member import Member, place
 from ssblast_gemm.solver.factor.inverse import inverse_of_root
 from ssblast_gemm.solver.factor.product_solver import subtract_in_float64
 from ssblast_gemm.solver.gpu.inverse_products import products_for, subtract_rounded
@@ -171,7 +171,8 @@ def member_by_digits(
     """Factors in those digits, or in more if the determinant's measured error asks for them."""
     k = mirrored(k, True, True, is_own=False)  # or for float64 factors the solver would turn to LU
     try:
-        member = Member(k, route, problem_of(k)._replace(columns=sides.shape[1]), digits, UNTIMED)
+        problem = problem_of(k)._replace(columns=sides.shape[1])
+        member = Member(place(k, route, problem, digits), problem, digits, UNTIMED)
         dispatcher = Dispatcher(member, Request(is_positive=True), UNTIMED, False)
         sign, logarithm = exact.determinant(dispatcher, atol).sign_and_logarithm()
         solved, verdict, _ = dispatcher.solve(sides.T)

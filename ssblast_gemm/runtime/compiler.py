@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -73,10 +74,14 @@ def compile_cubin(source: KernelSource, arch: str) -> bytes:
     return cubin
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def compile_all(
     sources: Iterable[KernelSource], arch: str, *, announce: bool = False
 ) -> list[bytes]:
-    """Returns the cubins in order, and builds those that are not cached side by side."""
+    """Returns the cubins in order, and builds the missing ones side by side, the first first."""
     sources = list(sources)
     cubins = {source: read_entry(_entry_name(source, arch)) for source in sources}
     missing = [source for source, cubin in cubins.items() if cubin is None]
@@ -85,6 +90,6 @@ def compile_all(
             "ssblast_gemm: compiling %d kernels for %s, once; they are kept in %s",
             *(len(missing), arch, cache_folder()),
         )
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         built = {source: pool.submit(compile_cubin, source, arch) for source in missing}
     return [cubins[source] or built[source].result() for source in sources]

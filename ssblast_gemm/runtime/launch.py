@@ -85,7 +85,7 @@ class Launch:
     """A kernel with its grid and argument, which is queued by calling it with a stream handle."""
 
     # A factorization keeps hundreds, so each holds bytes, which the garbage collector ignores.
-    __slots__ = ("_attributes", "_config", "_params", "arguments", "kernel")
+    __slots__ = ("_attributes", "_config", "arguments", "kernel", "params")
 
     def __init__(
         self, kernel: Kernel, params: bytes, config: bytes, attributes: _Attributes
@@ -94,7 +94,11 @@ class Launch:
         #: The driver's list of pointers to the arguments, of which there is one.
         self.arguments = bytes(ctypes.c_char_p(params))
         # The arguments and the configuration point into these.
-        self._params, self._attributes = params, attributes
+        self.params, self._attributes = params, attributes
+
+    def with_params(self, params: ctypes.Structure | bytes) -> Launch:
+        """Returns the same launch with a copy of another argument."""
+        return Launch(self.kernel, bytes(params), self._config, self._attributes)
 
     @property
     def shape(self) -> tuple[int, ...]:

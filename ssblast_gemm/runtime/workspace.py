@@ -1,21 +1,26 @@
 """Lends large arrays for the length of a call, and keeps their memory for the next.
 
 Calls of neighbouring sizes then get the same addresses, whatever the caller has allocated in
-between, so that prepared launches serve again.
+between, so that prepared launches serve again. The last call may also leave its program here.
 """
 
 from __future__ import annotations
 
 import math
 import threading
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 
+from ssblast_gemm.runtime.integers import round_up
 from ssblast_gemm.runtime.launch import current_stream
+from ssblast_gemm.runtime.launch_cache import LaunchCache
 
 #: The most that stays allocated between calls, on all devices together.
 KEPT_BYTES = 512 << 20
+#: Smaller blocks have a power of two for their size, and larger ones a multiple of this.
+_COARSEST = 64 << 20
 
 
 class _Block(NamedTuple):
@@ -31,24 +36,32 @@ class _Block(NamedTuple):
 
 #: The block that was lent last is at the end.
 _blocks: list[_Block] = []
-_lock = threading.Lock()
+#: The place of the program that was left, which is empty while a call runs it.
+_left: LaunchCache[Hashable, list[Any]] = LaunchCache(1)
+_lock = threading.RLock()
+
+
+def _size_of_blocks() -> int:
+    return sum(each.key[-1] for each in _blocks)
 
 
 def borrow(
     purpose: str, shape: tuple[int, int], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
     """Returns an empty matrix, whose memory nobody else gets until all of its views are gone."""
-    size = 1 << (math.prod(shape) * dtype.itemsize - 1).bit_length()
+    size = math.prod(shape) * dtype.itemsize
+    size = min(1 << (size - 1).bit_length(), round_up(size, _COARSEST))
     # What a capture allocates must belong to its graph.
     if device.type != "cuda" or 2 * size > KEPT_BYTES or torch.cuda.is_current_stream_capturing():
         return torch.empty(shape, dtype=dtype, device=device)
     key = purpose, device, current_stream(device.index), size
     with _lock:
+        _left.clear()  # which frees its blocks
         places = (i for i, each in enumerate(_blocks) if each.key == key and each.is_free)
         if (place := next(places, None)) is not None:
             _blocks.append(_blocks.pop(place))
         else:
-            while size + sum(each.key[-1] for each in _blocks) > KEPT_BYTES:
+            while size + _size_of_blocks() > KEPT_BYTES:
                 del _blocks[0]
             _blocks.append(_Block(key, torch.UntypedStorage(size, device=device)))
         return torch.empty(0, dtype=dtype, device=device).set_(
@@ -56,9 +69,28 @@ def borrow(
         )
 
 
+def leave(key: Hashable, program: object, arrays: Iterable[torch.Tensor]) -> None:
+    """Keeps a program that holds those arrays until the next ``borrow``, if there is room."""
+    held = {each.data_ptr(): each.nbytes() for each in map(torch.Tensor.untyped_storage, arrays)}
+    with _lock:
+        _left.clear()
+        held |= {each.storage.data_ptr(): each.key[-1] for each in _blocks}
+        if sum(held.values()) <= KEPT_BYTES:
+            _left[key] = [program]
+
+
+def place_of(key: Hashable) -> list[Any]:
+    """Returns the list that holds the program left under that key, if there is one.
+
+    A call pops it from there, so that no other thread gets it, and may then put it back.
+    """
+    return _left.get(key, [])
+
+
 def release() -> bool:
     """Gives up all kept memory; what is in use goes with its tensors. Tells if there was any."""
     with _lock:
-        had_any = bool(_blocks)
+        had_any = bool(_blocks or _left)
+        _left.clear()
         _blocks.clear()
     return had_any

@@ -15,14 +15,15 @@ from ssblast_gemm.runtime.arrays import wide_dtype
 from ssblast_gemm.runtime.stopwatch import UNTIMED, Stopwatch
 from ssblast_gemm.solver import report
 from ssblast_gemm.solver.broadcast import Layout, layout_of
-from ssblast_gemm.solver.dispatch import exact
+from ssblast_gemm.solver.dispatch import exact, guess
 from ssblast_gemm.solver.dispatch.climb import Answer, Dispatcher
-from ssblast_gemm.solver.dispatch.member import Member
+from ssblast_gemm.solver.dispatch.member import Member, place
 from ssblast_gemm.solver.factor.determinant import Determinant
 from ssblast_gemm.solver.least_squares.member import TallMember, choose_tall_route
+from ssblast_gemm.solver.matrix.matrix import Matrix
 from ssblast_gemm.solver.matrix.passes import row_chunks
 from ssblast_gemm.solver.matrix.placement import CPU, Route, is_plain, wide_copy
-from ssblast_gemm.solver.planning.costs import Problem
+from ssblast_gemm.solver.planning.costs import PROGRAM_VECTORS, Problem
 from ssblast_gemm.solver.report import SolveReport
 from ssblast_gemm.solver.small import library, triage
 from ssblast_gemm.solver.small.findings import Findings, report_of
@@ -65,6 +66,8 @@ class Solver:
         self.route: Route | None = None
         self._small: SmallFactors | None = None
         self._members: dict[int, Member] = {}
+        #: A single matrix as a guess has placed it, which the dispatcher need not do again.
+        self._placed: Matrix | None = None
         #: The members of a least-squares solve, if their factors are kept.
         self.tall_members: dict[int, TallMember] = {}
         self._unwatched: UnwatchedFactors | None = None
@@ -94,7 +97,7 @@ class Solver:
             columns = layout.fold(
                 b.detach() if self._keeps else b, self._dtype, route.device, request.op
             )
-            found = self._solve_small(columns, request, watch)
+            found = self._solve_small(columns, request, watch) or self._guess(columns, request)
             if found and found.codes is None and not request.wants_codes:
                 described = (
                     report.of_call([self._report_of(found)], watch, route.device, (), a.shape[-1])
@@ -235,6 +238,22 @@ class Solver:
             raise report.error(Verdict(Code.CHANGED))
         return None if only_checks else found
 
+    def _guess(self, b: torch.Tensor, request: Request) -> Findings | None:
+        """Tries for one matrix what has served last time, where a call asks for x alone."""
+        assert self.route is not None
+        asks_more = request.wants_report or request.is_least_squares or not request.refines
+        if asks_more or self._count != 1 or self._small or b.ndim > 2:
+            return None
+        if not 0 < (columns := b.numel() // self._problem.n) <= PROGRAM_VECTORS:
+            return None
+        rows, x = (b if columns == 1 else b.T).contiguous(), None  # one column lies as a row does
+        if self._members:
+            x = guess.solve_again(self._members[0], request, rows, columns)
+        elif not self._keeps and request.op == "N" and columns == self._problem.columns:
+            self._placed = place(self._matrix(0), self.route, self._problem, request.precision)
+            x = guess.solve(self._placed, self._problem, request, rows)
+        return None if x is None else Findings(x if columns == 1 else x.T, None, None)
+
     def _sort_out(
         self,
         b: torch.Tensor,
@@ -294,8 +313,10 @@ class Solver:
             ):
                 route = Route(CPU)
             earlier = self._earlier._members.get(index) if self._earlier else None
-            given = self._matrix(index)
-            member = Member(given, route, self._problem, self.request.precision, watch, earlier)
+            options = self._problem, self.request.precision
+            with watch.phase("copy"):
+                matrix = self._placed or place(self._matrix(index), route, *options)
+            member = Member(matrix, *options, watch, earlier)
             if self._keeps:
                 self._members[index] = member
         return Dispatcher(member, request, watch, bool(self._keeps))

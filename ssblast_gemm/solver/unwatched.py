@@ -9,13 +9,12 @@ import torch
 
 from ssblast_gemm.detect import DeviceInfo, describe_gpu
 from ssblast_gemm.runtime.arrays import wide_dtype
-from ssblast_gemm.runtime.integers import round_up
-from ssblast_gemm.runtime.memory import MemoryGuard
 from ssblast_gemm.solver.broadcast import Layout
-from ssblast_gemm.solver.factor.blocked import BlockedAlgorithm, Job, panel_columns
-from ssblast_gemm.solver.gpu.operations import GpuOperations
+from ssblast_gemm.solver.factor.blocked import Job, Looks
 from ssblast_gemm.solver.gpu.passes import GpuPasses
-from ssblast_gemm.solver.gpu.program import Program, Shape
+from ssblast_gemm.solver.gpu.program import Program, Scales
+from ssblast_gemm.solver.gpu.rounds import Shape
+from ssblast_gemm.solver.matrix.matrix import Matrix
 from ssblast_gemm.solver.matrix.placement import Route, is_plain, wide_copy
 from ssblast_gemm.solver.planning.costs import Problem, Profile
 from ssblast_gemm.solver.planning.ladder import Schedule
@@ -59,64 +58,37 @@ class _BlockedMember:
     """One matrix with its scales, its survey and its factors, all on the device."""
 
     def __init__(
-        self, a: torch.Tensor, is_positive: bool, precision: Precision, keeps: bool
+        self, a: torch.Tensor, gpu: DeviceInfo, problem: Problem, precision: Precision
     ) -> None:
-        self._is_transposed = a.stride(1) != 1 and a.stride(0) == 1
-        a = a.T if self._is_transposed else a
-        a = a if is_plain(a, a.device) and a.stride(1) == 1 else wide_copy(a, a.device)
-        n, device, limit = len(a), a.device.index or 0, _LARGEST_EXPONENT >> is_positive
-        self._passes = passes = GpuPasses(device, a.is_complex(), limit)
-        self._checksum = passes.queue_checksum(a) if keeps else None
-        narrow = torch.complex64 if a.is_complex() else torch.float32
-        dtype = a.dtype if precision.is_wide else narrow
-        size = round_up(n, panel_columns(dtype))
-        with MemoryGuard("the factorization", size * size * dtype.itemsize, a.device):
-            work = a.new_empty((size, size), dtype=dtype)
-        passes.pad(work, n)
-
-        self._asymmetry = None
-        if is_positive:
-            scaled, exponents, roots = passes.scale_by_diagonal(a)
-            self._asymmetry = passes.asymmetry(a, roots)
-        else:
-            scaled, exponents = passes.scale_rows(a)
-        exponents.clamp_(-limit, limit)  # as the scales are
-        if not is_positive:
-            scaled = passes.balance(scaled, exponents)
-        self._scaled, self._exponents, self._limit = scaled, exponents, limit
-        self._survey = passes.queue_survey(scaled, exponents, work)[0]
-
-        job = Job(precision, CHOLESKY if is_positive else LU, _PROFILE, is_inspected=False)
-        operations = GpuOperations(device, work, job, {})
-        self._factors = operations.factors(BlockedAlgorithm(operations, job).run())
+        is_positive = problem.is_positive
+        self._limit = _LARGEST_EXPONENT >> is_positive
+        passes = GpuPasses(a.device.index or 0, problem.is_complex, self._limit)
+        self._matrix = matrix = Matrix(a, Route(a.device), problem, precision, passes, gpu)
+        self._checksum = passes.checksum(matrix.entries) if problem.solves > 1 else None
+        job = Job(precision, CHOLESKY if is_positive else LU, _PROFILE, looks=Looks.NEVER)
+        self._program = Program(matrix, Scales.DIAGONAL if is_positive else Scales.BALANCED, job)
         self._schedule = _schedule(precision, is_positive)
 
     def solve(self, b: torch.Tensor, transposed: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """Solves for the rows of b. Returns x, and the worst code of any row."""
-        transposed, work = transposed != self._is_transposed, self._factors.work
-        rows, columns = self._exponents[int(transposed)], self._exponents[1 - transposed]
+        transposed, factors = transposed != self._matrix.is_transposed, self._program.factors
         solutions, codes, limits = [], [], limits_for(b.shape[1], None)
         for some in b.contiguous().split(_COLUMNS_IN_PROGRAM):
-            program = Program(
+            rounds = self._program.rounds(
+                self._matrix.entries,
                 Shape(len(some), True, transposed, False, self._schedule, limits),
-                self._scaled,
-                self._factors,
-                row_exponents=rows.data_ptr(),
-                column_exponents=columns.data_ptr(),
-                survey=self._survey.data_ptr(),
-                asymmetry=None if self._asymmetry is None else self._asymmetry.data_ptr(),
-                work=work.data_ptr(),
-                work_pitch=len(work),
-                is_work_wide=self._factors.real_bytes == 8,
+                work=factors.work.data_ptr(),
+                work_pitch=len(factors.work),
+                is_work_wide=factors.real_bytes == 8,
                 largest_exponent=self._limit,
             )
-            solutions.append(program.begin(some, self._schedule.expected_steps))
-            program.estimate()
-            program.conclude()
-            codes.append(program.codes.amax(0, keepdim=True))
+            solutions.append(rounds.queue(some, self._schedule.expected_steps))
+            rounds.estimate()
+            rounds.conclude()
+            codes.append(rounds.codes.amax(0, keepdim=True))
         code = codes[0] if len(codes) == 1 else torch.cat(codes).amax(0, keepdim=True)
         if self._checksum is not None:
-            has_changed = self._passes.queue_checksum(self._scaled.matrix) != self._checksum
+            has_changed = self._matrix.passes.checksum(self._matrix.entries) != self._checksum
             code.masked_fill_(has_changed.any(), Code.CHANGED.value)
         return solutions[0] if len(solutions) == 1 else torch.cat(solutions), code
 
@@ -147,7 +119,7 @@ class UnwatchedFactors:
             if keeps:  # kept factors are not judged again
                 self._unfit = self._small.queue(a[..., :0], False, self._limits)[1]
         else:
-            options = request.is_positive, precision, keeps
+            options = gpu, problem._replace(solves=1 + keeps), precision
             self._members = [_BlockedMember(each, *options) for some in stacks for each in some]
 
     def solve(self, b: torch.Tensor, layout: Layout, op: str) -> tuple[torch.Tensor, torch.Tensor]:

@@ -12,7 +12,7 @@ import ssblast_gemm as sg
 from benchmarks.accuracy import errors
 from benchmarks.families import make
 from ssblast_gemm.solver import validate
-from ssblast_gemm.solver.gpu.program import Program
+from ssblast_gemm.solver.gpu.rounds import Rounds
 from ssblast_gemm.solver.matrix.placement import Route
 from ssblast_gemm.solver.status import Code
 from tests.support.emulator import emulated_gpu
@@ -52,7 +52,7 @@ def side(device, *shape):
 )
 def test_a_regular_system_is_solved(device, family, options):
     a, b = make(family, N, device), side(device)
-    with mock.patch.object(Program, "read", side_effect=AssertionError):
+    with mock.patch.object(Rounds, "read", side_effect=AssertionError):
         x, info = sg.solve_ex(a, b, **options)
     assert (info.shape, info.dtype, info.device, int(info)) == ((), torch.int32, a.device, 0)
     assert errors(a, x, b.to(a.dtype))["meets_contract"]

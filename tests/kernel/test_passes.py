@@ -11,7 +11,7 @@ from ssblast_gemm.runtime import compile_all
 from ssblast_gemm.solver.gpu.passes import GpuPasses
 from ssblast_gemm.solver.gpu.vectors import GpuVectors
 from ssblast_gemm.solver.matrix.equilibrate import equilibrate
-from ssblast_gemm.solver.matrix.passes import Passes, Scaled
+from ssblast_gemm.solver.matrix.passes import SURVEYED, Passes, Scaled
 from ssblast_gemm.solver.refine.extended import extended_residual
 from ssblast_gemm.solver.refine.system import System
 from ssblast_gemm.solver.refine.vectors import Vectors
@@ -31,7 +31,7 @@ def test_kernels_match_torch(kernel_device, family, n):
     a = scaled.matrix
     twin, fused = Passes(), GpuPasses(0, a.is_complex())
     np.testing.assert_array_equal(fused.row_maxima(a), twin.row_maxima(a))
-    np.testing.assert_array_equal(fused.checksum(a), twin.checksum(a))
+    assert torch.equal(fused.checksum(a), twin.checksum(a))
     found, expected = (float(each.asymmetry(a, scaled.rows)) for each in (fused, twin))
     assert found == pytest.approx(expected, 1e-6)
 
@@ -83,7 +83,7 @@ def test_kernels_take_a_strip_of_rows(kernel_device, family):
     vectors, sizes = scaled.matrix[:2].contiguous(), dense.abs()
     places = torch.arange(150, device=kernel_device).flip(0) + 3
     for passes in (Passes(), GpuPasses(0, family == "complex")):
-        found = scaled.rows.new_zeros((5, 150))
+        found = scaled.rows.new_zeros((SURVEYED, 150))
         passes.measure(strip, own.start, found, None)
         torch.testing.assert_close(found[0, own], sizes.sum(1), rtol=1e-6, atol=0)
         torch.testing.assert_close(found[4, own], sizes.diagonal(own.start), rtol=1e-6, atol=0)

@@ -11,12 +11,12 @@ import ssblast_gemm as sg
 from benchmarks.accuracy import errors
 from benchmarks.families import make
 from ssblast_gemm.solver.dispatch.member import Member
-from ssblast_gemm.solver.gpu.program import Program
+from ssblast_gemm.solver.gpu.rounds import Rounds
 from ssblast_gemm.solver.refine.attempt import refine_on_host
 
 
 def by_both_loops(call):
-    with mock.patch.object(Program, "read", autospec=True, side_effect=Program.read) as reads:
+    with mock.patch.object(Rounds, "read", autospec=True, side_effect=Rounds.read) as reads:
         on_device = call()
     assert reads.called
     with mock.patch.object(Member, "refiner", staticmethod(refine_on_host)):
@@ -83,8 +83,8 @@ def test_kept_factors_reuse_their_program_and_wait_once(blocked, precision, tran
     first = factors.solve(sides[0], trans=trans)
     assert errors(a.T if trans == "T" else a, first, sides[0])["meets_contract"]
     with (
-        mock.patch.object(Program, "__init__", side_effect=AssertionError),
-        mock.patch.object(Program, "read", autospec=True, side_effect=Program.read) as reads,
+        mock.patch.object(Rounds, "__init__", side_effect=AssertionError),
+        mock.patch.object(Rounds, "read", autospec=True, side_effect=Rounds.read) as reads,
     ):
         for _ in range(5):
             assert torch.equal(factors.solve(sides[0], trans=trans), first)

@@ -10,8 +10,8 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks import signals
-from ssblast_gemm.runtime import compile_cubin
-from ssblast_gemm.solver.small import codes, kernel, teams, twin
+from ssblast_gemm.runtime import compile_cubin, pinned
+from ssblast_gemm.solver.small import kernel, teams, twin
 from ssblast_gemm.solver.small.findings import CONDITION, FORWARD_ERROR, HISTORY, STEPS
 from ssblast_gemm.solver.small.kernel import KernelStack
 from ssblast_gemm.solver.small.teams import Scope, Team
@@ -143,7 +143,7 @@ def test_a_long_batch_gives_the_same_bits_in_several_launches(where, members, n,
     whole = run(KernelStack(a, False, keeps), b, False, None, True)
     with (
         shortest_launches(),
-        mock.patch.object(codes, "_wait_for", wraps=codes._wait_for) as wait,
+        mock.patch.object(pinned, "wait_for", wraps=pinned.wait_for) as wait,
     ):
         found = run(KernelStack(a, False, keeps), b, False, None, True)
     assert wait.call_count > 1 + keeps
@@ -163,7 +163,7 @@ def test_teams_of_several_blocks_go_on_in_a_second_launch():
 def test_an_interrupted_solve_leaves_no_verdict_to_the_next():
     a, b = matrices(3, 7), stack(3, 7, 1)
     with emulated_gpu():
-        interrupt = mock.patch.object(codes, "_wait_for", side_effect=KeyboardInterrupt)
+        interrupt = mock.patch.object(pinned, "wait_for", side_effect=KeyboardInterrupt)
         with interrupt, pytest.raises(KeyboardInterrupt):
             solve(0 * a, b)
         assert not len(solve(a, b).declined)

@@ -11,6 +11,7 @@ from ssblast_gemm.runtime.integers import ceil_div
 from ssblast_gemm.runtime.memory import MemoryGuard
 from ssblast_gemm.runtime.stopwatch import Stopwatch
 from ssblast_gemm.solver import report
+from ssblast_gemm.solver.dispatch import guess
 from ssblast_gemm.solver.dispatch.member import Member
 from ssblast_gemm.solver.factor.make import factor
 from ssblast_gemm.solver.matrix.passes import parts
@@ -53,12 +54,8 @@ class Dispatcher:
 
     def __init__(self, member: Member, request: Request, watch: Stopwatch, keeps: bool) -> None:
         """With ``keeps``, the factors outlive the call, so A must be the same in every call."""
-        self.member, self.matrix, self._request, self._watch = (
-            member,
-            member.matrix,
-            request,
-            watch,
-        )
+        self.member, self.matrix = member, member.matrix
+        self._request, self._watch = request, watch
         #: Whether the system is that of the stored entries' transpose.
         self.transposed = (request.op in "TH") != member.matrix.is_transposed
         self.limits = limits_for(member.matrix.n, request.tol, request.is_float32)
@@ -73,7 +70,7 @@ class Dispatcher:
         self.matrix.leave_room(needed + costs.scratch_bytes(n, b.is_complex()))
         self.matrix.bars.begin_call()
         with MemoryGuard("refinement", needed, b.device):
-            self._reconsider(count)
+            self.member.reconsider(count)
             if size > slab:
                 return self._solve_in_slabs(b, ceil_div(size, slab))
             b, answer = b.contiguous().resolve_conj().resolve_neg(), None
@@ -101,16 +98,17 @@ class Dispatcher:
     def _attempt(self, b: torch.Tensor) -> Answer | None:
         """Factors if need be, refines and judges. Returns None if it has moved up the ladder."""
         member, request, rung = self.member, self._request, self.member.ladder.rung
-        if member.factored is None:
+        if is_first := member.factored is None:
             seconds = costs.factor_seconds(*member.ladder.situation[:2], rung.approach)
             # Where they can, the check of A rides in a residual, and that of b waits for a failure.
-            if self.matrix.is_remembered:
+            if self.matrix.checksum is not None:
                 self.check_matrix()
             if seconds > _QUICKEST_CHECKED_FIRST:
                 _check_right_side(b)
         try:
             factored, system = self.factored(), member.system(self.transposed)
-            system = system.checking(self.matrix.entries) if self._must_check else system
+            if self._must_check:
+                system = system.checking(self.matrix.entries, self.matrix.checksum)
             columns, is_at_hand = len(b) + (factored.condition is None), not self.matrix.host_rows
             schedule = member.ladder.schedule(
                 columns, request.tol, request.wants_report, is_at_hand
@@ -126,6 +124,8 @@ class Dispatcher:
                 member.ladder = member.ladder.after_steps(columns, solution.refined.steps)
             if solution.verdict is not FINE:
                 _check_right_side(b)
+            elif is_first and iterate.x is not None and not member.ladder.ended:
+                guess.note(self.matrix, request, member.scaling.survey, solution.refined.steps)
             has_failed, may_escalate = (
                 bool(solution.refined.failure),
                 request.fallback and not request.tol,
@@ -228,16 +228,6 @@ class Dispatcher:
         member.use(before[0])
         member.ladder = before[1]
         return answer
-
-    def _reconsider(self, columns: int) -> None:
-        """Moves to better factors once going without them has cost as much as they would."""
-        member = self.member
-        if member.factored:
-            member.ladder, better = member.ladder.reconsidered(columns)
-            if better and member.ladder.rung.is_inherited:
-                member.move_to(better, Verdict(Cause.OVERSPENT))
-            elif better and self.matrix.has_room_for_float64():
-                member.move_to(better, Verdict(Cause.OUTGROWN))
 
     def check_matrix(self, checksum: torch.Tensor | None = None) -> None:
         if self._must_check:

@@ -30,27 +30,30 @@ from ssblast_gemm.solver.refine.vectors import Vectors
 from ssblast_gemm.solver.status import Cause, Verdict
 
 
+def place(given: torch.Tensor, route: Route, problem: Problem, asked: Precision | None) -> Matrix:
+    """Puts A where the route says, with the passes that suit that device."""
+    assert route.device is not None
+    info = route.spread.info if route.spread else route.info or describe(route.device)
+    gpu = route.device.index or 0
+    passes = Passes() if info.kernel_problem else GpuPasses(gpu, problem.is_complex)
+    return Matrix(given, route, problem, asked, passes, info)
+
+
 class Member:
     """The state that a ``Solver`` keeps for one matrix. The dispatcher moves it up the ladder."""
 
     def __init__(
         self,
-        given: torch.Tensor,
-        route: Route,
+        matrix: Matrix,
         problem: Problem,
         asked: Precision | None,
         watch: Stopwatch,
         earlier: Member | None = None,
     ) -> None:
-        """Places A, surveys it and plans. It takes ``earlier``'s factors, to try them first."""
-        assert route.device is not None
-        info = route.spread.info if route.spread else route.info or describe(route.device)
-        #: The GPU whose kernels run, or None for their twins.
-        self.gpu = gpu = None if info.kernel_problem else route.device.index or 0
-        passes = Passes() if gpu is None else GpuPasses(gpu, problem.is_complex)
+        """Surveys A and plans. It takes ``earlier``'s factors, to try them first."""
+        self.matrix, info = matrix, matrix.info
+        self.gpu = gpu = matrix.gpu
         self._vectors = Vectors() if gpu is None else GpuVectors(gpu, problem.is_complex)
-        with watch.phase("copy"):
-            self.matrix = matrix = Matrix(given, route, problem, asked, passes)
         if matrix.is_streamed or not matrix.float64_fits:
             problem = problem._replace(
                 is_streamed=matrix.is_streamed, float64_fits=matrix.float64_fits
@@ -70,16 +73,15 @@ class Member:
         # A matching is the best scaling, but a slow one. Cholesky's needs none.
         self._may_match = not problem.is_positive
         with watch.phase("survey"):
-            if make.takes_work_array(likely) and not (earlier or route.spread):
+            if make.takes_work_array(likely) and not (earlier or matrix.spread):
                 self.work = make.new_work(matrix, likely)
             scale = (
                 equilibrate.equilibrate_positive if problem.is_positive else equilibrate.equilibrate
             )
             self.use(scale(matrix.entries, matrix.passes, self.work))
-            situation = Situation(info, problem, self.scaling.profile)
-            self._may_guess = (
-                not (asked or problem.is_positive) and self.scaling.survey.looks_hermitian > 0
-            )
+            situation = Situation(info, problem, self.scaling.profile.rounded())
+            looks_hermitian = self.scaling.survey.looks_hermitian > 0
+            self._may_guess = looks_hermitian and plan.may_guess(situation, asked)
             if self._may_guess and plan.cholesky_pays(situation):
                 situation = self.guess_positive(situation)
         self.ladder = Ladder.planned(situation, asked)
@@ -115,15 +117,20 @@ class Member:
         self.ladder = self.ladder.ending(why if self.factored else None, rungs)
         self.factored = None
 
+    def reconsider(self, columns: int) -> None:
+        """Counts a solve, and moves to better factors once going without has cost as much."""
+        if self.factored:
+            self.ladder, better = self.ladder.reconsidered(columns)
+            if better and self.ladder.rung.is_inherited:
+                self.move_to(better, Verdict(Cause.OVERSPENT))
+            elif better and self.matrix.has_room_for_float64():
+                self.move_to(better, Verdict(Cause.OUTGROWN))
+
     @property
     def refiner(self) -> Refiner:
         """The device refines by itself where it has all of A, and the factors are of A itself."""
-        is_resident = self.gpu is not None and not (self.matrix.spread or self.matrix.host_rows)
-        return (
-            refine_on_device
-            if is_resident and not self.scaling.profile.is_asymmetric
-            else refine_on_host
-        )
+        is_served = self.matrix.is_resident and not self.scaling.profile.is_asymmetric
+        return refine_on_device if is_served else refine_on_host
 
     def system(self, transposed: bool) -> System:
         """Returns the scaled system of the entries as they are stored, or of their transpose."""
@@ -142,7 +149,7 @@ class Member:
             return situation
         self.work = self.work if found.scaled is self.scaling.scaled else None
         self.use(found)
-        return situation.guessing(True)._replace(profile=found.profile)
+        return situation.guessing(True)._replace(profile=found.profile.rounded())
 
     def match(self, why: Verdict) -> bool:
         """Scales A by a matching, once, and plans for float64 LU. Tells whether it has."""
@@ -152,7 +159,7 @@ class Member:
         found = equilibrate.by_matching(self.matrix.entries, self.matrix.passes, self.scaling)
         if found is None:
             return False
-        situation = self.ladder.situation.guessing(False)._replace(profile=found.profile)
+        situation = self.ladder.situation.guessing(False)._replace(profile=found.profile.rounded())
         self.ladder = self.ladder.ending(
             Verdict(Cause.RESCALED, (why,)), plan.float64_rungs(situation)
         )._replace(situation=situation)

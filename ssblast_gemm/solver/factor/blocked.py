@@ -10,6 +10,7 @@ others, and finishes its rows of U from theirs.
 """
 
 import contextlib
+import enum
 import functools
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
@@ -38,9 +39,20 @@ _ORDERS_WITH_FULL_START, _FULL_START_SHARE = range(8193, 65537), 1 / 8
 #: panel: that is so many rows for each of its columns.
 _TALLEST_LISTED, _ROWS_IN_REGISTERS = 28672, 1024
 #: Up to this order, an early look waits until more work is queued, so that the GPU is never idle.
-_LARGEST_WITH_LATE_LOOKS = 8192
+LARGEST_WITH_LATE_LOOKS = 8192
 #: After this many blocks, Cholesky looks whether it can do with fewer digits.
 _SHEDDING_BLOCKS = (1, 2, 4)
+
+
+class Looks(enum.Enum):
+    """When the host judges the pivots."""
+
+    #: It waits for them, and steers the rest of the factorization by them.
+    AT_ONCE = enum.auto()
+    #: All is queued as if every look passed, and the caller judges them afterwards.
+    LATER = enum.auto()
+    #: The device must judge them.
+    NEVER = enum.auto()
 
 
 class Job(NamedTuple):
@@ -62,8 +74,7 @@ class Job(NamedTuple):
     #: Other precisions whose kernels are to be got ready too.
     standby: tuple[Precision, ...] = ()
     tries_shortlists: bool = True
-    #: False if the host is never to see the pivots, so that the device must judge them.
-    is_inspected: bool = True
+    looks: Looks = Looks.AT_ONCE
 
 
 class Operations(Protocol):
@@ -171,21 +182,30 @@ class Inspection:
         self.pivots: np.ndarray = np.empty(0)
         #: Whether later panels should search all their rows at once, as ``check`` finds.
         self.wants_full_search = False
-        self._evidence = None if evidence is None else evidence.to("cpu", non_blocking=True)
+        self.evidence = evidence
+        self._sent: torch.Tensor | None = None
         self._arrival = None
-        if evidence is not None and evidence.is_cuda:
-            self._arrival = torch.cuda.current_stream(evidence.device).record_event()
+        if evidence is not None and job.looks is Looks.AT_ONCE:
+            self.send()
+            if evidence.is_cuda:
+                self._arrival = torch.cuda.current_stream(evidence.device).record_event()
+
+    def send(self) -> None:
+        """Queues the copy. Under ``Looks.LATER`` the caller does so, and waits for it."""
+        assert self.evidence is not None
+        self._sent = self.evidence.to("cpu", non_blocking=True)
 
     def check(self) -> None:
         """Raises Breakdown, also if the job's watch expects the attempt to fail."""
-        if self._evidence is None:
+        if self._sent is None:
             return
         if self._arrival:
             self._arrival.synchronize()
         precision, method, profile, watch, *_ = self._job
-        found = self._evidence.numpy()
+        found = self._sent.numpy()
         sizes = found[1:].real if method.is_hermitian else abs(found[1:])
-        is_sound = 0 < sizes.min() <= sizes.max() < np.inf
+        largest = sizes.max()
+        is_sound = 0 < sizes.min() <= largest < np.inf
         self.pivots = sizes if is_sound else sizes[: ((sizes > 0) & (sizes < np.inf)).argmin()]
         is_unstable = not (method.searches or method.is_hermitian) and found[0]
         is_judged = self._is_early or is_unstable or not is_sound
@@ -197,11 +217,11 @@ class Inspection:
             cause = Cause.ZERO_PIVOT if sizes[len(self.pivots)] == 0 else Cause.PIVOT_OVERFLOWS
             cause = Cause.PIVOT_NOT_POSITIVE if method.is_hermitian else cause
             raise Breakdown(cause, len(self.pivots) + 1, pivots=self.pivots)
-        growth = sizes.max() / profile.largest
+        growth = largest / profile.largest
         if precision.is_wide and not self._is_early and growth > self._job.largest_growth:
             raise Breakdown(Cause.GROWTH, growth)
         self.wants_full_search = method.searches and found[0].real >= _FAILED_SHORTLISTS
-        self._evidence = None
+        self._sent = None
 
 
 def panel_columns(work: torch.dtype) -> int:
@@ -228,6 +248,8 @@ class BlockedAlgorithm:
 
     def __init__(self, operations: Operations, job: Job, peers: Peers | None = None) -> None:
         self._operations, self._job, self._peers = operations, job, peers or Peers(operations)
+        #: The early looks at the pivots, if the job leaves them to the caller.
+        self.looks: list[Inspection] = []
         self._share, self._method = operations.share, job.method
         self._previous, self._late, self._slice = range(0), range(0), 0
         self._look: Inspection | None = None
@@ -265,7 +287,8 @@ class BlockedAlgorithm:
                 self._look_after(block)
                 self._operations.shortlists |= block.columns.stop == self._first_listed
                 self._update_rest(block, share.blocks[number + 1], number + 1)
-        evidence = peers.evidence(share.size, self._job) if self._job.is_inspected else None
+        is_seen = self._job.looks is not Looks.NEVER
+        evidence = peers.evidence(share.size, self._job) if is_seen else None
         return Inspection(evidence, self._job, is_early=False)
 
     def _update_below(self, row: int, columns: range, beside_panel: bool = False) -> None:
@@ -320,10 +343,15 @@ class BlockedAlgorithm:
         fewest_left = (2 if job.method.searches else 8) * share.block
         looks_early = block.columns.start == self._first_listed and share.size - end > fewest_left
         is_watched = job.watch and job.watch.looks_after(block.columns, job.method.searches)
-        if (looks_early or is_watched) and job.is_inspected:
-            self._look = Inspection(self._peers.evidence(end, job), job, is_early=True)
-            if share.size > _LARGEST_WITH_LATE_LOOKS or not share.is_whole:
-                self._judge(self._look)
+        if job.looks is Looks.NEVER or not (looks_early or is_watched):
+            return
+        look = Inspection(self._peers.evidence(end, job), job, is_early=True)
+        if job.looks is Looks.LATER:
+            self.looks.append(look)
+        elif share.size > LARGEST_WITH_LATE_LOOKS or not share.is_whole:
+            self._judge(look)
+        else:
+            self._look = look
 
     def _update_rest(self, block: Block, following: Block, blocks_done: int) -> None:
         """Updates the trailing matrix by a block, but for the columns that are to be late."""

@@ -34,12 +34,19 @@ class GpuFactors(BlockedFactors):
         widens: bool,
     ) -> None:
         """``widens`` says whether the second solve for one or two vectors is in float64."""
-        super().__init__(work, order, inspection)
+        super().__init__(work, torch.empty_like(order), inspection)
         self.device, self._widens, panel = device, widens, panel_columns(work.dtype)
         self._panels, self._pitch = work.shape[0] // panel, work.stride(0) * work.itemsize // 4
         self._inverses = work.new_empty((self._panels, 2, panel, panel))
-        arguments = params.InvertParams(work.data_ptr(), self._inverses.data_ptr(), self._pitch)
-        sources.invert(work.dtype).launch(device, arguments, (self._panels, panel // 32, 2))
+        #: All that the factors hold.
+        self.arrays = work, self._inverses, self.order
+        arguments = params.InvertParams(
+            *params.addresses(*self.arrays[:2], order, self.order), self._pitch
+        )
+        self.inversion = sources.invert(work.dtype).follow(
+            device, arguments, (self._panels, panel // 32, 2)
+        )
+        self.inversion(current_stream(device))
 
     @functools.cached_property
     def _by_products(self) -> ProductSolver:
@@ -86,4 +93,4 @@ class GpuFactors(BlockedFactors):
         arguments = params.SubstituteParams(
             *arrays, self._pitch, n, self._panels, count, *addresses[3:]
         )
-        return kernel.prepare(self.device, arguments, blocks)
+        return kernel.follow(self.device, arguments, blocks)

@@ -52,6 +52,8 @@ from ssblast_gemm.solver.planning.shares import Block, whole_share
 TRANSFER_SMS = 8
 #: A shorter panel leaves SMs idle in large tiles.
 _MOST_ROWS_IN_SMALL_TILES = 4608
+#: A block's launches become a graph once they have been repeated so often.
+_PLAIN_RUNS = 6
 _kept_launches: LaunchCache[Hashable, dict[Hashable, Any]] = LaunchCache(32)
 
 
@@ -64,9 +66,7 @@ def _kept(build: Callable[[GpuOperations, int], list[Launch]]) -> Callable[[Any,
         launches = self._launches.get(key)
         if launches is None:
             launches = self._launches[key] = build(self, j)
-        for launch in launches:
-            launch(self._stream)
-        self._queued[0].extend(launches)
+        self._queue(*launches)
 
     return queue
 
@@ -94,10 +94,17 @@ class GpuOperations:
         self._updates: LibraryUpdates | PackedUpdates = kind(device, work, job, self.share)
         self.shortlists = job.method.searches
         self._widens = costs.widens_solves(self._info, job.precision, job.method.searches)
-        #: The launches, and the names of the GEMM kernels, since ``repeat`` was last called.
-        self._queued: tuple[list[Launch], dict[str, None]] = [], {}
+        #: All that has been queued, but for cuBLAS's launches, which are out of sight.
+        self.steps: list[Any] = []
+        #: The names of the GEMM kernels since ``repeat`` was last called.
+        self._names: dict[str, None] = {}
         self._allocate()
         self._recall_launches(job.standby)
+
+    def _queue(self, *steps: Launch | Replay) -> None:
+        for step in steps:
+            step(self._stream)
+        self.steps += steps
 
     def _recall_launches(self, standby: tuple[Precision, ...]) -> None:
         self._updates.scratch = self._memory.data_ptr()
@@ -107,9 +114,6 @@ class GpuOperations:
         self._launches = _kept_launches.get(key) or _kept_launches.keep(key, {})
         if not self._launches:
             self._load_kernels(standby)
-        # An order that comes twice running is likely to stay, so that graphs will pay.
-        order = None if self._job.row_sums is None else self._job.row_sums.shape[0]
-        self._is_steady, self._launches["order"] = self._launches.get("order") == order, order
 
     def use_precision(self, precision: Precision) -> None:
         job = self._job._replace(precision=precision)
@@ -128,7 +132,8 @@ class GpuOperations:
         self._memory = lend((1, alarm + 1), dtype=torch.int32, device=self.work.device)[0]
         self.order, count = self._memory[order:search], alarm + 1 - order
         arguments = params.ScratchParams(self.order.data_ptr(), self._size, count)
-        sources.prepare_scratch().launch(self._device, arguments, ceil_div(count, sources.THREADS))
+        blocks = ceil_div(count, sources.THREADS)
+        self._queue(sources.prepare_scratch().follow(self._device, arguments, blocks))
         self._alarm = self._memory.data_ptr() + 4 * alarm
         if searches:
             self._search.scratch = self._memory.data_ptr() + 4 * search
@@ -139,7 +144,11 @@ class GpuOperations:
 
     def _load_kernels(self, standby: tuple[Precision, ...]) -> None:
         """Loads all kernels at once, so that those not yet compiled are built side by side."""
-        kernels, wanted = [*self._own_kernels(), *self._borders(self._updates.storage)], []
+        # Only a matrix that has been surveyed is refined.
+        is_refined = self.share.is_whole and self._job.row_sums is not None
+        kernels = list(sources.refinement(self._dtype.is_complex)[:2]) if is_refined else []
+        kernels += [*self._borders(self._updates.storage), *self._own_kernels()]
+        wanted = []
         if isinstance(self._updates, PackedUpdates):
             wanted += self._updates.gemm.sources()
             for precision in () if self._updates.gemm.is_slow_to_ready else standby:
@@ -184,15 +193,13 @@ class GpuOperations:
     def repeat(self, key: Hashable, steps: Callable[[], None]) -> None:
         key = key, self.shortlists
         if kept := self._launches.get(key):
-            replay, names = kept
-            replay.plain_runs *= not self._is_steady
-            replay(self._stream)
-            return self._kernels.update(names)
-        launches, names = self._queued = [], {}
+            self._queue(kept[0])
+            return self._kernels.update(kept[1])
+        first, self._names = len(self.steps), {}
         steps()
-        self._queued = [], {}
-        if isinstance(self._updates, PackedUpdates):  # cuBLAS's launches are out of sight
-            self._launches[key] = Replay(launches, plain_runs=4), names
+        if isinstance(self._updates, PackedUpdates):
+            self.steps[first:] = [Replay(self.steps[first:], _PLAIN_RUNS)]
+            self._launches[key] = self.steps[first], self._names.copy()
 
     def update(self, rows: range, columns: range, inner: range, beside_panel: bool = False) -> None:
         if not (rows and columns and inner):
@@ -209,9 +216,8 @@ class GpuOperations:
             product = self._updates.prepare(Window(rows, columns, inner), sm_limit, overlap)
             self._launches[key] = product
         name, launch = product
-        launch(self._stream)
-        self._queued[0].append(launch)
-        self._kernels[name] = self._queued[1][name] = None
+        self._queue(launch)
+        self._kernels[name] = self._names[name] = None
 
     def _panel_arguments(self, j: int) -> Structure:
         place = self._corner(j), self._pitch, self._size - j
@@ -314,8 +320,11 @@ class GpuOperations:
         found, last_row = self.work.new_empty(1 + end), 0 if row_sums is None else len(row_sums) - 1
         arrays = *params.addresses(self.work, self.order, row_sums), self._alarm, found.data_ptr()
         arguments = params.EvidenceParams(*arrays, self._pitch, end, last_row)
-        sources.evidence(self._dtype).launch(self._device, arguments, 1 + end // sources.THREADS)
+        blocks = 1 + end // sources.THREADS
+        self._queue(sources.evidence(self._dtype).follow(self._device, arguments, blocks))
         return found
 
     def factors(self, inspection: Inspection) -> GpuFactors:
-        return GpuFactors(self._device, self.work, self.order.clone(), inspection, self._widens)
+        factors = GpuFactors(self._device, self.work, self.order, inspection, self._widens)
+        self.steps.append(factors.inversion)
+        return factors

@@ -7,6 +7,8 @@ from ctypes import Structure, c_double, c_float, c_int, c_longlong, c_void_p
 import torch
 
 from ssblast_gemm.runtime import struct_of
+from ssblast_gemm.solver.matrix.passes import Survey
+from ssblast_gemm.solver.planning.costs import PROGRAM_VECTORS
 from ssblast_gemm.solver.status import Limits
 
 
@@ -103,7 +105,9 @@ DigitRowsParams = struct_of(
     (c_longlong, "pitch"),
     (c_int, "rows width depth"),
 )
-InvertParams = struct_of("InvertParams", (c_void_p, "work inverses"), (c_longlong, "work_pitch"))
+InvertParams = struct_of(
+    "InvertParams", (c_void_p, "work inverses order kept_order"), (c_longlong, "work_pitch")
+)
 SubstituteParams = struct_of(
     "SubstituteParams",
     (c_void_p, "work inverses order input output progress"),
@@ -136,25 +140,29 @@ Column = struct_of(
     (c_double, "sensitivity unit smallest_terms last_correction log_estimate"),
     (c_int, "phase steps in_cycle setback is_accepted is_estimated chosen_row span code _padding"),
 )
+Reading = struct_of(
+    "Reading",
+    (c_double * len(Survey._fields), "survey"),
+    (c_double, "asymmetry"),
+    (Column * PROGRAM_VECTORS, "columns"),
+)
 Demand = struct_of("Demand", (c_int, "solves products estimates"))
 Places = struct_of(
     "Places",
-    (c_longlong, "columns checksum history demand progress request operand product magnitudes"),
+    (c_longlong, "columns history demand progress request operand product magnitudes"),
     (c_longlong, "candidate doubts sizes basis directions coefficients triangle aims reductions"),
     (c_longlong, "curvature"),
 )
 RefinementParams = struct_of(
     "RefinementParams",
-    (
-        c_void_p,
-        "arena b probe scaled x shifts row_exponents column_exponents survey asymmetry work",
-    ),
+    (c_void_p, "arena b probe scaled x shifts row_exponents column_exponents"),
+    (c_void_p, "survey asymmetry work reading checksums earlier_checksums"),
     (c_double, "norm given_norm"),
-    (c_int, "lowest_row highest_column"),
-    (c_double, "inverse_norm probe_largest roundoff aim band_terms"),
+    (c_int, "lowest_row highest_column column_span"),
+    (c_double, "inverse_norm probe_largest roundoff aim band_terms rounding_asymmetry"),
     (Places, "places"),
     (LimitsParams, "limits"),
-    (c_int, "band_bits column_span largest_exponent work_pitch is_work_wide"),
+    (c_int, "band_bits largest_exponent work_pitch is_work_wide"),
     (c_int, "n room splits progress_words stage"),
     (c_int, "has_probe is_transposed is_exact is_plain checks_definiteness most_steps grace look"),
 )

@@ -9,12 +9,20 @@ import numpy as np
 import torch
 
 from ssblast_gemm.detect import describe_gpu
-from ssblast_gemm.runtime import load_kernels
+from ssblast_gemm.runtime import Launch, current_stream, load_kernels
 from ssblast_gemm.runtime.integers import ceil_div
+from ssblast_gemm.runtime.launch import Grid
 from ssblast_gemm.runtime.powers import MODERATE
 from ssblast_gemm.solver.gpu import params, sources
 from ssblast_gemm.solver.gpu.digit_products import subtract_in_digits
-from ssblast_gemm.solver.matrix.passes import Passes, Scaled, Survey, checksum_weights, parts
+from ssblast_gemm.solver.matrix.passes import (
+    SURVEYED,
+    Passes,
+    Scaled,
+    Survey,
+    checksum_weights,
+    parts,
+)
 from ssblast_gemm.solver.planning.precisions import Precision
 
 _WARPS = sources.THREADS // 32
@@ -54,13 +62,30 @@ def product_grid(
 class GpuPasses(Passes):
     def __init__(self, device: int, is_complex: bool, largest_exponent: int = MODERATE) -> None:
         """No scale that the passes choose from the entries has a larger exponent than that."""
-        self._device, self._is_complex, self._largest_exponent = (
-            device,
-            is_complex,
-            largest_exponent,
-        )
+        self._device, self._is_complex = device, is_complex
+        self.largest_exponent = largest_exponent
         self._float32 = torch.complex64 if is_complex else torch.float32
+        #: If it is a list, it gets each launch.
+        self.steps: list[Launch] | None = None
         _load_passes(device, is_complex)
+
+    def _launch(self, kernel: sources.Kernel, arguments: Structure, grid: Grid) -> None:
+        if grid:
+            launch = kernel.prepare(self._device, arguments, grid)
+            launch(current_stream(self._device))
+            if self.steps is not None:
+                self.steps.append(launch)
+
+    def _zeros(
+        self, like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype
+    ) -> torch.Tensor:
+        """Returns zeros that a launch of ours has written, so that it can be repeated."""
+        zeros = like.new_empty(shape, dtype=dtype)
+        arguments = params.ScratchParams(zeros.data_ptr(), 0, zeros.nbytes // 4)
+        self._launch(
+            sources.prepare_scratch(), arguments, ceil_div(arguments.count, sources.THREADS)
+        )
+        return zeros
 
     def _scan(
         self,
@@ -75,18 +100,15 @@ class GpuPasses(Passes):
         weights = checksum_weights(width, matrix.device) if checksum else None
         arrays = params.addresses(values, weights, found, scales)
         arguments = params.ScanParams(
-            *arrays, values.stride(0), n, width, neighbors, self._largest_exponent
+            *arrays, values.stride(0), n, width, neighbors, self.largest_exponent
         )
-        sources.scan().launch(self._device, arguments, ceil_div(n, _WARPS))
+        self._launch(sources.scan(), arguments, ceil_div(n, _WARPS))
         return found
 
     def row_maxima(self, matrix: torch.Tensor) -> np.ndarray:
         return self._scan(matrix)[0].numpy(force=True).view(np.float64)
 
-    def checksum(self, matrix: torch.Tensor) -> np.ndarray:
-        return self.queue_checksum(matrix).numpy(force=True)
-
-    def queue_checksum(self, matrix: torch.Tensor) -> torch.Tensor:
+    def checksum(self, matrix: torch.Tensor) -> torch.Tensor:
         return self._scan(matrix, checksum=True)[1]
 
     def checking_product(
@@ -112,8 +134,8 @@ class GpuPasses(Passes):
         n, stride = len(matrix), (matrix.stride(0) + 1) * matrix.itemsize // 8
         exponents, found = (matrix.new_empty((2, n), dtype=t) for t in (torch.int64, torch.float64))
         arrays = params.addresses(matrix, exponents, found)
-        arguments = params.DiagonalScaleParams(*arrays, stride, n, self._largest_exponent)
-        sources.scale_by_diagonal().launch(self._device, arguments, ceil_div(n, sources.THREADS))
+        arguments = params.DiagonalScaleParams(*arrays, stride, n, self.largest_exponent)
+        self._launch(sources.scale_by_diagonal(), arguments, ceil_div(n, sources.THREADS))
         scales, roots = found.unbind()
         return Scaled(matrix, scales, scales), exponents, roots
 
@@ -131,7 +153,7 @@ class GpuPasses(Passes):
         pitches = pitch, 0 if work is None else work.stride(0)
         arguments = params.SurveyParams(*arrays, *pitches, n, first_row, rows)
         kernel = sources.survey(self._float32 if work is None else work.dtype)
-        kernel.launch(self._device, arguments, ceil_div(rows, _WARPS * sources.SURVEY_ROWS))
+        self._launch(kernel, arguments, ceil_div(rows, _WARPS * sources.SURVEY_ROWS))
         return arguments
 
     def measure(
@@ -150,24 +172,24 @@ class GpuPasses(Passes):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Does what ``survey`` does, but leaves its figures on the device."""
         summary = scaled.rows.new_empty(len(Survey._fields))
-        found = scaled.rows.new_zeros((5, exponents.shape[1]))
+        found = self._zeros(summary, (SURVEYED, exponents.shape[1]), torch.float64)
         arguments = self._survey(scaled, 0, found, work, exponents, summary)
-        sources.summarize_survey(self._is_complex).launch(self._device, arguments, 1)
+        self._launch(sources.summarize_survey(self._is_complex), arguments, 1)
         return summary, found[0]
 
     def pad(self, work: torch.Tensor, n: int) -> None:
         arguments = params.PaddingParams(work.data_ptr(), n, len(work))
-        sources.pad_work(work.dtype).launch(self._device, arguments, len(work) - n)
+        self._launch(sources.pad_work(work.dtype), arguments, len(work) - n)
 
     def fill(self, scaled: Scaled, work: torch.Tensor) -> None:
-        self.measure(scaled, 0, scaled.rows.new_zeros((5, scaled.matrix.shape[1])), work)
+        self.measure(scaled, 0, scaled.rows.new_zeros((SURVEYED, scaled.matrix.shape[1])), work)
 
     def fill_transposed(self, strip: Scaled, places: torch.Tensor, work: torch.Tensor) -> None:
         (rows, n), side = strip.matrix.shape, sources.transposed_tile(work.dtype)
         arrays = params.addresses(*strip, places, work)
         arguments = params.TransposeParams(*arrays, strip.matrix.stride(0), work.stride(0), rows, n)
         grid = ceil_div(n, side), ceil_div(rows, side)
-        sources.fill_transposed(work.dtype).launch(self._device, arguments, grid)
+        self._launch(sources.fill_transposed(work.dtype), arguments, grid)
 
     def balance(self, scaled: Scaled, exponents: torch.Tensor) -> Scaled:
         matrix, n = scaled.matrix, exponents.shape[1]
@@ -178,21 +200,21 @@ class GpuPasses(Passes):
         arrays = params.addresses(matrix, scaled.rows, *sweeps, exponents, scales)
         arguments = params.BalanceParams(*arrays, matrix.stride(0), n)
         by_columns = (arguments, ceil_div(n, 32))
-        first.launch(self._device, *by_columns)
+        self._launch(first, *by_columns)
         for _ in range(2):
-            rows.launch(self._device, arguments, ceil_div(n, _WARPS * sources.BALANCED_ROWS))
-            columns.launch(self._device, *by_columns)
-        choose.launch(self._device, arguments, 1)
+            self._launch(rows, arguments, ceil_div(n, _WARPS * sources.BALANCED_ROWS))
+            self._launch(columns, *by_columns)
+        self._launch(choose, arguments, 1)
         return Scaled(matrix, *scales.unbind())
 
     def asymmetry(self, matrix: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        largest = weights.new_zeros((), dtype=torch.float32)
+        largest = self._zeros(weights, (), torch.float32)
         arguments = params.AsymmetryParams(
             *params.addresses(matrix, weights, largest), matrix.stride(0), len(matrix)
         )
         tiles = ceil_div(len(matrix), 32)
         kernel = sources.asymmetry(self._is_complex)
-        kernel.launch(self._device, arguments, (tiles, tiles))
+        self._launch(kernel, arguments, (tiles, tiles))
         return largest
 
     def multiply(self, scaled: Scaled, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
@@ -251,7 +273,7 @@ class GpuPasses(Passes):
         inputs = scaled.matrix, vectors, *scaled.oriented(transposed)
         arrays = params.addresses(*inputs, results[0], results[-1], weights, checksums)
         arguments = params.ProductParams(*arrays, scaled.matrix.stride(0), terms, n, count)
-        kernel.launch(self._device, arguments, grid)
+        self._launch(kernel, arguments, grid)
         if splits == 1:
             return results
         return [result.view(splits, count, n).sum(0) for result in results]

@@ -1,32 +1,30 @@
-"""Runs an attempt's refinement as a program, and tells the dispatcher what it has come to."""
+"""Has the device refine for the dispatcher, and tells the dispatcher what has come of it."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 
 from ssblast_gemm.solver.gpu.factors import GpuFactors
-from ssblast_gemm.solver.gpu.program import Program, Reading, Shape
+from ssblast_gemm.solver.gpu.rounds import Rounds, Shape
 from ssblast_gemm.solver.planning.costs import PROGRAM_VECTORS
 from ssblast_gemm.solver.planning.ladder import Schedule
 from ssblast_gemm.solver.refine.attempt import Factored, Iterate, refine_on_host
 from ssblast_gemm.solver.refine.loop import Refined, why_unfinished
 from ssblast_gemm.solver.refine.system import System
-from ssblast_gemm.solver.status import UNIT_ROUNDOFF, Cause, Limits, Verdict
+from ssblast_gemm.solver.status import UNIT_ROUNDOFF, Breakdown, Cause, Code, Limits, Verdict
 
-#: The rounds to queue after a look that finds work left, and the most to queue before the first.
-_LATER_ROUNDS, _MOST_ROUNDS = 4, 14
-#: The values of state.cuh's kDone and of its Setback.
-_DONE = 3
+#: The values of state.cuh's Setback.
 _SETBACKS = None, Cause.OUT_OF_STEPS, Cause.TOO_SLOW, Cause.PROBE_TOO_SLOW, Cause.INDEFINITE
 
 
 def refine_on_device(
     factored: Factored, system: System, b: torch.Tensor, schedule: Schedule, limits: Limits
 ) -> Iterate:
-    """Refines with one wait, where a program can. The result has x if all of it is fine."""
+    """Refines with one wait, where the device can. The result has x if all of it is fine."""
     factors, condition = factored.factors, factored.condition
     count = b.shape[0] + (condition is None)
     is_served = 0 < count <= PROGRAM_VECTORS and not system.has_extended_residual
@@ -36,10 +34,10 @@ def refine_on_device(
     shape = Shape(
         b.shape[0], condition is None, system.transposed, takes_checksum, schedule, limits
     )
-    program = factored.program
-    if not (isinstance(program, Program) and program.shape == shape):
+    rounds, earlier = factored.rounds, system.earlier_checksum if takes_checksum else None
+    if not (isinstance(rounds, Rounds) and rounds.shape == shape):
         rows, columns, lowest_row, highest_column = system.exponents
-        program = Program(
+        rounds = Rounds(
             shape,
             system.scaled,
             factors,
@@ -51,54 +49,56 @@ def refine_on_device(
             norm=system.norm,
             given_norm=system.given_norm,
             inverse_norm=condition.rough_inverse_norm if condition else 0.0,
+            earlier_checksums=None if earlier is None else earlier.data_ptr(),
         )
-        # The probe goes along only once, and its solution stays in use.
-        factored.program = program if condition else None
-    # A cycle of GMRES ends with a round of its own. Idle rounds are cheap while A is factored.
-    steps = factored.fewest_steps or schedule.expected_steps + 2
-    x = program.begin(b, min(steps + (not schedule.is_plain), _MOST_ROUNDS))
-    while True:
-        program.conclude()
-        factors.check()
-        reading = program.read()
-        if min(reading.columns["phase"].tolist()) == _DONE:
-            break
-        program.go_on(_LATER_ROUNDS)
-    if takes_checksum:
-        system.checksum = reading.checksum
-    is_fine = not any(reading.columns["code"].tolist())
-    refined = _refined(reading, program, system, is_fine)
-    return Iterate(program.vectors[0], program.shifts, refined, x if is_fine else None)
+    # Idle rounds are cheap while A is factored.
+    x = rounds.begin(b, factored.fewest_steps or schedule.expected_steps + 2)
+    factors.check()
+    found = rounds.finish(rounds.read())
+    worst = max(each.code for each in found)
+    # They serve again if they have vouched for x. The probe goes along only once.
+    is_lasting = condition and not worst and (earlier is not None) == takes_checksum
+    factored.rounds = rounds if is_lasting else None
+    if worst == Code.CHANGED:
+        raise Breakdown(Code.CHANGED)
+    system.checksum = rounds.checksum if earlier is None else earlier
+    refined = _refined(found, rounds, system, is_fine=not worst)
+    return Iterate(rounds.b, rounds.shifts, refined, None if worst else x)
 
 
-def _refined(reading: Reading, program: Program, system: System, is_fine: bool) -> Refined:
-    columns, shape = reading.columns, program.shape
-    own, errors, steps = columns[: shape.columns], columns["error"], columns["steps"].tolist()
-    size = float(columns["solution_largest"][-1]) if shape.has_probe else math.nan
-    chance = float(errors[-1]) + UNIT_ROUNDOFF * system.norm * size if shape.has_probe else 0.0
-    failure = None
+def _refined(columns: list[Any], rounds: Rounds, system: System, is_fine: bool) -> Refined:
+    shape, steps = rounds.shape, max(each.steps for each in columns)
+    own, size, chance, failure = columns[: shape.columns], math.nan, 0.0, None
+    if shape.has_probe:
+        size = columns[-1].solution_largest
+        chance = columns[-1].error + UNIT_ROUNDOFF * system.norm * size
     if not is_fine:
-        cause = _SETBACKS[columns["setback"].max()]
+        cause = _SETBACKS[max(each.setback for each in columns)]
         counts_steps = cause in (Cause.OUT_OF_STEPS, Cause.TOO_SLOW)
-        setback = Verdict(cause, (max(steps),) * counts_steps) if cause else None
-        figures = errors, columns["goal"], columns["componentwise"]
+        setback = Verdict(cause, (steps,) * counts_steps) if cause else None
+        errors, goals, relative = np.array([(c.error, c.goal, c.componentwise) for c in columns]).T
+        figures = errors, goals, relative
         failure = why_unfinished(system, shape.schedule, figures, shape.has_probe, chance, setback)
+    kept = [(c.error, c.last_correction, c.sensitivity, c.unit, c.smallest_terms) for c in own]
+    errors, corrections, *bounds = np.array(kept).reshape(-1, 5).T
     history: list[float] = []
-    if reading.history.size:
+    if shape.schedule.wants_estimates:
         # One that is done keeps its error, while the others go on.
-        is_open = np.arange(min(max(steps), reading.history.shape[1])) < own["steps"][:, None]
-        found = reading.history[: shape.columns, : is_open.shape[1]]
-        history = np.where(is_open, found, own["error"][:, None]).max(0, initial=0).tolist()
+        found = rounds.history()[: shape.columns, :steps]
+        is_open = np.arange(found.shape[1]) < np.array([c.steps for c in own])[:, None]
+        history = np.where(is_open, found, errors[:, None]).max(0, initial=0).tolist()
+    error, correction = float(errors.max(initial=0)), float(corrections.max(initial=0))
+    sensitivity, unit, smallest = bounds
     return Refined(
-        program.vectors[1],
-        float(own["error"].max(initial=0)),
-        max(steps),
+        rounds.y,
+        error,
+        steps,
         history,
-        float(own["last_correction"].max(initial=0)),
+        correction,
         failure,
-        own["sensitivity"],
-        own["unit"],
-        own["smallest_terms"],
+        sensitivity,
+        unit,
+        smallest,
         size,
         chance,
     )

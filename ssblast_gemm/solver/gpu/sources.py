@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.runtime import (
     KernelSource,
     Launch,
@@ -44,7 +45,7 @@ _CONSTANTS = {
     "balance": {"kBalancedRows": BALANCED_ROWS, "kStarts": STARTS},
     "vectors": {"kReducingThreads": WIDE_THREADS, "kNoExponent": NO_EXPONENT},
     "krylov": {"kLongestBasis": LONGEST_BASIS},
-    "refinement/steer": {"kLongestHistory": LONGEST_HISTORY, "kFirstEstimate": 4, "kDone": 3},
+    "refinement/steer": {"kLongestHistory": LONGEST_HISTORY, "kAdvance": 2, "kDone": 3},
     "panel": {
         "kLargestTeam": LARGEST_TEAM,
         "kMailboxWords": MAILBOX_WORDS,
@@ -87,6 +88,12 @@ class Kernel(NamedTuple):
         loaded = load_kernel(self.source, device)
         return loaded.prepare(
             arguments, grid, self.threads, shared_bytes=self.shared_bytes, **options
+        )
+
+    def follow(self, device: int, arguments: Structure, grid: int | tuple[int, ...]) -> Launch:
+        """Prepares a kernel that begins with ``follow_previous_kernel``, and so may start early."""
+        return self.prepare(
+            device, arguments, grid, overlap=describe_gpu(device).capability >= (9,)
         )
 
     def launch(self, device: int, arguments: Structure, grid: int | tuple[int, ...]) -> None:
@@ -208,25 +215,28 @@ def vector_kernels(is_complex: bool) -> dict[str, Kernel]:
 
 
 @functools.cache
-def steer(is_complex: bool) -> Kernel:
-    """Returns the kernel that takes every step of a program between its solves and products."""
-    function = Function(
+def refinement(is_complex: bool) -> tuple[Kernel, Kernel, Kernel]:
+    """Returns the kernels that steer the rounds, that judge x, and that estimate its error."""
+    steer = Function(
         "refinement/steer", "steer_refinement", params.RefinementParams, WIDE_THREADS, 1
     )
-    kernel = function.kernel(_field(is_complex))
+    verdict, field = steer._replace(header="refinement/verdict"), _field(is_complex)
+    kernel = steer.kernel(field)
     checks = (
-        layout_checks(f"solver::{each.__name__}", each) for each in (params.Column, params.Demand)
+        layout_checks(f"solver::{each.__name__}", each) for each in (params.Reading, params.Demand)
     )
-    return kernel._replace(
-        source=kernel.source._replace(text=kernel.source.text + "\n".join(checks))
+    return (
+        kernel._replace(source=kernel.source._replace(text=kernel.source.text + "\n".join(checks))),
+        verdict._replace(name="conclude_refinement").kernel(field),
+        verdict._replace(name="estimate_errors").kernel(field),
     )
 
 
 @functools.cache
 def pass_sources(is_complex: bool) -> tuple[KernelSource, ...]:
     """Lists what every solve needs, whatever the factors."""
-    surveys = scan(), survey(_field(is_complex)), summarize_survey(is_complex)
-    kernels = *surveys, prepare_scratch(), product(is_complex, False, 2, True), steer(is_complex)
+    surveys = survey(_field(is_complex)), summarize_survey(is_complex), scan()
+    kernels = *surveys, prepare_scratch(), product(is_complex, False, 2, True)
     return tuple(each.source for each in kernels)
 
 

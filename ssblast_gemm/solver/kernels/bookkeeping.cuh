@@ -13,6 +13,7 @@ struct ScratchParams {
 
 __device__ inline void prepare_scratch(const ScratchParams& p) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  follow_previous_kernel();
   if (i < p.count) p.words[i] = i < p.rows ? i : 0;
 }
 
@@ -50,6 +51,7 @@ __device__ __forceinline__ void gather_evidence(const EvidenceParams& p) {
   using Real = typename Field::Real;
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
   T* evidence = static_cast<T*>(p.evidence);
+  follow_previous_kernel();
   if (i == 0) evidence[0] = T{1} * static_cast<Real>(*p.alarm);
   if (i >= p.end) return;
   const double weight = p.row_sums ? 1 / p.row_sums[min(p.order[i], p.last_row)] : 1.0;

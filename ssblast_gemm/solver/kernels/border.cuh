@@ -159,6 +159,8 @@ __device__ __forceinline__ void finish_border(const BorderParams& p) {
 struct InvertParams {
   const float* work;
   float* inverses;  // for each diagonal block, the inverse of its L and then of its U, row-major
+  const int* order;
+  int* kept_order;  // a copy that outlasts the factorization's scratch
   long long work_pitch;
 };
 
@@ -180,7 +182,10 @@ __device__ __forceinline__ void invert_triangle(const InvertParams& p) {
 // The grid is (diagonal blocks, tiles of 32 lines, 2).
 template <class Field>
 __device__ __forceinline__ void invert_diagonal(const InvertParams& p) {
+  const int row = (blockIdx.x * gridDim.y + blockIdx.y) * 32 + threadIdx.x;
+  follow_previous_kernel();
   if (blockIdx.z == 0) {
+    if (threadIdx.x < 32) p.kept_order[row] = p.order[row];
     invert_triangle<typename Field::Work, Line::column>(p);
   } else {
     invert_triangle<typename Field::Work, Line::row>(p);

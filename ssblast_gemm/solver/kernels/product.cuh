@@ -127,6 +127,7 @@ template <class Field, int kVectors, bool kMagnitudes, bool kChecksum = false>
 __device__ __forceinline__ void multiply(const ProductParams& p) {
   using Wide = typename Field::Wide;
   const int first = (blockIdx.x * blockDim.x + threadIdx.x) / 32 * kProductRows;
+  follow_previous_kernel();
   if (first >= p.outputs || (p.demand && !*p.demand)) return;
   DotProducts<Wide, kVectors, kMagnitudes> dots[kProductRows];
   unsigned long long checksums[kProductRows] = {};
@@ -151,6 +152,7 @@ template <class Field, int kVectors, bool kMagnitudes>
 __device__ __forceinline__ void multiply_transposed(const ProductParams& p) {
   using Wide = typename Field::Wide;
   const int column = blockIdx.x * blockDim.x + threadIdx.x;
+  follow_previous_kernel();
   if (column >= p.outputs || (p.demand && !*p.demand)) return;
   const int rows = (p.inputs + gridDim.y - 1) / gridDim.y, first = blockIdx.y * rows;
   DotProducts<Wide, kVectors, kMagnitudes> dots[1];

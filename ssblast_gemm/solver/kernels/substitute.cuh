@@ -255,6 +255,7 @@ class Substitution {
 
 template <class Field, int kColumns, bool kTransposed, bool kWidens>
 __device__ __forceinline__ void substitute(const SubstituteParams& p) {
+  follow_previous_kernel();
   if (p.demand && !*p.demand) return;
   const Turn turn(p, kColumns);
   if (kWidens && turn.backward) {

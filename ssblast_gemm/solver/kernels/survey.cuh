@@ -94,8 +94,8 @@ struct SurveyParams {
   const double* row_scale;
   const double* column_scale;  // or null
   void* work;                  // the work array to fill, or null
-  // [5][n], zeroed: rows' 1-norms; their off-diagonal 2-norms and maxima; columns' maxima, to 20
-  // bits; the diagonal's magnitudes.
+  // [6][n], zeroed: rows' 1-norms; their off-diagonal 2-norms and maxima; columns' maxima, to 20
+  // bits; the diagonal's magnitudes; rows' 1-norms without the column scales.
   double* found;
   const long long* exponents;   // [2][n], of the rows and the columns
   double* summary;              // as the fields of passes.py's Survey
@@ -117,7 +117,7 @@ __device__ __forceinline__ void survey(const SurveyParams& p) {
   const auto row = [&](int r) { return min(first + r, p.rows - 1); };
   unsigned* column_tops = reinterpret_cast<unsigned*>(p.found + 3 * p.n) + 1;
 
-  double scales[kSurveyRows], sums[kSurveyRows] = {};
+  double scales[kSurveyRows], sums[kSurveyRows] = {}, given_sums[kSurveyRows] = {};
   float squares[kSurveyRows] = {}, largest[kSurveyRows] = {};
 #pragma unroll
   for (int r = 0; r < kSurveyRows; ++r) scales[r] = p.row_scale[row(r)];
@@ -148,6 +148,7 @@ __device__ __forceinline__ void survey(const SurveyParams& p) {
         const double size = magnitude(value);
         const float off_diagonal = j == p.first_row + row(r) ? 0.0f : converted<float>(size);
         sums[r] += size;
+        if (p.column_scale) given_sums[r] += size * reciprocal(column_scale);
         squares[r] += off_diagonal * off_diagonal;
         largest[r] = fmaxf(largest[r], off_diagonal);
         top = max(top, static_cast<unsigned>(__double2hiint(size)));
@@ -159,10 +160,12 @@ __device__ __forceinline__ void survey(const SurveyParams& p) {
 #pragma unroll
   for (int r = 0; r < kSurveyRows; ++r) {
     const double sum = warp_sum(sums[r]), square = warp_sum(converted<double>(squares[r]));
+    const double given_sum = p.column_scale ? warp_sum(given_sums[r]) : sum;
     const float top = __uint_as_float(warp_max(__float_as_uint(largest[r])));
     if (threadIdx.x % 32 != 0) continue;
     const int i = p.first_row + row(r);
     p.found[i] = sum;
+    p.found[5 * p.n + i] = given_sum;
     p.found[p.n + i] = sqrt(square);
     p.found[2 * p.n + i] = top;
     const Wide diagonal = static_cast<const Wide*>(p.matrix)[row(r) * p.pitch + i];
@@ -193,7 +196,7 @@ template <class Field>
 __device__ __forceinline__ void summarize_survey(const SurveyParams& p) {
   constexpr int kMaxima = 6, kMinima = 4;
   const double infinity = __hiloint2double(0x7FF00000, 0);
-  double largest[kMaxima + kMinima], counts[3] = {}, weighted_norm[1] = {};
+  double largest[kMaxima + kMinima], counts[3] = {}, given_norm[1] = {};
   const int sampled_row = threadIdx.x * static_cast<long long>(p.n) / kReducingThreads;
   counts[2] = !looks_hermitian<typename Field::Wide>(p, sampled_row);
 #pragma unroll
@@ -214,16 +217,17 @@ __device__ __forceinline__ void summarize_survey(const SurveyParams& p) {
   }
   reduce_over_block(largest, Larger{});
   reduce_over_block(counts, Sum{});
-  const int lowest_row = static_cast<int>(-largest[kMaxima + 2]);
+  const int lowest = static_cast<int>(-largest[kMaxima + 2] - largest[kMaxima + 3]);
   for (int i = threadIdx.x; i < p.n; i += kReducingThreads) {
-    keep_larger(weighted_norm, {ldexp(p.found[i], lowest_row - static_cast<int>(p.exponents[i]))});
+    keep_larger(given_norm,
+                {ldexp(p.found[5 * p.n + i], lowest - static_cast<int>(p.exponents[i]))});
   }
-  reduce_over_block(weighted_norm, Larger{});
+  reduce_over_block(given_norm, Larger{});
   if (threadIdx.x != 0) return;
   double* next = p.summary;
 #pragma unroll
   for (int k = 0; k < kMaxima + kMinima; ++k) *next++ = k < kMaxima ? largest[k] : -largest[k];
-  next[0] = counts[0], next[1] = counts[1], next[2] = weighted_norm[0], next[3] = counts[2] == 0;
+  next[0] = counts[0], next[1] = counts[1], next[2] = given_norm[0], next[3] = counts[2] == 0;
 }
 
 struct AsymmetryParams {

@@ -35,30 +35,55 @@ class Scaling(NamedTuple):
     survey: Survey
     row_sums: torch.Tensor
     profile: Profile
-    #: ‖A‖∞ at the lowest row and column exponents, where a pass has seen it.
-    given_norm: float | None
+    #: Whether ``scaled`` holds a copy of A at the scales, which the survey took for A itself.
+    is_copy: bool
     #: The largest |aᵢⱼ − conj(aⱼᵢ)| / √(aᵢᵢ aⱼⱼ), where A is scaled for Cholesky.
     asymmetry: float = 0.0
 
 
-def _scaling(
-    scaled: Scaled,
-    exponents: torch.Tensor,
-    survey: Survey,
-    row_sums: torch.Tensor,
-    given_norm: float | None = None,
-) -> Scaling:
-    n = exponents.shape[1]
-    profile = Profile(
+def profile_of(survey: Survey, n: int) -> Profile:
+    return Profile(
         coupling=min(survey.coupling, 1e100),
         diagonal_leads=survey.leading_diagonals == n,
         largest=survey.largest or 1.0,
         largest_off_diagonal=survey.largest_off_diagonal or 1.0,
         is_sparse=survey.short_rows > n / 2,
     )
-    if survey.lowest_column == survey.highest_column:
-        given_norm = survey.even_norm
-    return Scaling(scaled, exponents, survey, row_sums, profile, given_norm)
+
+
+def _scaling(
+    matrix: torch.Tensor,
+    scaled: Scaled,
+    exponents: torch.Tensor,
+    survey: Survey,
+    row_sums: torch.Tensor,
+) -> Scaling:
+    profile, is_copy = profile_of(survey, exponents.shape[1]), scaled.matrix is not matrix
+    return Scaling(scaled, exponents, survey, row_sums, profile, is_copy)
+
+
+def _is_extreme(survey: Survey, limit: int = MODERATE) -> bool:
+    """Tells whether the scales are too large to be applied to vectors, so that A is copied."""
+    highest = max(survey.highest_row, -survey.lowest_row)
+    return highest > limit or survey.smallest_column_maximum < 2.0**-MODERATE
+
+
+def _is_uneven(survey: Survey) -> bool:
+    smallest = survey.smallest_column_maximum
+    is_uneven = smallest < 1 / LIMITS.even_scales or survey.highest_column > _EVEN_BITS
+    return is_uneven and smallest > 0 and survey.smallest_row_sum > 0
+
+
+def has_even_scales(survey: Survey) -> bool:
+    return survey.lowest_row == survey.highest_row and survey.lowest_column == survey.highest_column
+
+
+def is_scaled_at_once(survey: Survey, n: int, is_positive: bool) -> bool:
+    """Tells whether the first scales that are tried would stand, given the survey under them."""
+    if is_positive:
+        return survey.norm < 2 * n and not _is_extreme(survey, MODERATE // 2)
+    is_by_rows = survey.largest < 2 and survey.lowest_column == survey.highest_column == 0
+    return is_by_rows and survey.norm < math.inf and not (_is_extreme(survey) or _is_uneven(survey))
 
 
 def _copy_at_scale(matrix: torch.Tensor, passes: Passes, exponents: torch.Tensor) -> Scaled:
@@ -87,26 +112,16 @@ def equilibrate(matrix: torch.Tensor, passes: Passes, work: torch.Tensor | None)
         (scaled, exponents), (survey, row_sums) = guess, passes.survey(*guess, work)
     if not (guess and survey.largest < 2):
         scaled, exponents, survey, row_sums = passes.scale_and_survey(matrix, work)
-    first = survey
-    if not math.isfinite(first.norm):
+    if not math.isfinite(survey.norm):
         check_finite(Code.A_NOT_FINITE, passes.row_maxima(matrix).max())
-    is_extreme = (
-        max(first.highest_row, -first.lowest_row) > MODERATE
-        or first.smallest_column_maximum < 2.0**-MODERATE
-    )
-    if is_extreme:
+    if _is_extreme(survey):
         exponents[1] = _column_exponents(matrix, passes, exponents[0])
         scaled = _copy_at_scale(matrix, passes, exponents)
         survey, row_sums = passes.survey(scaled, exponents, work)
-    smallest, given_norm = survey.smallest_column_maximum, None
-    is_uneven = smallest < 1 / LIMITS.even_scales or survey.highest_column > _EVEN_BITS
-    if is_uneven and smallest > 0 and survey.smallest_row_sum > 0:
+    if _is_uneven(survey):
         scaled = passes.balance(scaled, exponents)
         survey, row_sums = passes.survey(scaled, exponents, work)
-        if not is_extreme:
-            shift = survey.lowest_row + survey.lowest_column - first.lowest_row
-            given_norm = math.ldexp(first.even_norm, int(shift))
-    return _scaling(scaled, exponents, survey, row_sums, given_norm)
+    return _scaling(matrix, scaled, exponents, survey, row_sums)
 
 
 def equilibrate_positive(
@@ -126,21 +141,20 @@ def equilibrate_positive(
         if roots.isnan().any():
             refuse(Code.DIAGONAL_NOT_POSITIVE)
         refuse(Code.NOT_HERMITIAN, asymmetry)
-    if max(survey.highest_row, -survey.lowest_row) > MODERATE // 2:
+    if _is_extreme(survey, MODERATE // 2):
         scaled = _copy_at_scale(matrix, passes, exponents)
         survey, row_sums = passes.survey(scaled, exponents, work)
     if not survey.norm < 2 * len(roots):  # the scaled diagonal is below 1
         refuse(Code.OFF_DIAGONAL_TOO_LARGE)
-    found = _scaling(scaled, exponents, survey, row_sums)
+    found = _scaling(matrix, scaled, exponents, survey, row_sums)
     profile = found.profile._replace(is_asymmetric=asymmetry > rounding_asymmetry(len(roots)))
     return found._replace(profile=profile, asymmetry=asymmetry)
 
 
 def as_hermitian(matrix: torch.Tensor, passes: Passes, before: Scaling) -> Scaling | None:
     """Returns A scaled alike on both sides, if it is Hermitian and may be positive definite."""
-    survey = before.survey
-    if survey.lowest_row == survey.highest_row and survey.lowest_column == survey.highest_column:
-        weights = passes.diagonal(matrix).real.rsqrt()
+    if has_even_scales(before.survey):
+        weights = passes.scale_by_diagonal(matrix)[2]
         asymmetry = float(passes.asymmetry(matrix, weights))
         is_hermitian = asymmetry <= rounding_asymmetry(len(weights))
         return before._replace(asymmetry=asymmetry) if is_hermitian else None
@@ -167,4 +181,4 @@ def by_matching(matrix: torch.Tensor, passes: Passes, before: Scaling) -> Scalin
         scaled = _copy_at_scale(matrix, passes, exponents)
     else:
         scaled = Scaled(matrix, *powers_of_two(exponents))
-    return _scaling(scaled, exponents, *passes.survey(scaled, exponents, None))
+    return _scaling(matrix, scaled, exponents, *passes.survey(scaled, exponents, None))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-import numpy as np
 import torch
 
+from ssblast_gemm.detect import DeviceInfo
 from ssblast_gemm.runtime import workspace
 from ssblast_gemm.runtime.arrays import wide_dtype
 from ssblast_gemm.runtime.memory import MemoryGuard, free_bytes
@@ -42,11 +42,14 @@ class Matrix:
         problem: Problem,
         precision: Precision | None,
         passes: Passes,
+        info: DeviceInfo,
     ) -> None:
         """Puts A on the route's device, unless it is on the host and too large for that."""
         assert route.device is not None
         self.device, self.spread = device, spread = route.device, route.spread
-        self.n, self.dtype = problem.n, wide_dtype(given)
+        self.n, self.dtype, self.info = problem.n, wide_dtype(given), info
+        #: The GPU whose kernels run, or None for their twins.
+        self.gpu = None if info.kernel_problem else device.index or 0
         self.bars = ProgressBars(spread is None or spread.ranks.rank == 0)
         #: Whether ``entries`` is the transpose of A.
         self.is_transposed = not spread and self.n >= _SMALLEST_TRANSPOSED and given.stride(0) == 1
@@ -63,7 +66,8 @@ class Matrix:
         #: Whether the caller can change the entries. On one rank it holds for all, as a check of
         #: them takes every rank.
         self.is_callers = spread is not None or entries.data_ptr() == given.data_ptr()
-        self._checksum: np.ndarray | None = None
+        #: What the first check of the entries has found.
+        self.checksum: torch.Tensor | None = None
         #: Whether work arrays are borrowed, which lasting factors' should not be.
         self._borrows = problem.solves == 1 and not (spread or self.host_rows)
         #: Whether every pass crosses the bus, and whether a float64 work array has room.
@@ -73,6 +77,11 @@ class Matrix:
             self.passes = StripPasses(passes, device, self.host_rows, ranks, rows)
             streams, fits = zip(*self.of_each_rank("memory", self._what_fits()), strict=True)
             self.is_streamed, self.float64_fits = any(streams), all(fits)
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether one GPU holds all of A, and runs the kernels."""
+        return self.gpu is not None and not (self.spread or self.host_rows)
 
     def is_like(self, other: Matrix) -> bool:
         """Tells whether the two matrices' factors take the same vectors."""
@@ -94,16 +103,11 @@ class Matrix:
 
         ``checksum`` is A's present one, if another pass has taken it.
         """
-        take = self.passes.checksum
-        found = take(self.entries) if checksum is None else checksum.numpy(force=True)
-        if self._checksum is None:
-            self._checksum = found
-        elif not np.array_equal(found, self._checksum):
+        found = self.passes.checksum(self.entries) if checksum is None else checksum
+        if self.checksum is None:
+            self.checksum = found
+        elif found is not self.checksum and not torch.equal(found, self.checksum):
             raise Breakdown(Code.CHANGED)
-
-    @property
-    def is_remembered(self) -> bool:
-        return self._checksum is not None
 
     def leave_room(self, needed: int) -> None:
         """Lets the device keep as much of an A on the host as leaves ``needed`` bytes free."""

@@ -24,6 +24,8 @@ _FEWEST_ROUGH = 32
 #: With more vectors, the sums of a product's blocks outgrow the cache if all are held at once.
 _MOST_IN_ONE_PRODUCT = 4
 _SAMPLED_ROWS, _SAMPLED_ASYMMETRY = 512, 1e-10
+#: The figures that ``Passes.measure`` finds for each row or column.
+SURVEYED = 6
 
 
 class Scaled(NamedTuple):
@@ -68,8 +70,8 @@ class Survey(NamedTuple):
     #: How many rows have their largest entry on the diagonal, and how many have few that matter.
     leading_diagonals: float
     short_rows: float
-    #: ``norm`` if every row had the lowest of the row exponents.
-    even_norm: float
+    #: ``norm`` if all rows had the lowest of their exponents, and all columns of theirs.
+    given_norm: float
     #: Whether a sample of A, as given, is that of a Hermitian matrix with a positive diagonal.
     looks_hermitian: float
 
@@ -88,7 +90,7 @@ def _looks_hermitian(entries: Any, mirrored: Any) -> bool:
 
 
 def _summary(found: np.ndarray, rows: np.ndarray, columns: np.ndarray, is_mirrored: bool) -> Survey:
-    sums, norms, tops, column_tops, diagonal = found
+    sums, norms, tops, column_tops, diagonal, given_sums = found
     with np.errstate(all="ignore"):
         couplings = np.where(diagonal > 0, norms / diagonal, np.inf)
         largest = np.array([sums, column_tops, tops, couplings, rows, columns]).max(1)
@@ -99,8 +101,8 @@ def _summary(found: np.ndarray, rows: np.ndarray, columns: np.ndarray, is_mirror
         rest = np.where(diagonal < tops, without_top, norms**2)
         is_short = sums - np.maximum(diagonal, tops) <= np.sqrt(_FEW_TERMS * rest)
         counts = np.array([diagonal > tops, is_short]).sum(1)
-        even_norm = np.ldexp(sums, (rows.min() - rows).astype(np.int32)).max()
-    return Survey(*map(float, (*largest, *smallest, *counts, even_norm, is_mirrored)))
+        given_norm = np.ldexp(given_sums, (smallest[2:].sum() - rows).astype(np.int32)).max()
+    return Survey(*map(float, (*largest, *smallest, *counts, given_norm, is_mirrored)))
 
 
 def parts(tensor: torch.Tensor) -> torch.Tensor:
@@ -240,7 +242,7 @@ class Passes:
         ends = torch.cat([torch.stack([chunk.amax(1), chunk.amin(1)]) for chunk in chunks], dim=1)
         return abs(ends.numpy(force=True)).max(0)
 
-    def checksum(self, matrix: torch.Tensor) -> np.ndarray:
+    def checksum(self, matrix: torch.Tensor) -> torch.Tensor:
         """Returns each row's sum of its folded bits times random odd weights, modulo 2⁶⁴.
 
         The fold moves the sign and the exponent down, where a product keeps at least 33 bits of
@@ -252,7 +254,7 @@ class Passes:
             chunk = words[rows]
             folded = torch.bitwise_right_shift(chunk, 32, out=self._temporary(chunk, chunk.dtype))
             sums.append(folded.bitwise_and_(0xFFFFFFFF).bitwise_xor_(chunk).mul_(weights).sum(1))
-        return torch.cat(sums).numpy(force=True)
+        return torch.cat(sums)
 
     def checking_product(
         self, scaled: Scaled, vectors: torch.Tensor
@@ -293,7 +295,7 @@ class Passes:
 
         The rows' 1-norms are returned too.
         """
-        found = scaled.rows.new_zeros((5, exponents.shape[1]))
+        found = scaled.rows.new_zeros((SURVEYED, exponents.shape[1]))
         self.measure(scaled, self.first_row, found, work)
         return self._summarize(scaled, exponents, found)
 
@@ -317,7 +319,7 @@ class Passes:
         """Makes the survey's pass over the rows from ``first_row``, which ``work`` starts at too.
 
         ``found`` gets the rows' 1-norms; their off-diagonal 2-norms and maxima; the columns' maxima
-        so far; and the diagonal's magnitudes.
+        so far; the diagonal's magnitudes; and the rows' 1-norms without the column scales.
         """
         matrix, (count, n) = strip.matrix, strip.matrix.shape
         own = found[:, first_row : first_row + count]
@@ -327,6 +329,7 @@ class Passes:
                 work[:count, :n][rows] = chunk
             sizes = _magnitudes_in_place(chunk)
             torch.sum(sizes, 1, out=own[0, rows])
+            own[5, rows] = own[0, rows] if strip.columns is None else sizes @ (1 / strip.columns)
             torch.maximum(found[3], sizes.amax(0), out=found[3])
             diagonal = sizes.diagonal(first_row + rows.start)
             own[4, rows] = diagonal

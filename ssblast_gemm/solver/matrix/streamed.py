@@ -17,7 +17,7 @@ from ssblast_gemm.runtime.integers import as_slice
 from ssblast_gemm.runtime.powers import MODERATE, powers_of_two
 from ssblast_gemm.runtime.ranks import Ranks
 from ssblast_gemm.solver.matrix.host_rows import HostRows, Reading
-from ssblast_gemm.solver.matrix.passes import Passes, Scaled, Survey, sampled_places
+from ssblast_gemm.solver.matrix.passes import SURVEYED, Passes, Scaled, Survey, sampled_places
 from ssblast_gemm.solver.planning.costs import MOST_HOST_VECTORS
 from ssblast_gemm.solver.status import rounding_asymmetry
 
@@ -84,10 +84,10 @@ class StripPasses(Passes):
         strips = ((rows, self._passes.row_maxima(strip)) for rows, strip in self.strips(matrix))
         return self._of_each_row("the rows' maxima", torch.float64, strips).numpy(force=True)
 
-    def checksum(self, matrix: torch.Tensor) -> np.ndarray:
+    def checksum(self, matrix: torch.Tensor) -> torch.Tensor:
         strips = self.strips(matrix, Reading.SENT)
         sums = ((rows, self._passes.checksum(strip)) for rows, strip in strips)
-        return self._of_each_row("A's checksum", torch.int64, sums).numpy(force=True)
+        return self._of_each_row("A's checksum", torch.int64, sums)
 
     def mirrored_sample(self, matrix: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
         rows = np.stack(np.broadcast_arrays(*sampled_places(matrix.shape[1])))
@@ -101,7 +101,7 @@ class StripPasses(Passes):
         self, matrix: torch.Tensor, work: torch.Tensor | None
     ) -> tuple[Scaled, torch.Tensor, Survey, torch.Tensor]:
         n = matrix.shape[1]
-        exponents, found = self._zeros(torch.int64, 2, n), self._zeros(torch.float64, 5, n)
+        exponents, found = self._zeros(torch.int64, 2, n), self._zeros(torch.float64, SURVEYED, n)
         for rows, strip in self.strips(matrix):  # each crosses the bus once for both
             scaled, exponents[:, rows] = self._passes.scale_rows(strip)
             self._passes.measure(scaled, rows.start, found, None if work is None else work[rows])
@@ -117,7 +117,7 @@ class StripPasses(Passes):
         self._combine_survey(found)
 
     def _combine_survey(self, found: torch.Tensor, *of_rows: torch.Tensor) -> None:
-        self.total("the survey", found[:3], found[4], *of_rows)
+        self.total("the survey", found[:3], found[4:], *of_rows)
         self.maximize("the columns' maxima", found[3])
 
     def fill(self, scaled: Scaled, work: torch.Tensor) -> None:

@@ -45,6 +45,12 @@ class Profile(NamedTuple):
     #: As ``forecast.py`` defines it, once a failed attempt has shown it.
     hardness: float = 0.0
 
+    def rounded(self) -> "Profile":
+        """Returns what a plan goes by, to one digit, so that similar matrices share their plan."""
+        coupling, hardness = float(f"{min(self.coupling, 1e3):.0e}"), float(f"{self.hardness:.0e}")
+        kind = self.is_sparse, self.is_asymmetric
+        return Profile(coupling, self.diagonal_leads, 1.0, 1.0, *kind, hardness)
+
 
 class Approach(NamedTuple):
     """One way to factor, as far as its cost depends on it."""
@@ -59,8 +65,10 @@ class Approach(NamedTuple):
 _BLOCKED_SECONDS = 0.4e-3
 #: More right-hand sides, with the probe, are quicker in the host's loop, which drops those done.
 PROGRAM_VECTORS = 4
-#: What that loop adds to a solve. Up to this order, one launch of the small route beats both.
-_HOST_LOOP_SECONDS, _LARGEST_WITHOUT_PROGRAM = 1.2e-3, 576
+#: What that loop adds to a solve.
+_HOST_LOOP_SECONDS = 1.2e-3
+#: Up to these orders, for LU and for Cholesky, one launch of the small route serves better.
+_LARGEST_WITHOUT_PROGRAM = 576, 448
 _HOST_LINK, _HOST_MEMORY = 25e9, 80e9
 #: The host multiplies its own A with up to this many vectors sooner than it would send it.
 MOST_HOST_VECTORS = 4
@@ -273,7 +281,8 @@ def suits_program(device: DeviceInfo, problem: Problem) -> bool:
     is_at_hand = device.is_gpu and not (
         device.kernel_problem or problem.is_streamed or problem.ranks
     )
-    return is_at_hand and problem.columns < PROGRAM_VECTORS and problem.n > _LARGEST_WITHOUT_PROGRAM
+    is_large = problem.n > _LARGEST_WITHOUT_PROGRAM[problem.is_positive]
+    return is_at_hand and is_large and problem.columns < PROGRAM_VECTORS
 
 
 def solve_seconds(

@@ -111,6 +111,7 @@ class Situation(NamedTuple):
 
     device: DeviceInfo
     problem: Problem
+    #: As ``Profile.rounded`` gives it.
     profile: Profile
     #: Whether Cholesky was noticed and not asked for, so that LU follows where it breaks down.
     is_guessed: bool = False
@@ -126,7 +127,8 @@ class Situation(NamedTuple):
     def knowing(self, evidence: Evidence) -> Situation:
         """Returns the situation after a failure, in which the coupling is no longer believed."""
         hardness = max(self.profile.hardness, _MARGIN * evidence.hardness)
-        return self._replace(profile=self.profile._replace(coupling=1e6, hardness=hardness))
+        profile = self.profile._replace(coupling=1e6, hardness=hardness)
+        return self._replace(profile=profile.rounded())
 
 
 _BEST_CASE = Profile(coupling=0.0, diagonal_leads=True)
@@ -139,21 +141,15 @@ def _padded(device: DeviceInfo, problem: Problem) -> Problem:
     return problem._replace(n=round_up(problem.n, 128)) if is_padded else problem
 
 
-def _shared_by_similar(plan: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Caches a function of a situation, which it rounds so that similar matrices share a result."""
+def _shared_by_neighbours(plan: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Caches a function of a situation, which it pads so that neighbouring orders share it."""
     cached = functools.lru_cache(maxsize=256)(plan)
 
     @functools.wraps(plan)
-    def rounding(situation: Situation, *others: Any) -> _Result:
-        device, problem, profile, *facts = situation
-        figures = min(profile.coupling, 1e3), profile.hardness
-        coupling, hardness = (float(f"{each:.1g}") for each in figures)
-        coarse = Profile(
-            coupling, profile.diagonal_leads, is_asymmetric=profile.is_asymmetric, hardness=hardness
-        )
-        return cached(Situation(device, _padded(device, problem), coarse, *facts), *others)
+    def padding(situation: Situation, *others: Any) -> _Result:
+        return cached(situation._replace(problem=_padded(*situation[:2])), *others)
 
-    return rounding
+    return padding
 
 
 def runs_kernels(device: DeviceInfo) -> bool:
@@ -244,7 +240,12 @@ def gpu_is_faster(
     return best(gpu) + costs.transfer_seconds(problem) < best(cpu)
 
 
-@_shared_by_similar
+def may_guess(situation: Situation, asked: Precision | None) -> bool:
+    """Tells whether the choice of Cholesky is left to the plan."""
+    return not (asked or situation.problem.is_positive)
+
+
+@_shared_by_neighbours
 def cholesky_pays(situation: Situation) -> bool:
     """Tells whether Cholesky would save more than checking that A is Hermitian costs."""
     device, problem, *_ = situation
@@ -302,7 +303,7 @@ def _rungs(situation: Situation, precision: Precision, is_asked: bool = False) -
     return (rung._replace(patience=Patience(steps, grace=4), watch=watch, sheds_digits=True),)
 
 
-@_shared_by_similar
+@_shared_by_neighbours
 def make_plan(situation: Situation, asked: Precision | None) -> tuple[Rung, ...]:
     """Plans the first attempt. ``plan_after`` gives what follows a low precision."""
     paying = {} if asked else _paying(situation)
@@ -315,7 +316,7 @@ def make_plan(situation: Situation, asked: Precision | None) -> tuple[Rung, ...]
     return rung._replace(standby=standby), *later
 
 
-@_shared_by_similar
+@_shared_by_neighbours
 def plan_after(situation: Situation, failed: Precision, is_measured: bool) -> tuple[Rung, ...]:
     """Plans the attempt after one in a low precision, by the least expected time."""
     last_resort = _seconds(situation, FP64)

@@ -33,7 +33,7 @@ class Factored:
     #: Of any solve after the probe's that went all the way, or 0.
     fewest_steps: int = 0
     #: What the device has last refined with, which serves again for a solve of the same shape.
-    program: object = None
+    rounds: object = None
     #: For an earlier matrix's factors: whether they may precondition, by whether it is transposed.
     contracts: dict[bool, bool] = dataclasses.field(default_factory=dict)
 

@@ -63,13 +63,14 @@ class System:
         self.has_moderate_columns = survey.highest_column - survey.lowest_column <= 16
         #: Returns Ây, with the error of an ordinary product.
         self.multiply = functools.partial(passes.multiply, matrix.scaled, transposed=transposed)
-        #: A's checksum, once a residual has taken it; see ``checking``.
+        #: A's checksum once a residual has taken it, and the one from before; see ``checking``.
         self.checksum: torch.Tensor | None = None
+        self.earlier_checksum: torch.Tensor | None = None
         self.wants_checksum = False
-        if transposed or matrix.given_norm is None:
-            self.norm, self.given_norm = self._norms()
-        else:
-            self.norm, self.given_norm = survey.norm, matrix.given_norm
+        is_surveyed = not (transposed or matrix.is_copy)
+        self.norm, self.given_norm = (
+            (survey.norm, survey.given_norm) if is_surveyed else self._norms()
+        )
 
     def _norms(self) -> tuple[float, float]:
         """Returns ‖Â‖∞, and ‖A‖∞ at the lowest row and column exponents, to keep it in range."""
@@ -89,10 +90,11 @@ class System:
         """Returns x, and each solution's largest part in x and in y."""
         return self.vectors.unscale(y, self.exponents.columns, shifts)
 
-    def checking(self, entries: torch.Tensor) -> System:
+    def checking(self, entries: torch.Tensor, earlier: torch.Tensor | None) -> System:
         """Returns a copy for one solve, whose residual takes the entries' checksum if it can."""
         system = copy.copy(self)
         system.wants_checksum = self.scaled.matrix is entries and not self.transposed
+        system.earlier_checksum = earlier
         return system
 
     def precondition(self, factors: Factors, b: torch.Tensor) -> torch.Tensor:

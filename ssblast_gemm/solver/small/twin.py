@@ -62,7 +62,7 @@ class TwinStack(Stack):
         self._checksum = self._take_checksum() if self.keeps else b""
 
     def _take_checksum(self) -> bytes:
-        return Passes().checksum(self.matrices.flatten(0, -2).contiguous()).tobytes()
+        return Passes().checksum(self.matrices.flatten(0, -2).contiguous()).numpy().tobytes()
 
     def _factor(self, a: np.ndarray, columns: int) -> Iterator[tuple[slice, ScaledFactors]]:
         for chunk in chunks(len(a), a.shape[1], columns):

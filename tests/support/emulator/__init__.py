@@ -16,9 +16,8 @@ import torch
 
 from ssblast_gemm.detect import DeviceInfo, probe
 from ssblast_gemm.gemm.descriptors import tensor_map
-from ssblast_gemm.runtime import forget_launches, graph, launch
+from ssblast_gemm.runtime import forget_launches, graph, launch, pinned
 from ssblast_gemm.solver.matrix.placement import CPU, Route
-from ssblast_gemm.solver.small import codes
 from tests.support.emulator.build import build_kernel, require_gxx
 from tests.support.emulator.kernel import EmulatedKernel, KernelError
 from tests.support.emulator.tma import encode_tiled
@@ -91,8 +90,8 @@ def emulated_gpu(arch="sm_90a", *, sm_count=4, **options):
         (launch, "_loaded", {}),
         (graph, "driver_has_edges", lambda: False),
         (tensor_map, "raw_function", {"cuTensorMapEncodeTiled": encode_tiled}.__getitem__),
-        (codes, "_pinned_zeros", lambda count: np.zeros(count, np.uint8)),
-        (codes, "_wait_for", lambda *_: None),
+        (pinned, "_zeros", lambda count: np.zeros(count, np.uint8)),
+        (pinned, "wait_for", lambda *_: None),
         (probe, "kernel_problem", lambda *_: None),
         (torch, "empty", _on_host(torch.empty)),
         (torch.cuda, "get_device_properties", lambda _: properties),

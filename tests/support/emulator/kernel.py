@@ -73,13 +73,17 @@ class EmulatedKernel:
 
 class EmulatedLaunch:
     def __init__(self, gpu, name, params, request):
-        self._params = type(params).from_buffer_copy(params)
+        self.params = bytes(params)
         self._gpu, self._name, self._request = gpu, name, request
+
+    def with_params(self, params):
+        return EmulatedLaunch(self._gpu, self._name, params, self._request)
 
     def __call__(self, stream):
         """Runs the whole grid before it returns, whatever the stream."""
         request = _Launch.from_buffer_copy(self._request)
-        request.params = ctypes.addressof(self._params)
+        params = ctypes.create_string_buffer(self.params)
+        request.params = ctypes.addressof(params)
         request.all_resident |= self._gpu.all_resident
         request.reverse_threads = self._gpu.reverse_threads
         request.patience_ms = self._gpu.patience_ms

@@ -74,8 +74,8 @@ __device__ inline void judge_iterate(const Params& p, Column& c, const double (&
                given_y = size(4);
   const double componentwise = size(5), residual_norm = size(7), norm = norm_of(p);
   double error =
-      p.survey ? Larger{}(r / floors[0], given_r / floors[1])
-               : Larger{}(r / y / norm, ldexp(given_r / given_y / p.given_norm, -p.column_span));
+      p.work ? Larger{}(r / floors[0], given_r / floors[1])
+             : Larger{}(r / y / norm, ldexp(given_r / given_y / given_norm(p), -column_span(p)));
   error = !isfinite(y) ? y - y : r == 0 ? 0 : error;
   c.steps += c.phase == kCorrect;
   at<double>(p,
@@ -87,8 +87,8 @@ __device__ inline void judge_iterate(const Params& p, Column& c, const double (&
   }
 
   const bool meets = error <= c.goal, met = c.error <= c.goal;
-  bool is_accepted =
-      error<c.error, polishes = componentwise> limits.componentwise_goal && !is_probe(p);
+  bool is_accepted = error < c.error;
+  bool polishes = componentwise > limits.componentwise_goal && !is_probe(p);
   if (met) {
     is_accepted = meets && componentwise <= fmax(c.componentwise, limits.componentwise_goal);
     polishes &= componentwise <= c.componentwise / 2;
@@ -127,7 +127,7 @@ __device__ __forceinline__ void measure(const Params& p, Column& c) {
       p.n, [&](int i) { return b[i] - product[i]; }, [&](int i, Wide r) { residual[i] = r; });
   const int lowest = lowest_row(p);
   double floors[2] = {};
-  if (p.survey) {
+  if (p.work) {
     for (int i = threadIdx.x; i < p.n; i += kReducingThreads) {
       keep_larger(floors,
                   {magnitudes[i], times_power_of_two(magnitudes[i], lowest - p.row_exponents[i])});
@@ -150,7 +150,7 @@ __device__ __forceinline__ void measure(const Params& p, Column& c) {
   __syncthreads();
   if (!c.is_accepted) return;
   copy_vector(p, own<Wide>(p, p.places.candidate), own_iterate<Wide>(p));
-  for (int i = threadIdx.x; i < p.n && p.survey; i += kReducingThreads) {
+  for (int i = threadIdx.x; i < p.n && p.work; i += kReducingThreads) {
     own<double>(p, p.places.doubts)[i] =
         modulus(residual[i]) + kRoundoff * (magnitudes[i] + modulus(b[i]));
   }

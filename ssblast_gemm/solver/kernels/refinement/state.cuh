@@ -1,5 +1,5 @@
 // The arguments and the state of a refinement that steers itself, so that the host only queues
-// rounds of launches. gpu/program.py describes a round, and refine/loop.py is the twin.
+// rounds of launches. gpu/rounds.py describes a round, and refine/loop.py is the twin.
 #pragma once
 
 #include "solver/kernels/krylov.cuh"
@@ -34,6 +34,14 @@ struct Column {
   unsigned code;
 };
 
+constexpr int kSurveyFields = 14, kReadColumns = 4;
+
+// What the host reads of an attempt, in its own memory.
+struct Reading {
+  double survey[kSurveyFields], asymmetry;
+  Column columns[kReadColumns];
+};
+
 // The right-hand sides that want each of the large kernels. At zero, that kernel returns at once.
 struct Demand {
   int solves, products, estimates;
@@ -41,7 +49,7 @@ struct Demand {
 
 // Where each array starts in the arena, in bytes. Vectors are [count][n].
 struct Places {
-  long long columns, checksum, history, demand, progress;
+  long long columns, history, demand, progress;
   // The factors' input; their output, which is A's input; A's outputs, for each split.
   long long request, operand, product, magnitudes;
   // The candidate and its correction; the accepted iterate's residual with its rounding.
@@ -49,7 +57,7 @@ struct Places {
   long long basis, directions, coefficients, triangle, aims, reductions, curvature;
 };
 
-enum Stage : int { kBegin, kTakeDirections, kAdvance, kConclude, kFirstEstimate };
+enum Stage : int { kBegin, kTakeDirections, kAdvance };
 
 constexpr int kLongestHistory = 256;
 
@@ -62,23 +70,30 @@ struct RefinementParams {
   void* x;
   long long* shifts;
   const long long *row_exponents, *column_exponents;
-  // Null if the host has judged A and its factors. Otherwise these are passes.py's Survey, which
-  // stands in for the four figures below; the asymmetry, for Cholesky; and the work array.
+  // Null if the host has read it. Otherwise this is passes.py's Survey, which stands in for the
+  // five figures below, and for Cholesky the asymmetry.
   const double* survey;
   const float* asymmetry;
+  // The work array, where the host will never see A's survey or its pivots; else null.
   const void* work;
+  // Null if the host will not wait.
+  Reading* reading;
+  // The checksums that the first product takes, and those that they must equal; or null.
+  const unsigned long long *checksums, *earlier_checksums;
   // As system.py has them.
   double norm, given_norm;
-  int lowest_row, highest_column;
+  int lowest_row, highest_column, column_span;
   // ‖Â⁻¹‖∞ as an earlier probe has shown it, or else the largest entry of this one.
   double inverse_norm, probe_largest;
   // The factors' relative error, and the backward error that GMRES's first cycle aims at.
   double roundoff, aim;
   // As bands.py has them: b is solved in bands if it spans so many bits and terms are this small.
   double band_terms;
+  // The most asymmetry that rounding errors explain.
+  double rounding_asymmetry;
   Places places;
   Limits limits;
-  int band_bits, column_span, largest_exponent, work_pitch, is_work_wide;
+  int band_bits, largest_exponent, work_pitch, is_work_wide;
   int n, room, splits, progress_words, stage;
   int has_probe, is_transposed, is_exact, is_plain, checks_definiteness;
   // GMRES may take so many steps. After `grace`, its rate is judged at every `look`-th.
@@ -96,7 +111,8 @@ enum SurveyField {
   kHighestRow = 4,
   kHighestColumn,
   kLowestRow = 8,
-  kLowestColumn
+  kLowestColumn,
+  kGivenNorm = 12,
 };
 
 template <class T>
@@ -125,6 +141,9 @@ __device__ inline bool is_probe(const Params& p) {
 __device__ inline double infinity() { return __hiloint2double(0x7FF00000, 0); }
 
 __device__ inline double norm_of(const Params& p) { return p.survey ? p.survey[kNorm] : p.norm; }
+__device__ inline double given_norm(const Params& p) {
+  return p.survey ? p.survey[kGivenNorm] : p.given_norm;
+}
 __device__ inline int lowest_row(const Params& p) {
   if (!p.survey) return p.lowest_row;
   return static_cast<int>(p.survey[p.is_transposed ? kLowestColumn : kLowestRow]);

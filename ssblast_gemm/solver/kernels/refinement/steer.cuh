@@ -1,8 +1,7 @@
-// The one kernel that steers a refinement between the solves and the products.
+// The kernel that steers a refinement between the solves and the products.
 #pragma once
 
 #include "solver/kernels/refinement/iterate.cuh"
-#include "solver/kernels/refinement/verdict.cuh"
 
 namespace solver {
 
@@ -11,9 +10,8 @@ __device__ __forceinline__ void steer_refinement(const RefinementParams& p) {
   using namespace refinement;
   using Wide = typename Field::Wide;
   Column& c = own_column(p);
-  if (p.stage == kConclude) return conclude<Field>(p, c);
+  follow_previous_kernel();
   if (p.stage != kAdvance) reset_progress(p);
-  if (p.stage >= kFirstEstimate) return estimate<Wide>(p, c, p.stage - kFirstEstimate);
   const int before = p.stage == kBegin ? kCorrect : c.phase;
   if (p.stage == kTakeDirections) return take_direction<Wide>(p, before);
   if (before == kDone) return;

@@ -96,9 +96,17 @@ __device__ __forceinline__ Code inspect_matrix(const Params& p, double& growth) 
   if (p.asymmetry && *p.asymmetry > p.limits.asymmetry) return kNotHermitian;
   if (p.asymmetry && !(ends[1] < 0)) return kNotDefinite;
   // Cholesky's factors are those of one triangle, which must be near enough to speak for A.
-  const double skew = p.asymmetry && *p.asymmetry > max(p.n, 256) * 0x1p-51 ? *p.asymmetry : 0;
+  const double skew = p.asymmetry && *p.asymmetry > p.rounding_asymmetry ? *p.asymmetry : 0;
   if (skew * rough_inverse_norm(p) * survey[kNorm] > p.limits.correction) return kUnsure;
   return fmax(survey[kHighestRow], -survey[kLowestRow]) < p.largest_exponent ? kFine : kUnsure;
+}
+
+__device__ inline bool has_changed(const Params& p) {
+  unsigned long long differences = 0;
+  for_elements(
+      p.n, [&](int i) { return p.checksums[i] ^ p.earlier_checksums[i]; },
+      [&](int, unsigned long long bits) { differences |= bits; });
+  return __syncthreads_or(differences != 0);
 }
 
 // Tells whether anything is left that only the host can settle.
@@ -126,7 +134,12 @@ template <class Field>
 __device__ __forceinline__ void conclude(const Params& p, Column& c) {
   using Wide = typename Field::Wide;
   Figures figures;
-  const Code of_matrix = p.survey ? inspect_matrix<Field>(p, figures.growth) : kFine;
+  const Code seen = p.work ? inspect_matrix<Field>(p, figures.growth) : kFine;
+  const Code of_matrix = p.earlier_checksums && has_changed(p) ? kChanged : seen;
+  if (p.reading && p.survey && blockIdx.x == 0 && threadIdx.x < kSurveyFields) {
+    p.reading->survey[threadIdx.x] = p.survey[threadIdx.x];
+    if (threadIdx.x == 0) p.reading->asymmetry = p.asymmetry ? *p.asymmetry : 0;
+  }
   const int shift = p.shifts[blockIdx.x];
   double largest_x[1] = {};
   for_elements(
@@ -157,6 +170,25 @@ __device__ __forceinline__ void conclude(const Params& p, Column& c) {
   const Code code =
       later(judge(figures, p.limits), is_unsure(p, c, p.roundoff * rough) ? kUnsure : kFine);
   c.code = later(later(code, of_matrix), c.span < 0 ? kBNotFinite : kFine);
+  if (p.reading) p.reading->columns[blockIdx.x] = c;
 }
 
 }  // namespace solver::refinement
+
+namespace solver {
+
+// `stage` is the turn of Hager's method.
+template <class Field>
+__device__ __forceinline__ void estimate_errors(const RefinementParams& p) {
+  follow_previous_kernel();
+  refinement::reset_progress(p);
+  refinement::estimate<typename Field::Wide>(p, refinement::own_column(p), p.stage);
+}
+
+template <class Field>
+__device__ __forceinline__ void conclude_refinement(const RefinementParams& p) {
+  follow_previous_kernel();
+  refinement::conclude<Field>(p, refinement::own_column(p));
+}
+
+}  // namespace solver
