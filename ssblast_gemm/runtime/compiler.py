@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from ssblast_gemm.detect.probe import INSTALL_NVRTC, nvrtc_version
@@ -78,18 +78,28 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
+def start_compiling(
+    sources: Iterable[KernelSource], arch: str, *, announce: bool = False
+) -> list[Future[bytes]]:
+    """Returns each kernel's cubin to come. Those not cached are built side by side, in order."""
+    sources = list(sources)
+    cubins = {source: read_entry(_entry_name(source, arch)) for source in sources}
+    if announce and (missing := sum(cubin is None for cubin in cubins.values())):
+        _log.warning(
+            "ssblast_gemm: compiling %d kernels for %s, once; they are kept in %s",
+            *(missing, arch, cache_folder()),
+        )
+    pool, builds = ThreadPoolExecutor(usable_cores()), {}
+    for source, cubin in cubins.items():
+        builds[source] = Future() if cubin else pool.submit(compile_cubin, source, arch)
+        if cubin:
+            builds[source].set_result(cubin)
+    pool.shutdown(wait=False)
+    return [builds[source] for source in sources]
+
+
 def compile_all(
     sources: Iterable[KernelSource], arch: str, *, announce: bool = False
 ) -> list[bytes]:
-    """Returns the cubins in order, and builds the missing ones side by side, the first first."""
-    sources = list(sources)
-    cubins = {source: read_entry(_entry_name(source, arch)) for source in sources}
-    missing = [source for source, cubin in cubins.items() if cubin is None]
-    if missing and announce:
-        _log.warning(
-            "ssblast_gemm: compiling %d kernels for %s, once; they are kept in %s",
-            *(len(missing), arch, cache_folder()),
-        )
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        built = {source: pool.submit(compile_cubin, source, arch) for source in missing}
-    return [cubins[source] or built[source].result() for source in sources]
+    """Returns the cubins in order, and builds those that are not cached side by side."""
+    return [build.result() for build in start_compiling(sources, arch, announce=announce)]

@@ -51,9 +51,18 @@ class DeviceContext:
         context = checked("opening the GPU", *driver().cuDevicePrimaryCtxRetain(gpu))
         self.handle = ctypes.c_void_p(int(context))
         self._popped = ctypes.byref(ctypes.c_void_p())
-        self.get_current, self._push, self._pop = (
+        self._get_current, self._push, self._pop = (
             raw_function(f"cuCtx{verb}Current") for verb in ("Get", "Push", "Pop")
         )
+
+    def call(self, name: str, *arguments: object) -> int:
+        """Calls a driver function in this context, which is usually current, for its status."""
+        current = ctypes.c_void_p()
+        self._get_current(ctypes.byref(current))
+        if current.value == self.handle.value:
+            return raw_function(name)(*arguments)
+        with self:
+            return raw_function(name)(*arguments)
 
     def __enter__(self) -> None:
         if status := self._push(self.handle):

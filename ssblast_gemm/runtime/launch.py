@@ -7,11 +7,12 @@ import functools
 import struct
 import threading
 from collections.abc import Iterable
+from concurrent.futures import Future
 
 import torch
 
 from ssblast_gemm.detect import describe_gpu
-from ssblast_gemm.runtime.compiler import compile_all, compile_cubin
+from ssblast_gemm.runtime.compiler import compile_cubin, start_compiling
 from ssblast_gemm.runtime.driver import checked, device_context, driver, raw_function
 from ssblast_gemm.runtime.source import KernelSource
 
@@ -113,17 +114,9 @@ class Launch:
         return values, values.pop(_PROGRAMMATIC_STREAM_SERIALIZATION, None) is not None
 
     def __call__(self, stream: int) -> None:
-        kernel, config, launch = self.kernel, self._config, raw_function("cuLaunchKernelEx")
-        if stream:
-            config = _on_stream(config, stream)
-        context, current = kernel.context, ctypes.c_void_p()
-        context.get_current(ctypes.byref(current))
-        if current.value == context.handle.value:
-            status = launch(config, kernel.handle, self.arguments, None)
-        else:
-            with context:
-                status = launch(config, kernel.handle, self.arguments, None)
-        if status:
+        kernel, config = self.kernel, _on_stream(self._config, stream) if stream else self._config
+        arguments = config, kernel.handle, self.arguments, None
+        if status := kernel.context.call("cuLaunchKernelEx", *arguments):
             checked(f"launching {kernel.name}", status)
 
 
@@ -155,6 +148,8 @@ def _attributes(cluster: int, overlap: bool, cooperative: bool) -> _Attributes:
 _loaded: dict[tuple[KernelSource, int], Kernel] = {}
 #: One for each kernel, so that threads build different ones side by side, and each only once.
 _building: dict[KernelSource, threading.Lock] = {}
+#: The cubins that ``load_kernels`` has started to build.
+_builds: dict[tuple[KernelSource, int], Future[bytes]] = {}
 _loading = threading.Lock()
 
 
@@ -163,17 +158,26 @@ def load_kernel(source: KernelSource, device: int) -> Kernel:
     key = source, device
     if key not in _loaded:
         with _building.setdefault(source, threading.Lock()):
-            cubin = compile_cubin(source, describe_gpu(device).arch)
-        with _loading:
             if key not in _loaded:
+                build = _builds.pop(key, None)
+                if build and not build.cancel():
+                    cubin = build.result()
+                else:  # ahead of any that still wait for their turn
+                    cubin = compile_cubin(source, describe_gpu(device).arch)
                 _loaded[key] = Kernel(source.name, cubin, device)
     return _loaded[key]
 
 
 def load_kernels(sources: Iterable[KernelSource], device: int) -> None:
-    """Gets several kernels ready at once, and says so when that means a wait."""
+    """Loads the kernels that are cached, and starts to build the others, the first first.
+
+    It says so if there are any, and does not wait for them. ``load_kernel`` waits for its own.
+    """
     with _loading:
-        if wanted := [source for source in sources if (source, device) not in _loaded]:
-            cubins = compile_all(wanted, describe_gpu(device).arch, announce=True)
-            for source, cubin in zip(wanted, cubins, strict=True):
-                _loaded[source, device] = Kernel(source.name, cubin, device)
+        keys = [(source, device) for source in sources]
+        keys = [key for key in keys if key not in _loaded and key not in _builds]
+        builds = start_compiling([key[0] for key in keys], describe_gpu(device).arch, announce=True)
+        _builds.update(zip(keys, builds, strict=True))
+    for key, build in zip(keys, builds, strict=True):
+        if build.done():
+            load_kernel(*key)

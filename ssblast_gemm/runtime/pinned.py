@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import torch
 
-from ssblast_gemm.runtime.driver import checked, device_context, raw_function
+from ssblast_gemm.runtime.driver import checked, device_context
 
 
 def _zeros(count: int) -> np.ndarray:
@@ -17,9 +17,8 @@ def _zeros(count: int) -> np.ndarray:
 
 def wait_for(device: int, stream: int) -> None:
     """Waits until a stream has done all that is queued on it."""
-    with device_context(device):
-        status = raw_function("cuStreamSynchronize")(ctypes.c_void_p(stream))
-    checked("waiting for the GPU", status)
+    if status := device_context(device).call("cuStreamSynchronize", ctypes.c_void_p(stream)):
+        checked("waiting for the GPU", status)
 
 
 class HostBytes(threading.local):

@@ -6,10 +6,11 @@ between, so that prepared launches serve again. The last call may also leave its
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import threading
 from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -23,7 +24,8 @@ KEPT_BYTES = 512 << 20
 _COARSEST = 64 << 20
 
 
-class _Block(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class _Block:
     #: The purpose, the device, the stream and the size.
     key: tuple[str, torch.device, int, int]
     storage: torch.UntypedStorage
@@ -74,9 +76,13 @@ def leave(key: Hashable, program: object, arrays: Iterable[torch.Tensor]) -> Non
     held = {each.data_ptr(): each.nbytes() for each in map(torch.Tensor.untyped_storage, arrays)}
     with _lock:
         _left.clear()
-        held |= {each.storage.data_ptr(): each.key[-1] for each in _blocks}
-        if sum(held.values()) <= KEPT_BYTES:
-            _left[key] = [program]
+        own = sum(held.values())
+        if own > KEPT_BYTES:
+            return
+        others = [each for each in _blocks if each.storage.data_ptr() not in held]
+        while own + sum(each.key[-1] for each in others) > KEPT_BYTES:
+            _blocks.remove(others.pop(0))
+        _left[key] = [program]
 
 
 def place_of(key: Hashable) -> list[Any]:

@@ -18,6 +18,7 @@ from ssblast_gemm.runtime.tracing import is_traced
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _DEVICE_TYPES = ("cpu", "cuda")
+_AS_IT_IS = contextlib.nullcontext()
 
 
 def public_call(
@@ -59,10 +60,10 @@ def public_call(
 
 def isolated(a: Any, may_capture: bool = False) -> contextlib.AbstractContextManager[object]:
     """Runs a block on the caller's stream, and out of reach of the caller's autocast."""
-    if array_kind(a) == "cupy" or any(map(torch.is_autocast_enabled, _DEVICE_TYPES)):
+    if array_kind(a) == "cupy" or torch._C._is_any_autocast_enabled():
         return _redirected(a, may_capture)
     _check_capture(may_capture)
-    return contextlib.nullcontext()
+    return _AS_IT_IS
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import enum
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -115,25 +115,21 @@ class Solver:
                 if request.is_least_squares
                 else columns
             )
+            width = columns.shape[2] // max(layout.copies, 1)
             for index in pending:
-                rows = columns[index].T
-                try:
-                    solve = self._solver_of(index, rows.shape[0], request, watch)
-                    answers = [(range(layout.copies), solve(rows))]
-                    if layout.copies > 1 and answers[0][1].verdict.code is Code.OVERFLOWS:
-                        answers = list(_by_halves(solve, rows, range(layout.copies)))
-                except Breakdown as breakdown:
-                    answers = [(range(layout.copies), Answer(None, breakdown.verdict))]
-                for copies, answer in answers:
-                    some = copies if len(answers) > 1 else None
-                    if self._accept(index, answer, layout, request, status, some):
-                        x = _with_member(
-                            x,
-                            index,
-                            answer,
-                            like,
-                            copies.start * rows.shape[0] // max(layout.copies, 1),
-                        )
+                runs, solve = [range(layout.copies)], None
+                while runs:
+                    copies = runs.pop()
+                    rows = columns[index, :, copies.start * width : copies.stop * width].T
+                    try:
+                        solve = solve or self._solver_of(index, len(rows), request, watch)
+                        answer = solve(rows)
+                    except Breakdown as breakdown:
+                        answer = Answer(None, breakdown.verdict)
+                    if answer.verdict.code is Code.OVERFLOWS and (half := len(copies) // 2):
+                        runs += copies[half:], copies[:half]  # so that one copy spoils no other
+                    elif self._accept(index, answer, layout, request, status, copies):
+                        x = _with_member(x, index, answer, like, copies.start * width)
                         reports.append(answer.report)
             self._note_stream(request)
         x = layout.unfold(torch.empty_like(like) if x is None else x, b, request.op, status.lost)
@@ -342,6 +338,7 @@ class Solver:
         if answer.verdict is FINE:
             return True
         assert isinstance(answer.verdict.code, Code)
+        copies = None if copies == range(layout.copies) else copies
         is_lost = answer.verdict.code.is_lost(request.gives_nan)
         is_lost |= request.wants_codes and answer.verdict.code is not Code.CHANGED
         if answer.x is None and not is_lost:
@@ -414,7 +411,8 @@ class Solver:
         return self._layout(a, (a.shape[-1],))
 
     def _matrix(self, index: int) -> torch.Tensor:
-        return (self._matrices if self._matrices.ndim == 2 else self._matrices[index]).detach()
+        matrix = self._matrices if self._matrices.ndim == 2 else self._matrices[index]
+        return matrix.detach() if matrix.requires_grad else matrix
 
     def _stack(self) -> torch.Tensor:
         return self._matrices.detach().reshape(self._count, *self._matrices.shape[-2:])
@@ -452,21 +450,6 @@ class Solver:
                 )
                 if not all(torch.equal(some, others.to(some)) for some, others in pairs):
                     raise report.error(Verdict(Code.CHANGED))
-
-
-def _by_halves(
-    solve: Callable[[torch.Tensor], Answer], rows: torch.Tensor, copies: range
-) -> Iterator[tuple[range, Answer]]:
-    """Solves for runs of a member's copies, so that one whose x overflows spoils no other."""
-    width, middle = len(rows) // len(copies), len(copies) // 2
-    for some, own in zip(
-        (copies[:middle], copies[middle:]), rows.tensor_split([middle * width]), strict=True
-    ):
-        answer = solve(own)
-        if answer.verdict.code is Code.OVERFLOWS and len(some) > 1:
-            yield from _by_halves(solve, own, some)
-        else:
-            yield some, answer
 
 
 def _with_member(

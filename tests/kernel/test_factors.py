@@ -296,15 +296,15 @@ def test_launches_are_kept_only_for_the_same_work_at_the_same_addresses(monkeypa
         assert_near_format(factor_error(a, factors, precision), precision)
 
 
-def test_a_precision_that_stands_by_has_nothing_left_to_load(monkeypatch, kernel_device):
+def test_a_precision_that_stands_by_has_nothing_left_to_compile(monkeypatch, kernel_device):
     a = matrix_for(UNPIVOTED_LU, 256, device=kernel_device)
     monkeypatch.setattr(launch, "_loaded", {})
     forget_launches()
     job = blocked.Job(PRECISIONS["fp16"], UNPIVOTED_LU, Profile(1.0, True))
     gpu_operations.GpuOperations(0, a.float(), job._replace(standby=(PRECISIONS["fp8"],)), {})
-    loaded = set(launch._loaded)
+    started = {*launch._loaded, *launch._builds}
     factored(a, "fp8", UNPIVOTED_LU, kernels=True)
-    assert set(launch._loaded) == loaded
+    assert set(launch._loaded) <= started
 
 
 @pytest.mark.parametrize("n", [256, 300])

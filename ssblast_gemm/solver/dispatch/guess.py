@@ -139,7 +139,7 @@ def solve(
             habit.last_pause //= 2
             if not is_new:
                 place.append(guess)
-            elif guess.attempt.rung.precision.storage:
+            elif guess.program.can_repeat:
                 workspace.leave(key, guess, [*guess.program.arrays, *guess.rounds.arrays])
             return x
     habit.pause = habit.last_pause = min(4 * habit.last_pause or 1, _LONGEST_PAUSE)

@@ -17,6 +17,7 @@ import torch
 
 from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.runtime import (
+    KernelSource,
     Launch,
     LaunchCache,
     Replay,
@@ -52,6 +53,8 @@ from ssblast_gemm.solver.planning.shares import Block, whole_share
 TRANSFER_SMS = 8
 #: A shorter panel leaves SMs idle in large tiles.
 _MOST_ROWS_IN_SMALL_TILES = 4608
+#: An update that outlasts the panel beside it wastes less than one that ends too soon.
+_LOOK_AHEAD = 1.4
 #: A block's launches become a graph once they have been repeated so often.
 _PLAIN_RUNS = 6
 _kept_launches: LaunchCache[Hashable, dict[Hashable, Any]] = LaunchCache(32)
@@ -94,8 +97,9 @@ class GpuOperations:
         self._updates: LibraryUpdates | PackedUpdates = kind(device, work, job, self.share)
         self.shortlists = job.method.searches
         self._widens = costs.widens_solves(self._info, job.precision, job.method.searches)
-        #: All that has been queued, but for cuBLAS's launches, which are out of sight.
+        #: What has been queued, and whether that is all, as cuBLAS's launches are out of sight.
         self.steps: list[Any] = []
+        self.records_all = kind is not LibraryUpdates
         #: The names of the GEMM kernels since ``repeat`` was last called.
         self._names: dict[str, None] = {}
         self._allocate()
@@ -143,19 +147,31 @@ class GpuOperations:
         return PanelSearch(self._device, self._dtype, self._size, self._updates.has_clusters)
 
     def _load_kernels(self, standby: tuple[Precision, ...]) -> None:
-        """Loads all kernels at once, so that those not yet compiled are built side by side."""
-        # Only a matrix that has been surveyed is refined.
-        is_refined = self.share.is_whole and self._job.row_sums is not None
-        kernels = list(sources.refinement(self._dtype.is_complex)[:2]) if is_refined else []
-        kernels += [*self._borders(self._updates.storage), *self._own_kernels()]
-        wanted = []
-        if isinstance(self._updates, PackedUpdates):
-            wanted += self._updates.gemm.sources()
-            for precision in () if self._updates.gemm.is_slow_to_ready else standby:
-                storage, gemm = storage_for(self._device, precision, self._dtype.is_complex)
-                wanted += gemm.sources()
-                kernels += self._borders(storage)
-        load_kernels([*(kernel.source for kernel in kernels), *wanted], self._device)
+        """Gets all kernels ready at once, and then those that the next matrix is likely to need."""
+        dtype, updates = self._dtype, self._updates
+        kernels: list[sources.Kernel] = []
+        later: list[sources.Kernel] = []
+        if self.share.is_whole and self._job.row_sums is not None:  # it is to be refined
+            kernels += sources.refinement(dtype.is_complex)[:2]
+        kernels += self._borders(updates.storage)
+        if self._method.searches:
+            own, later = self._search.kernels(self._all_lines())
+            kernels += [*own, sources.swap(dtype)]
+        else:
+            kernels.append(sources.diagonal(dtype))
+        kernels += [sources.evidence(dtype), sources.pad_work(dtype)]
+        if self.share.is_whole:
+            kernels += [sources.invert(dtype), sources.substitute(dtype, 2, False, self._widens)]
+            later.append(sources.substitute(dtype, 1, False, self._widens))
+        products: list[KernelSource] = []
+        if isinstance(updates, PackedUpdates):
+            products += reversed(updates.gemm.sources())  # the smallest tiles serve any order
+            for precision in () if updates.gemm.is_slow_to_ready else standby:
+                storage, gemm = storage_for(self._device, precision, dtype.is_complex)
+                products += gemm.sources()
+                later += self._borders(storage)
+        first, last = ([kernel.source for kernel in each] for each in (kernels, later))
+        load_kernels([*first, *products, *last], self._device)
 
     def _lines(self, j: int) -> int:
         """Returns the lines in a tile of the panel at ``j``."""
@@ -168,16 +184,6 @@ class GpuOperations:
 
     def _borders(self, storage: Storage | None) -> list[sources.Kernel]:
         return [sources.border(self._dtype, storage, lines) for lines in self._all_lines()]
-
-    def _own_kernels(self) -> list[sources.Kernel]:
-        dtype = self._dtype
-        found = [sources.evidence(dtype), sources.pad_work(dtype)]
-        if self.share.is_whole:
-            solves = (sources.substitute(dtype, count, False, self._widens) for count in (1, 2))
-            found += [sources.invert(dtype), *solves]
-        if not self._method.searches:
-            return [*found, sources.diagonal(dtype)]
-        return [*self._search.kernels(self._all_lines()), *found, sources.swap(dtype)]
 
     def _at(self, row: int, column: int) -> int:
         return self._address + 4 * (row * self._pitch + column * self._words)
@@ -197,7 +203,7 @@ class GpuOperations:
             return self._kernels.update(kept[1])
         first, self._names = len(self.steps), {}
         steps()
-        if isinstance(self._updates, PackedUpdates):
+        if self.records_all:
             self.steps[first:] = [Replay(self.steps[first:], _PLAIN_RUNS)]
             self._launches[key] = self.steps[first], self._names.copy()
 
@@ -240,9 +246,10 @@ class GpuOperations:
         blocks, records = 0, []
         for array in arrays:
             _, _, stride, width, _ = array
-            blocks += ceil_div(
-                width, sources.ADJACENT_WORDS if stride == 1 else sources.STRIDED_WORDS
+            adjacent = sources.ADJACENT_WORDS * (
+                sources.VECTOR_WORDS if width >= sources.LONG_ROW else 1
             )
+            blocks += ceil_div(width, adjacent if stride == 1 else sources.STRIDED_WORDS)
             records.append((*array, blocks))
         arguments = params.SwapParams(self._search.moves, tuple(records))
         swap = self._chained(sources.swap(self._dtype), arguments, blocks)
@@ -312,7 +319,7 @@ class GpuOperations:
             return 0
         seconds = costs.panel_seconds(self._info, rows, self.precision.is_wide, self.shortlists)
         free = max(0.0, 1 - self._busy_sms(rows) / self._info.sm_count)
-        operations = free * seconds * costs.update_rate(self._info, self.precision)
+        operations = _LOOK_AHEAD * free * seconds * costs.update_rate(self._info, self.precision)
         per_column = (8 if self._dtype.is_complex else 2) * rows * self.share.block
         return round_up(1 + int(operations / per_column), 128)
 

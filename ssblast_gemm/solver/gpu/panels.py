@@ -58,14 +58,15 @@ class PanelSearch:
         """Describes the copy of L, which a swap must move too."""
         return self.columns, 1, self.column_pitch, PANEL_WORDS, False
 
-    def kernels(self, lines: set[int]) -> list[sources.Kernel]:
-        # A large solve builds them all, so that the next size does not wait for the compiler.
+    def kernels(self, lines: set[int]) -> tuple[list[sources.Kernel], list[sources.Kernel]]:
+        """Lists the kernels for these panels, and those for taller ones if these are tall."""
         dtype, largest = self._dtype, self._largest_height
-        heights = [h for h in sources.panel_heights(dtype) if h <= largest or largest > 2]
-        full = (self._full_kernel(height, self._has_clusters) for height in heights)
+        full = {h: self._full_kernel(h, self._has_clusters) for h in sources.panel_heights(dtype)}
         listed = sources.shortlist(dtype), *(sources.shortlist_check(dtype, each) for each in lines)
         tall = [sources.tall_panel(dtype)] if self._tallest > self._most_in_registers else []
-        return [*full, *tall, *listed, sources.transpose_panel()]
+        own = [full[height] for height in full if height <= largest]
+        taller = [full[height] for height in full if height > largest > 2]
+        return [*own, *tall, *listed, sources.transpose_panel()], taller
 
     def team(self, rows: int) -> tuple[int, int]:
         """Returns the blocks that search all of so many rows, and the rows of each thread.

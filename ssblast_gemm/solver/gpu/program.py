@@ -39,7 +39,7 @@ class Program:
     def __init__(self, matrix: Matrix, scales: Scales, job: Job) -> None:
         a, passes, device = matrix.entries, matrix.passes, matrix.gpu
         assert isinstance(passes, GpuPasses) and device is not None
-        self.job, self._device, self._address = job, device, a.data_ptr()
+        self._device, self._address = device, a.data_ptr()
         passes.steps = self._steps = []
         roots = None
         if scales is Scales.DIAGONAL:
@@ -60,6 +60,7 @@ class Program:
         last_look = algorithm.run()
         self.factors, self.looks = operations.factors(last_look), [*algorithm.looks, last_look]
         self._steps += operations.steps
+        self.can_repeat = operations.records_all and scales is not Scales.BALANCED
         #: Holds on to what only the launches refer to.
         self.arrays = [*self.factors.arrays, operations.order, row_sums]
 
@@ -89,10 +90,7 @@ class Program:
         )
 
     def repeat(self, a: torch.Tensor, rounds: Rounds) -> None:
-        """Queues it all again, for an A with the same shape and strides, which ``rounds`` get too.
-
-        That takes scales that are not BALANCED, and updates by our own kernels.
-        """
+        """Queues it all again, for an A of the same shape and strides, which ``rounds`` get too."""
         if (address := a.data_ptr()) != self._address:
             old, new = (struct.pack("P", each) for each in (self._address, address))
 

@@ -33,6 +33,8 @@ LARGEST_TEAM, MAILBOX_WORDS, LONGEST_BASIS = 16, 4 + 2 * 256 * 4, 64
 NOMINATED_ROWS, SHORTLIST_WORDS = 64, PANEL_WORDS * (PANEL_WORDS + 6) + 4
 #: The words of a row that one block swaps, if they are adjacent and if not.
 ADJACENT_WORDS, STRIDED_WORDS = 32, 2
+#: A row of at least the second many words goes in vectors of the first.
+VECTOR_WORDS, LONG_ROW = 2, 2048
 #: The most rows that a thread takes of a panel too tall for that team.
 TALL_ROWS = 64
 LONGEST_DIGIT_ROW, LONGEST_HISTORY = 4096, 256
@@ -57,7 +59,12 @@ _CONSTANTS = {
         "kShortlistWords": SHORTLIST_WORDS,
     },
     "diagonal": {"kDiagonalThreads": DIAGONAL_THREADS},
-    "swap": {"kAdjacentWords": ADJACENT_WORDS, "kStridedWords": STRIDED_WORDS},
+    "swap": {
+        "kAdjacentWords": ADJACENT_WORDS,
+        "kStridedWords": STRIDED_WORDS,
+        "kVectorWords": VECTOR_WORDS,
+        "kLongRow": LONG_ROW,
+    },
     "tall_panel": {"kTallRows": TALL_ROWS, "kTallBlocks": THREADS},
     "border": {"kLineThreads": THREADS, "kPanelWords": PANEL_WORDS},
     "digit_rows": {"kLongestDigitRow": LONGEST_DIGIT_ROW},

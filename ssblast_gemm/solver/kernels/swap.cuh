@@ -25,28 +25,34 @@ struct SwapParams {
 };
 
 // The words of each row that a block moves. Words that lie apart cost a memory request each.
-constexpr int kAdjacentWords = 32, kStridedWords = 2;
+// A long row goes in vectors, so that fewer and longer requests keep the memory busy.
+constexpr int kAdjacentWords = 32, kStridedWords = 2, kVectorWords = 2, kLongRow = 2048;
+
+struct alignas(4 * kVectorWords) WordVector {
+  unsigned words[kVectorWords];
+};
 
 // A block of 512 threads reads all its words before it writes any.
-template <int kWidth, int kSpan>
+template <int kWidth, int kSpan, class Word = unsigned>
 __device__ __forceinline__ void move_words(const int* moves, const RowArray& array, int block) {
   constexpr int kStep = 512 / kSpan, kEach = (2 * kWidth + kStep - 1) / kStep;
-  const int word = block * kSpan + threadIdx.x % kSpan;
+  const int word = (block * kSpan + threadIdx.x % kSpan) * (sizeof(Word) / 4);
   unsigned* column = array.words + static_cast<long long>(word) * array.word_stride;
 
-  unsigned values[kEach];
+  const auto at = [&](int row) { return reinterpret_cast<Word*>(column + array.offset(row)); };
+  Word values[kEach];
   int targets[kEach];
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     const int move = threadIdx.x / kSpan * kEach + i, source = move < 2 * kWidth ? moves[move] : -1;
     const int target = move < kWidth ? move : moves[move % kWidth];
     targets[i] = word < array.width && source >= 0 && source != target ? target : -1;
-    if (targets[i] >= 0) values[i] = column[array.offset(source)];
+    if (targets[i] >= 0) values[i] = *at(source);
   }
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
-    if (targets[i] >= 0) column[array.offset(targets[i])] = values[i];
+    if (targets[i] >= 0) *at(targets[i]) = values[i];
   }
 }
 
@@ -57,7 +63,9 @@ __device__ __forceinline__ void swap_rows(const SwapParams& p) {
   while (blockIdx.x >= p.arrays[index].end_block) first_block = p.arrays[index++].end_block;
   const RowArray array = p.arrays[index];
   follow_previous_kernel();
-  if (array.word_stride == 1) {
+  if (array.word_stride == 1 && array.width >= kLongRow) {
+    move_words<kWidth, kAdjacentWords, WordVector>(p.moves, array, blockIdx.x - first_block);
+  } else if (array.word_stride == 1) {
     move_words<kWidth, kAdjacentWords>(p.moves, array, blockIdx.x - first_block);
   } else {
     move_words<kWidth, kStridedWords>(p.moves, array, blockIdx.x - first_block);

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from ctypes import Structure, c_int, c_longlong, c_void_p
 from typing import NamedTuple
 
@@ -73,19 +72,29 @@ class _Launch(NamedTuple):
     """All of a launch that its shape decides, so that a small solve spends no time on it."""
 
     plan: Arrangement
+    members: int
     #: With no array but the probe.
     arguments: Structure
-    prepare: Callable[[Structure], Launch]
+    launch: Launch
 
 
 @functools.lru_cache(maxsize=256)
 def _launch_for(
-    device: torch.device, problem: Problem, members: int, keeps: bool, limits: Limits
+    device: torch.device,
+    shape: tuple[int, ...],
+    strides: tuple[tuple[int, ...], tuple[int, ...]],
+    kind: tuple[bool, bool, bool],
+    limits: Limits,
 ) -> _Launch:
-    index, n = device.index or 0, problem.n
+    """Takes b's shape, A's and b's strides, and whether A is complex, positive and kept."""
+    (is_complex, is_positive, keeps), (of_a, of_b), index = kind, strides, device.index or 0
+    members, n, columns = shape if len(shape) == 3 else (1, *shape, 1)[:3]
+    problem = Problem(n, columns, is_complex, is_positive)
     plan = arrange(describe_gpu(index), problem, members, keeps)
     arguments = SmallParams(
         probe=_lasting_probe(device, n, problem.is_complex).data_ptr(),
+        a_strides=(0, *of_a)[-3:],
+        b_strides=of_b if len(shape) == 3 else (0, *of_b),
         limits=limits_params(limits),
         n=n,
         columns=problem.columns,
@@ -97,14 +106,14 @@ def _launch_for(
         shared_bytes=plan.shared_bytes,
         scratch_bytes=plan.scratch_bytes,
     )
-    prepare = functools.partial(
-        load_kernel(kernel_source(plan.team, problem.is_positive), index).prepare,
+    launch = load_kernel(kernel_source(plan.team, is_positive), index).prepare(
+        arguments,
         grid=plan.teams // plan.teams_in_block * plan.blocks,
         threads=plan.threads,
         shared_bytes=plan.shared_bytes * plan.teams_in_block,
         cooperative=plan.blocks > 1,
     )
-    return _Launch(plan, arguments, prepare)
+    return _Launch(plan, members, arguments, launch)
 
 
 @dataclasses.dataclass
@@ -131,11 +140,10 @@ class KernelStack(Stack):
         wants_figures: bool,
         on_device: DeviceCodes | None = None,
     ) -> Findings:
-        a, shape, is_factored = self.matrices, b.shape, bool(self._kept)
-        members, n, columns = shape if len(shape) == 3 else (1, *shape, 1)[:3]
-        device, problem = a.device, Problem(n, columns, a.is_complex(), self.is_positive)
-        launch = _launch_for(device, problem, members, self.keeps, limits)
-        plan, index = launch.plan, device.index or 0
+        a, is_factored = self.matrices, bool(self._kept)
+        device, kind = a.device, (a.is_complex(), self.is_positive, self.keeps)
+        known = _launch_for(device, b.shape, (a.stride(), b.stride()), kind, limits)
+        (plan, members, arguments, launch), index = known, device.index or 0
         if self.keeps and not is_factored and plan.groups > 1:
             # Several teams will read each member's factors, so one makes them first.
             unfit = self.solve(
@@ -148,11 +156,11 @@ class KernelStack(Stack):
                 codes=unfit if found.codes is None else np.maximum(unfit, found.codes)
             )
 
-        p, codes = SmallParams.from_buffer_copy(launch.arguments), on_device or _host_codes()
+        p, codes = SmallParams.from_buffer_copy(arguments), on_device or _host_codes()
         x = torch.empty_like(b, memory_format=torch.contiguous_format)
-        p.a, p.b, p.x, p.start = addresses(a, b, x, self.start)
-        p.a_strides = (0, *a.stride())[-3:]
-        p.b_strides = b.stride() if len(shape) == 3 else (0, *b.stride())
+        p.a, p.b, p.x = a.data_ptr(), b.data_ptr(), x.data_ptr()
+        if self.start is not None:
+            p.start = self.start.data_ptr()
         p.is_factored, p.transposed = is_factored, transposed
         jobs = members * plan.groups
         p.codes = codes.address_for(jobs)
@@ -168,7 +176,7 @@ class KernelStack(Stack):
             p.figures = figures.data_ptr()
         stream = current_stream(index)
         while True:
-            launch.prepare(p)(stream)
+            launch.with_params(p)(stream)
             # Each is waited for, since Windows times launches that are queued together as one.
             of_jobs = codes.collect(jobs, index, stream)
             if p.end_job == jobs:

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import sys
+from concurrent.futures import Future
 from types import SimpleNamespace
 from unittest import mock
 
@@ -54,6 +55,13 @@ def forget_devices():
                     value.cache_clear()
 
 
+def _built_at_once(sources, arch, **_):
+    builds = [Future() for _ in sources]
+    for source, build in zip(sources, builds, strict=True):
+        build.set_result(build_kernel(source, arch))
+    return builds
+
+
 def _on_host(allocate):
     """Workspaces are asked for by device number."""
 
@@ -82,11 +90,7 @@ def emulated_gpu(arch="sm_90a", *, sm_count=4, **options):
     replacements = (
         (launch, "Kernel", functools.partial(EmulatedKernel, gpu)),
         (launch, "compile_cubin", build_kernel),
-        (
-            launch,
-            "compile_all",
-            lambda sources, arch, **_: [build_kernel(s, arch) for s in sources],
-        ),
+        (launch, "start_compiling", _built_at_once),
         (launch, "_loaded", {}),
         (graph, "driver_has_edges", lambda: False),
         (tensor_map, "raw_function", {"cuTensorMapEncodeTiled": encode_tiled}.__getitem__),
