@@ -300,7 +300,7 @@ def test_a_precision_that_stands_by_has_nothing_left_to_compile(monkeypatch, ker
     a = matrix_for(UNPIVOTED_LU, 256, device=kernel_device)
     monkeypatch.setattr(launch, "_loaded", {})
     forget_launches()
-    job = blocked.Job(PRECISIONS["fp16"], UNPIVOTED_LU, Profile(1.0, True))
+    job = blocked.Job(PRECISIONS["fp16"], UNPIVOTED_LU, Profile(1.0, True), row_sums=a.sum(1))
     gpu_operations.GpuOperations(0, a.float(), job._replace(standby=(PRECISIONS["fp8"],)), {})
     started = {*launch._loaded, *launch._builds}
     factored(a, "fp8", UNPIVOTED_LU, kernels=True)

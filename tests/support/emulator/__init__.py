@@ -92,6 +92,7 @@ def emulated_gpu(arch="sm_90a", *, sm_count=4, **options):
         (launch, "compile_cubin", build_kernel),
         (launch, "start_compiling", _built_at_once),
         (launch, "_loaded", {}),
+        (launch, "_builds", {}),
         (graph, "driver_has_edges", lambda: False),
         (tensor_map, "raw_function", {"cuTensorMapEncodeTiled": encode_tiled}.__getitem__),
         (pinned, "_zeros", lambda count: np.zeros(count, np.uint8)),
