@@ -35,32 +35,12 @@ def check_pivots(piv: Any, lu: Any, are_integers: bool) -> None:
         )
 
 
-def sum_is_finite(values: Tensor) -> bool:
-    """Tells in one pass that all entries are finite. A sum that overflows also gives False."""
-    if values.is_cuda:
-        return cmath.isfinite(values.sum().item())
+def sum_is_finite(*arrays: Tensor) -> bool:
+    """Tells with one wait that all entries are finite. A sum that overflows also gives False."""
+    if arrays[0].is_cuda:
+        return cmath.isfinite(functools.reduce(torch.add, map(torch.sum, arrays)).item())
     with np.errstate(all="ignore"):  # torch's threads would compete with those of SciPy's BLAS
-        return cmath.isfinite(values.numpy(force=True).sum())
-
-
-def sum_meanwhile(values: Tensor) -> Callable[[], bool]:
-    """Defers ``sum_is_finite``. On a GPU it then runs beside the work that is queued in between."""
-    if not values.is_cuda:
-        return functools.partial(sum_is_finite, values)
-    is_ready = torch.cuda.current_stream(values.device).record_event()
-
-    @functools.cache
-    def is_finite() -> bool:
-        with torch.cuda.stream(beside := _side_stream(values.device)):
-            beside.wait_event(is_ready)
-            return sum_is_finite(values)
-
-    return is_finite
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+        return cmath.isfinite(sum(each.numpy(force=True).sum() for each in arrays))
 
 
 def refuse_nan(a: Tensor, name: str = "a") -> None:

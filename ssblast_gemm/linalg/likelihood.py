@@ -17,8 +17,8 @@ from ssblast_gemm.solver.dispatch import exact
 from ssblast_gemm.solver.dispatch.climb import Dispatcher
 from ssblast_gemm.solver.dispatch.member import Member, place
 from ssblast_gemm.solver.factor.inverse import inverse_of_root
-from ssblast_gemm.solver.factor.product_solver import subtract_in_float64
-from ssblast_gemm.solver.gpu.inverse_products import products_for, subtract_rounded
+from ssblast_gemm.solver.gpu import tiles
+from ssblast_gemm.solver.gpu.inverse_products import invert_root, subtract_rounded
 from ssblast_gemm.solver.gpu.passes import GpuPasses
 from ssblast_gemm.solver.matrix.passes import Passes
 from ssblast_gemm.solver.matrix.placement import Route, describe
@@ -81,10 +81,10 @@ def evaluate(
         info, quadratic = logarithm.new_zeros(len(stack)), (columns * solved).sum(1)
     else:
         root, info = roots_of(stack)
-        solved = torch.linalg.solve_triangular(root.mT, columns, upper=False)
+        solved = _substitute(root.mT, columns, is_upper=False)
         logarithm, quadratic = 2 * root.diagonal(0, 1, 2).log().sum(1), solved.square().sum(1)
         if for_gradient:
-            solved = torch.linalg.solve_triangular(root, solved, upper=True)
+            solved = _substitute(root, solved, is_upper=True)
     value = -(quadratic + logarithm[:, None] + n * math.log(2 * math.pi)) / 2
     checks = solved if is_cheap else solved[..., :0]
 
@@ -106,6 +106,12 @@ def evaluate(
         root.reshape(k.shape),
         checks.reshape(*k.shape[:-1], checks.shape[-1]).clone(),
     )
+
+
+def _substitute(triangles: Tensor, columns: Tensor, is_upper: bool) -> Tensor:
+    if len(triangles) == 1 and columns.numel() and (gpu := tiles.gpu_for(triangles)) is not None:
+        return tiles.substitute(gpu, triangles[0], columns[0], is_upper)[0][None]
+    return torch.linalg.solve_triangular(triangles, columns, upper=is_upper)
 
 
 def _smallest_pivot(k: Tensor, root: Tensor) -> Tensor:
@@ -208,19 +214,15 @@ def _is_near(k: Tensor, inverse: Tensor, alpha: Tensor) -> bool:
 
 
 def _invert_member(k: Tensor, root: Tensor, checks: Tensor) -> Tensor:
-    gpu, diagonal = _gpu_of(root), root.diagonal()
-    accurate = products_for(describe(root.device), gpu)
-    # The scales of digits have float32's range, and the root has not been scaled.
-    if accurate is not subtract_in_float64 and diagonal.log2().abs().amax() > 40:
-        accurate = subtract_in_float64
-    if checks.numel() and gpu is not None:
-        pivot = float((diagonal.square() / k.diagonal().to(root.device)).amin())
+    if checks.numel() and (gpu := _gpu_of(root)) is not None:
+        pivot = float((root.diagonal().square() / k.diagonal().to(root.device)).amin())
         enough = (each for each in _paying_digits(root) if each.roundoff < _MEASURED * pivot)
-        digits = next(enough, None)
-        subtract = partial(subtract_rounded, gpu, digits) if digits else accurate
-        inverse = inverse_of_root(root, subtract, is_rough=bool(digits))
+        if digits := next(enough, None):
+            inverse = inverse_of_root(root, partial(subtract_rounded, gpu, digits), is_rough=True)
+        else:
+            inverse = invert_root(root)
         if _is_near(placed(k, root.device), inverse, checks):
             return inverse
         del inverse
         root = roots_of(_symmetric_part(placed(k, root.device)[None])[0])[0][0]
-    return inverse_of_root(root, accurate)
+    return invert_root(root)

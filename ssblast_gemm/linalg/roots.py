@@ -1,6 +1,5 @@
 """Cholesky's factor and its derivatives. A root is an upper triangle R with Rᴴ R = A."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,63 +8,19 @@ from scipy.linalg import get_lapack_funcs
 from scipy.linalg.lapack import dpotrf
 from torch import Tensor
 
-from ssblast_gemm.detect import describe_gpu, gpu_count
-from ssblast_gemm.linalg.checks import Failures, refuse_nan, sum_is_finite, sum_meanwhile
+from ssblast_gemm.detect import gpu_count
+from ssblast_gemm.linalg.checks import Failures, refuse_nan, sum_is_finite
 from ssblast_gemm.linalg.placing import device_for, joined, placed, suits_scipy
 from ssblast_gemm.runtime.arrays import wide_dtype
-from ssblast_gemm.runtime.integers import round_up
 from ssblast_gemm.runtime.tracking import is_tracked, save, saved_for_jvp
 from ssblast_gemm.solver.broadcast import layout_of
-from ssblast_gemm.solver.factor import blocked
-from ssblast_gemm.solver.factor.inverse import COPIED, mirror_lower, root_of_ldl, strips
-from ssblast_gemm.solver.factor.product_solver import diagonal_blocks
-from ssblast_gemm.solver.gpu.operations import GpuOperations
-from ssblast_gemm.solver.planning import costs, plan
-from ssblast_gemm.solver.planning.costs import Approach, Problem, Profile
-from ssblast_gemm.solver.planning.methods import CHOLESKY
-from ssblast_gemm.solver.planning.precisions import FP64
-from ssblast_gemm.solver.status import Breakdown, Code
-
-#: The library has the last word on a breakdown, so the blocked algorithm need not watch for growth.
-_JOB = blocked.Job(FP64, CHOLESKY, Profile(0.0, diagonal_leads=True), largest_growth=torch.inf)
-#: Work to do before waiting for the GPU.
-Meanwhile = Callable[[], object] | None
+from ssblast_gemm.solver.gpu import tiles
+from ssblast_gemm.solver.planning.costs import Problem
+from ssblast_gemm.solver.status import Code
 
 
 def problem_of(a: Tensor) -> Problem:
     return Problem(a.shape[-1], is_complex=a.is_complex(), is_positive=True)
-
-
-def _blocked_is_faster(a: Tensor) -> bool:
-    if not a.is_cuda or not plan.runs_kernels(gpu := describe_gpu(a.device.index)):
-        return False
-    ours, library = (
-        costs.factor_seconds(gpu, problem_of(a), Approach(FP64, is_blocked, False))
-        for is_blocked in (True, False)
-    )
-    return ours < library
-
-
-def blocked_root(lower: Tensor, gpu: int, meanwhile: Meanwhile = None) -> Tensor | None:
-    """Factors one matrix from its lower triangle by the kernels. Returns None at a breakdown."""
-    n, panel = len(lower), blocked.panel_columns(lower.dtype)
-    size = round_up(n, panel)
-    work = lower.new_empty((size, size))
-    work[n:] = work[:n, n:] = 0
-    work.diagonal()[n:] = 1
-    for own in strips(lower, COPIED):
-        work[own, : own.stop] = lower[own, : own.stop]
-    corners = diagonal_blocks(work, panel)  # above them, the algorithm only writes
-    mirror_lower(corners, corners, conjugates=True)
-    try:
-        inspection = blocked.BlockedAlgorithm(GpuOperations(gpu, work, _JOB, {}), _JOB).run()
-        root = root_of_ldl(work, n, out=work if size == n else None)
-        if meanwhile:
-            meanwhile()
-        inspection.check()
-    except Breakdown:
-        return None
-    return root
 
 
 def plain_factor(a: Any, lower: bool, check_finite: bool) -> np.ndarray | None:
@@ -88,13 +43,17 @@ def _root_by_scipy(lower: Tensor) -> tuple[Tensor, int]:
     return torch.from_numpy(factor if flips else factor.T).conj(), info
 
 
-def roots_of(lower: Tensor, meanwhile: Meanwhile = None) -> tuple[Tensor, Tensor]:
-    """Factors a float64 stack from its lower triangles. It also returns LAPACK's ``info``."""
-    if len(lower) and _blocked_is_faster(lower):
-        found = [blocked_root(each, lower.device.index, meanwhile) for each in lower]
-        if len(sound := [each for each in found if each is not None]) == len(found):
-            return joined(sound), lower.new_zeros(len(sound), dtype=torch.int32)
-        del found, sound
+def _roots_by_tiles(lower: Tensor, checks_all: bool) -> Tensor | None:
+    """Factors by the kernel, where that is quicker. Returns None for any fault that it finds."""
+    is_single = lower.numel() == lower.shape[-1] ** 2
+    if not is_single or (gpu := tiles.gpu_for(lower)) is None:
+        return None
+    factor, is_finite = tiles.cholesky(gpu, lower.reshape(lower.shape[-2:]), checks_all)
+    roots = factor.contiguous().view(lower.shape).mT
+    return roots if is_finite else None
+
+
+def _roots_by_library(lower: Tensor) -> tuple[Tensor, Tensor]:
     if suits_scipy(lower):
         roots, orders = zip(*map(_root_by_scipy, lower), strict=True)
         return joined(roots), torch.tensor(orders, device=lower.device)
@@ -103,18 +62,25 @@ def roots_of(lower: Tensor, meanwhile: Meanwhile = None) -> tuple[Tensor, Tensor
     return factors.mH, info
 
 
+def roots_of(lower: Tensor) -> tuple[Tensor, Tensor]:
+    """Factors a float64 stack from its lower triangles. It also returns LAPACK's ``info``."""
+    if (roots := _roots_by_tiles(lower, checks_all=False)) is None:
+        return _roots_by_library(lower)
+    return roots, roots.new_zeros(1, dtype=torch.int32)
+
+
 def _upper_factor(a: Tensor, lower: bool, check_finite: bool, gives_nan: bool) -> Tensor:
     """Returns R if the lower triangle is read, and else its conjugate."""
-    n = a.shape[-1]
-    stack = placed(a, device_for(a, problem_of(a))).reshape(-1, n, n)
-    read = stack if lower else stack.mT
-    is_finite = sum_meanwhile(stack) if check_finite else None
-    roots, info = roots_of(read, is_finite)
+    n, a = a.shape[-1], placed(a, device_for(a, problem_of(a)))
+    read = a if lower else a.mT
+    if (roots := _roots_by_tiles(read, check_finite)) is not None:
+        return roots
+    roots, info = _roots_by_library(read := read.reshape(-1, n, n))
     # NaN or Inf in the triangle that is read reaches the diagonal, if it ends nothing before.
     pivots = roots.diagonal(0, 1, 2).masked_fill(info[:, None] != 0, torch.nan)
-    if (is_finite and not is_finite()) or not sum_is_finite(pivots):
+    if not sum_is_finite(pivots, *[a] * check_finite):
         if check_finite and not gives_nan:
-            refuse_nan(stack)
+            refuse_nan(a)
         failures = Failures(layout_of(a.shape, (n,)), gives_nan)
         failures.note_nan(read.tril())
         failures.note(Code.NOT_DEFINITE, info != 0, info)

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from ssblast_gemm.detect import gpu_count
-from ssblast_gemm.linalg.checks import Failures, opaquely, refuse_nan, sum_is_finite, sum_meanwhile
+from ssblast_gemm.linalg.checks import Failures, opaquely, refuse_nan, sum_is_finite
 from ssblast_gemm.linalg.placing import device_for, placed
 from ssblast_gemm.linalg.triangles import Diagonal, Triangle
 from ssblast_gemm.runtime.arrays import wide_dtype
 from ssblast_gemm.runtime.tracking import is_tracked
 from ssblast_gemm.solver.broadcast import Layout, layout_of
+from ssblast_gemm.solver.gpu import tiles
 from ssblast_gemm.solver.matrix.placement import CPU, describe
 from ssblast_gemm.solver.planning import costs
 from ssblast_gemm.solver.planning.costs import Problem
@@ -46,21 +47,39 @@ def substitute(a: Tensor, b: Tensor, form: Triangle, checks: Checks, op: str = "
         return a.to(b.device, dtype) @ b.to(dtype)  # which has x's shape, and a gradient
     device = _device_for(a, b, form)
     a = a.to(device, wide_dtype(a)) if is_followed else placed(a, device)
+    if not is_followed and (x := _by_tiles(layout, form, checks, op, a, b)) is not None:
+        return x
     stack, columns = _folded(layout, a, b, op)
+    x = form.solve(stack, columns, op != "N")
     if not is_followed:
-        is_finite = sum_meanwhile(stack if checks.all_entries else stack.diagonal(0, 1, 2))
-        x = form.solve(stack, columns, op != "N")
         # Whatever is wrong with b or with A shows in x, but for Inf on the diagonal. Only the
         # host's libraries may skip a zero pivot.
         has_pivots = a.is_cuda or stack.diagonal(0, 1, 2).all()
-        is_fine = not checks.condition and has_pivots and is_finite() and sum_is_finite(x)
+        checked = stack if checks.all_entries else stack.diagonal(0, 1, 2)
+        is_fine = not checks.condition and has_pivots and sum_is_finite(x, checked)
         lost = None if is_fine else _judged(layout, form, checks, op, stack, columns, x)
         return layout.unfold(x, b, op, lost)
-    x = form.solve(stack, columns, op != "N")
     x = layout.unfold(x, b, op)
     columnwise = (each[..., None] if b.ndim == 1 else each for each in (b, x))
     opaquely(functools.partial(_judge_unfolded, form, checks, op), a, *columnwise)
     return x
+
+
+def _by_tiles(
+    layout: Layout, form: Triangle, checks: Checks, op: str, a: Tensor, b: Tensor
+) -> Tensor | None:
+    """Solves with one matrix by the kernels, where they are quicker. Returns None for any fault."""
+    if a.ndim > 2 or not form.has_kernels or (gpu := tiles.gpu_for(a)) is None:
+        return None
+    columns = layout.fold(b, a.dtype, a.device, op)
+    columns = columns[0] if columns.ndim > 2 else columns
+    x, is_finite = form.by_tiles(gpu, a, columns, op != "N", checks.all_entries)
+    unfolded = layout.unfold(x, b, op)
+    if not is_finite:
+        return None
+    if checks.condition:
+        _judged(layout, form, checks, op, a[None], layout.stacked(columns), layout.stacked(x))
+    return unfolded
 
 
 def plain_solution(a: Any, b: Any, form: Triangle, checks_all: bool, op: str) -> np.ndarray | None:

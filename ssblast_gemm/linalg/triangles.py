@@ -5,7 +5,7 @@ Each takes a float64 stack of shape (members, n, n), and columns of shape (membe
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from numpy import ndarray
@@ -15,6 +15,7 @@ from torch import Tensor
 from ssblast_gemm.linalg.placing import joined, suits_scipy
 from ssblast_gemm.runtime.arrays import as_kind
 from ssblast_gemm.runtime.tracking import is_transforming
+from ssblast_gemm.solver.gpu import tiles
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Triangle:
 
     is_lower: bool = False
     is_unit: bool = False
+    has_kernels: ClassVar[bool] = True
 
     def read(self, a: Tensor) -> Tensor:
         """Returns the entries that are read, with no others but zeros."""
@@ -46,8 +48,17 @@ class Triangle:
         flags = self.is_lower != flips, transposed != flips, self.is_unit
         return get_lapack_funcs("trtrs", (a,))(a.T if flips else a, b, *flags)[0]
 
+    def by_tiles(
+        self, gpu: int, a: Tensor, b: Tensor, transposed: bool, checks_all: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Solves with one real matrix. Also returns the kernels' flag for what is finite."""
+        a, is_upper = a.T if transposed else a, self.is_lower == transposed
+        return tiles.substitute(gpu, a, b, is_upper, self.is_unit, checks_all)
+
 
 class Diagonal(Triangle):
+    has_kernels = False
+
     def read(self, a: Tensor) -> Tensor:
         return a.diagonal(0, 1, 2)[..., None]
 
@@ -64,6 +75,12 @@ class CholeskyFactor(Triangle):
     def by_scipy(self, a: ndarray, b: ndarray, transposed: bool, member: int = 0) -> ndarray:
         return self._twice(super().by_scipy, a, b)
 
+    def by_tiles(
+        self, gpu: int, a: Tensor, b: Tensor, transposed: bool, checks_all: bool
+    ) -> tuple[Tensor, Tensor]:
+        half = super().by_tiles(gpu, a, b, not self.is_lower, False)[0]  # whose faults reach x
+        return super().by_tiles(gpu, a, half, self.is_lower, checks_all)
+
     def _twice(self, solve: Callable[[Any, Any, bool], Any], a: Any, b: Any) -> Any:
         for is_adjoint in (not self.is_lower, self.is_lower):
             b = solve(a, b.conj(), True).conj() if is_adjoint else solve(a, b, False)
@@ -72,6 +89,8 @@ class CholeskyFactor(Triangle):
 
 class LuFactors(Triangle):
     """Stands for P L U. ``pivots`` are SciPy's, in NumPy or in torch, and have been checked."""
+
+    has_kernels = False
 
     def __init__(self, pivots: Any) -> None:
         super().__init__()

@@ -9,7 +9,6 @@ import torch
 from benchmarks.families import make
 from ssblast_gemm import gaussian_logpdf, linalg
 from ssblast_gemm.linalg import likelihood
-from ssblast_gemm.solver.dispatch import exact
 from ssblast_gemm.solver.factor.inverse import inverse_of_root
 from ssblast_gemm.solver.factor.product_solver import subtract_in_float64
 from ssblast_gemm.solver.gpu import inverse_products
@@ -33,7 +32,8 @@ def test_three_products_of_digits_are_as_accurate_as_float64(monkeypatch, kernel
 @pytest.mark.parametrize("assume_a", ["gen", "pos"])
 def test_an_inverse_in_digits_is_as_good_as_the_librarys(monkeypatch, assume_a):
     in_parts = functools.partial(inverse_products.subtract_in_parts, 0)
-    monkeypatch.setattr(exact, "products_for", lambda *_: in_parts)
+    monkeypatch.setattr(inverse_products, "products_for", lambda _: in_parts)
+    monkeypatch.setattr(inverse_products.tiles, "gpu_for", lambda _: None)
     a = make("jitter", 3001, "cuda")
     b = a.sum(1)
     ours, theirs = (

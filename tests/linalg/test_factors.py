@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from benchmarks.families import make
 from ssblast_gemm import linalg
 from ssblast_gemm.linalg import LinAlgError, LinAlgWarning
-from ssblast_gemm.linalg.roots import blocked_root
 from tests.support.systems import M, V, normal, positive_definite
 
 both_fields = pytest.mark.parametrize("is_complex", [False, True])
@@ -221,14 +220,3 @@ def test_any_other_name_is_scipys():
     assert set(scipy.linalg.__all__) <= set(dir(linalg))
     with pytest.raises(AttributeError, match="neither"):
         _ = linalg.no_such_name
-
-
-@pytest.mark.parametrize(("n", "is_complex"), [(128, False), (150, False), (70, True)])
-def test_the_kernels_root_passes_lapacks_test(kernel_device, n, is_complex):
-    a = positive_definite(n, True) if is_complex else make("jitter", n).numpy()
-    given = torch.tensor(with_nan_beside(a, lower=True), device=kernel_device)
-    root = blocked_root(given, 0).cpu().numpy()
-    assert not np.tril(root, -1).any() and not root.diagonal().imag.any()
-    assert abs(root.conj().T @ root - a).sum(0).max() < 2**-53 * n * abs(a).sum(0).max()
-    given[-1, -1] = -1
-    assert blocked_root(given, 0) is None

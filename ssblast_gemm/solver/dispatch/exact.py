@@ -7,8 +7,7 @@ from ssblast_gemm.runtime.powers import MODERATE, powers_of_two, times_power_of_
 from ssblast_gemm.solver.dispatch.climb import Answer, Dispatcher
 from ssblast_gemm.solver.factor.determinant import Determinant
 from ssblast_gemm.solver.factor.factors import Factors
-from ssblast_gemm.solver.factor.inverse import inverse_of_root
-from ssblast_gemm.solver.gpu.inverse_products import products_for
+from ssblast_gemm.solver.gpu.inverse_products import invert_lu, invert_root
 from ssblast_gemm.solver.matrix.passes import row_chunks, take_hermitian_part
 from ssblast_gemm.solver.planning import plan
 from ssblast_gemm.solver.planning.precisions import FP64
@@ -133,14 +132,13 @@ def invert(dispatcher: Dispatcher) -> Answer:
 
 def _scaled_inverse(dispatcher: Dispatcher) -> torch.Tensor:
     member, matrix = dispatcher.member, dispatcher.matrix
-    factors, (info, problem, *_) = faithful_factors(dispatcher, None)[0], member.ladder.situation
-    subtract, needed = products_for(info, member.gpu), 2 * matrix.n**2 * matrix.dtype.itemsize
+    factors, needed = faithful_factors(dispatcher, None)[0], 2 * matrix.n**2 * matrix.dtype.itemsize
     matrix.leave_room(needed)
     with MemoryGuard("the inverse", needed, matrix.device):
         if member.ladder.rung.method.is_hermitian and not matrix.spread:
-            return inverse_of_root(factors.root(matrix.n), subtract).to(matrix.device)
-        inverse = factors.inverse(matrix, subtract)
-        if problem.is_positive and not member.scaling.asymmetry:
+            return invert_root(factors.root(matrix.n)).to(matrix.device)
+        inverse = factors.inverse(matrix, invert_lu)
+        if member.ladder.situation.problem.is_positive and not member.scaling.asymmetry:
             take_hermitian_part(inverse)
         return inverse
 

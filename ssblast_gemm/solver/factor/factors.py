@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import scipy.sparse
@@ -11,10 +11,12 @@ from scipy.sparse import csgraph
 
 from ssblast_gemm.runtime.arrays import wide_dtype
 from ssblast_gemm.solver.factor.blocked import Inspection
-from ssblast_gemm.solver.factor.inverse import inverse_of_lu, root_of_ldl
-from ssblast_gemm.solver.factor.product_solver import Subtract
+from ssblast_gemm.solver.factor.inverse import root_of_ldl
 from ssblast_gemm.solver.matrix.matrix import Matrix
 from ssblast_gemm.solver.planning.precisions import Precision
+
+#: Inverts the matrix whose rows, in the order given second, are those of the packed L U.
+InvertLu = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 class Factors:
@@ -52,7 +54,7 @@ class Factors:
         """Returns Cholesky's factors as an upper triangle R, such that their product is Rᴴ R."""
         raise NotImplementedError
 
-    def inverse(self, matrix: Matrix, subtract: Subtract) -> torch.Tensor:
+    def inverse(self, matrix: Matrix, invert: InvertLu) -> torch.Tensor:
         """Returns the inverse of the factors' product, by backward stable triangular solves."""
         return self.solve(torch.eye(matrix.n, dtype=matrix.dtype, device=matrix.device), False).T
 
@@ -129,9 +131,9 @@ class BlockedFactors(Factors):
     def root(self, n: int) -> torch.Tensor:
         return root_of_ldl(self.work, n)
 
-    def inverse(self, matrix: Matrix, subtract: Subtract) -> torch.Tensor:
+    def inverse(self, matrix: Matrix, invert: InvertLu) -> torch.Tensor:
         n = matrix.n
-        return inverse_of_lu(self.work[:n, :n], self.order[:n], subtract).to(matrix.device)
+        return invert(self.work[:n, :n], self.order[:n]).to(matrix.device)
 
 
 def signed(diagonal: torch.Tensor, swaps: int) -> torch.Tensor:

@@ -7,9 +7,7 @@ import functools
 import torch
 
 from ssblast_gemm.runtime.arrays import wide_dtype
-from ssblast_gemm.solver.factor.factors import Factors, signed, swapped
-from ssblast_gemm.solver.factor.inverse import inverse_of_lu
-from ssblast_gemm.solver.factor.product_solver import Subtract
+from ssblast_gemm.solver.factor.factors import Factors, InvertLu, signed, swapped
 from ssblast_gemm.solver.matrix.matrix import Matrix
 from ssblast_gemm.solver.status import LIMITS, Breakdown, Cause, Code
 
@@ -92,8 +90,8 @@ class LibraryLu(_AdjointSolver):
         in_place = torch.arange(1, len(self.lu) + 1, device=self.lu.device)
         return signed(self.lu.diagonal(), int((self.swaps != in_place).sum()))
 
-    def inverse(self, matrix: Matrix, subtract: Subtract) -> torch.Tensor:
-        return inverse_of_lu(self.lu, self._order, subtract)
+    def inverse(self, matrix: Matrix, invert: InvertLu) -> torch.Tensor:
+        return invert(self.lu, self._order)
 
     @functools.cached_property
     def _order(self) -> torch.Tensor:

@@ -1,12 +1,14 @@
-"""The products of an inverse in int8 digits, on GPUs where float64 is slower."""
+"""Chooses how an inverse is made, and runs its products in int8 digits where float64 is slow."""
 
-import functools
+from functools import partial
 
 import torch
 
-from ssblast_gemm.detect import DeviceInfo
+from ssblast_gemm.solver.factor.inverse import inverse_of_lu, inverse_of_root
 from ssblast_gemm.solver.factor.product_solver import Subtract, subtract_in_float64
+from ssblast_gemm.solver.gpu import tiles
 from ssblast_gemm.solver.gpu.digit_products import subtract_in_digits
+from ssblast_gemm.solver.matrix.placement import describe
 from ssblast_gemm.solver.planning import costs, plan
 from ssblast_gemm.solver.planning.precisions import FP64, PRECISIONS, Precision
 
@@ -17,13 +19,31 @@ _LEADING_BITS, _EXACT, _REST = 22, PRECISIONS["int8x5"], PRECISIONS["int8x4"]
 _FEWEST_IN_DIGITS = 2**28
 
 
-def products_for(info: DeviceInfo, gpu: int | None) -> Subtract:
+def invert_lu(lu: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    """Inverts a scaled matrix, whose row ``order[i]`` is row i of L U."""
+    if (gpu := tiles.gpu_for(lu)) is not None:
+        return tiles.inverse_of_lu(gpu, lu, order)
+    return inverse_of_lu(lu, order, products_for(lu))
+
+
+def invert_root(root: torch.Tensor) -> torch.Tensor:
+    """Inverts Rᴴ R for an upper triangle R. The result is exactly Hermitian."""
+    if (gpu := tiles.gpu_for(root)) is not None:
+        return tiles.inverse_of_root(gpu, root)
+    subtract = products_for(root)
+    # The scales of digits have float32's range, and the root may not have been scaled.
+    if subtract is not subtract_in_float64 and root.diagonal().real.log2().abs().amax() > 40:
+        subtract = subtract_in_float64
+    return inverse_of_root(root, subtract)
+
+
+def products_for(matrix: torch.Tensor) -> Subtract:
     """Returns the quickest products that are as accurate as float64's, for a scaled matrix."""
-    if gpu is None or not plan.runs_kernels(info):
+    if not plan.runs_kernels(info := describe(matrix.device)):
         return subtract_in_float64
     seconds = 1 / costs.update_rate(info, _EXACT) + 2 / costs.update_rate(info, _REST)
     pays = 2 * seconds < 1 / costs.update_rate(info, FP64)
-    return functools.partial(subtract_in_parts, gpu) if pays else subtract_in_float64
+    return partial(subtract_in_parts, matrix.get_device()) if pays else subtract_in_float64
 
 
 def subtract_rounded(

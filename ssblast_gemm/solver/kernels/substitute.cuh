@@ -64,6 +64,14 @@ __device__ inline Complex<double> shifted(Complex<float> z) {
   return {shifted(z.re), shifted(z.im)};
 }
 
+// A word that would read as pending is a NaN, or ends a float64 that loses its last bit.
+template <class T>
+__device__ __forceinline__ void publish(unsigned* place, T x) {
+  const Seen<T> element{x};
+#pragma unroll
+  for (int w = 0; w < kWords<T>; ++w) ptx::publish(place + w, min(element.words[w], kPending - 1));
+}
+
 // What a block is to do.
 struct Turn {
   int groups, group;
@@ -185,13 +193,7 @@ class Substitution {
   }
 
   __device__ void write(int index, Sum x) const {
-    const Seen<Sum> element{x};
-#pragma unroll
-    for (int w = 0; w < kWords<Sum>; ++w) {
-      // A word that would read as pending is a NaN, or ends a float64 that loses its last bit.
-      ptx::publish(slot(turn_.backward, panel(turn_.steps), index) + w,
-                   min(element.words[w], kPending - 1));
-    }
+    publish(slot(turn_.backward, panel(turn_.steps), index), x);
     if (!turn_.backward) return;
     const long long column = turn_.group * kColumns + index / kWidth;
     const int i = panel(turn_.steps) * kWidth + index % kWidth, row = kTransposed ? p_.order[i] : i;

@@ -1,0 +1,129 @@
+"""Cholesky's factor, substitution and inverses for real float64 matrices, in a launch for each.
+
+Nothing here waits. With a result comes a flag on the device, which is zero if the result, or an
+entry that was to be checked, is not finite. The libraries then have the last word.
+"""
+
+import functools
+from ctypes import Structure, c_int, c_longlong, c_void_p
+
+import torch
+from torch import Tensor
+
+from ssblast_gemm.detect import describe_gpu
+from ssblast_gemm.runtime import struct_of
+from ssblast_gemm.runtime.integers import ceil_div, round_up
+from ssblast_gemm.solver.gpu import sources
+
+_COLUMNS = sources.TILE_COLUMNS
+#: Below this order the libraries take so little time that compiling a kernel would not be repaid.
+_SMALLEST = 513
+#: From this size, the traffic of the operands counts for more than the chain of diagonal blocks.
+_LARGE = 6144
+
+_View = struct_of("View", (c_void_p, "first"), (c_longlong, "line_pitch column_pitch"))
+_TileParams = struct_of(
+    "TileParams",
+    (_View, "source right result"),
+    (c_void_p, "progress"),
+    (c_int, "lines columns group is_upper is_unit checks_all"),
+)
+_VectorParams = struct_of(
+    "VectorParams",
+    (_View, "matrix source"),
+    (c_void_p, "words"),
+    (c_int, "n is_upper is_unit checks_all"),
+)
+
+
+def gpu_for(matrix: Tensor) -> int | None:
+    """Returns the GPU that holds a matrix or a stack, if these kernels beat the libraries there."""
+    if not matrix.is_cuda or matrix.dtype != torch.float64 or matrix.shape[-1] < _SMALLEST:
+        return None
+    info = describe_gpu(index := matrix.get_device())
+    return index if info.capability == (9, 0) and not info.kernel_problem else None
+
+
+@functools.cache
+def tile_kernel(task: str, height: int, transposed: bool, right_transposed: bool) -> sources.Kernel:
+    name = f"{task}_{height}_{'nt'[transposed]}{'nt'[right_transposed]}"
+    variant = f"solver::Task::{task}, {height}, " + f"{transposed}, {right_transposed}".lower()
+    function = sources.Function("tiles/tiles", "make_tiles", _TileParams, 128, 2 + (height == 64))
+    return function.kernel(torch.float64, 8 * _COLUMNS * (height + 69) + 16, **{name: variant})
+
+
+@functools.cache
+def vector_kernel() -> sources.Kernel:
+    function = sources.Function("tiles/vector", "solve_vector", _VectorParams, resident=2)
+    return function.kernel(None, 37 << 10)
+
+
+def _view(matrix: Tensor) -> Structure:
+    return _View(matrix.data_ptr(), *matrix.stride())
+
+
+def _new(like: Tensor, rows: int, columns: int) -> Tensor:
+    """Returns an empty matrix whose rows are whole 16-byte units."""
+    padded = like.new_empty((rows, round_up(columns, 2)))
+    return padded[:, :columns] if columns % 2 else padded
+
+
+def _shape_for(lines: int, n: int) -> tuple[int, int]:
+    return (128, 4) if min(lines, n) >= _LARGE else (64, 1)
+
+
+def _launch(gpu: int, task: str, source: Tensor, right: Tensor, x: Tensor, *flags: bool) -> Tensor:
+    """Makes x as kernels/tiles/tiles.cuh describes. Returns the flag."""
+    near, far = sorted(right.stride())
+    if near != 1 or far % 2 or right.data_ptr() % 16:
+        right = _new(right, *right.shape).copy_(right)
+    (lines, n), (height, group) = x.shape, _shape_for(*x.shape)
+    tiles = ceil_div(lines, height)
+    progress = x.new_full((2 + tiles,), -1, dtype=torch.int32)
+    views = map(_view, (source, right, x))
+    arguments = _TileParams(*views, progress.data_ptr(), lines, n, group, *flags)
+    kernel = tile_kernel(task, height, x.stride(1) != 1, right.stride(1) != 1)
+    kernel.launch(gpu, arguments, tiles * group * ceil_div(n, _COLUMNS * group))
+    return progress[1]
+
+
+def cholesky(gpu: int, lower: Tensor, checks_all: bool) -> tuple[Tensor, Tensor]:
+    """Returns L from a lower triangle with any strides, and the flag."""
+    factor = _new(lower, *lower.shape)
+    return factor, _launch(gpu, "factor", lower, factor, factor, False, False, checks_all)
+
+
+def substitute(
+    gpu: int, a: Tensor, b: Tensor, is_upper: bool, is_unit: bool = False, checks_all: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Solves with one triangle of a, for a vector or for columns. Returns x and the flag."""
+    n = b.shape[0]
+    if b.numel() > n:
+        x = _new(b, *b.shape)
+        is_finite = _launch(gpu, "solve", b.T, a, x.T, is_upper, is_unit)
+        return x, is_finite * a.sum().isfinite() if checks_all else is_finite
+    words = b.new_full((n + 1, 2), -1, dtype=torch.int32)
+    source = _View(b.data_ptr(), 0, b.stride(0))
+    arguments = _VectorParams(_view(a), source, words.data_ptr(), n, is_upper, is_unit, checks_all)
+    vector_kernel().launch(gpu, arguments, ceil_div(n, _COLUMNS))
+    return words.view(b.dtype).as_strided(b.shape, (1,) * b.ndim), words[n, 1]
+
+
+def _invert_upper(gpu: int, upper: Tensor) -> Tensor:
+    x = _new(upper, *upper.shape)
+    _launch(gpu, "invert", x, upper.T, x)
+    return x
+
+
+def inverse_of_lu(gpu: int, lu: Tensor, order: Tensor) -> Tensor:
+    """Inverts the matrix whose row ``order[i]`` is row i of L U."""
+    x = _invert_upper(gpu, lu)
+    _launch(gpu, "solve", x, lu.T, x, True, True)
+    return x.gather(1, order.long().argsort().expand_as(x))
+
+
+def inverse_of_root(gpu: int, root: Tensor) -> Tensor:
+    """Inverts Rᵀ R for an upper triangle R. The result is exactly symmetric."""
+    x, inverse = _invert_upper(gpu, root), root.new_empty(root.shape)
+    _launch(gpu, "square", x, x, inverse)
+    return inverse

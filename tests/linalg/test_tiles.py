@@ -1,0 +1,78 @@
+"""The kernels that make float64 factors, substitutions and inverses in one launch."""
+
+import itertools
+
+import pytest
+import torch
+
+from benchmarks.families import make
+from ssblast_gemm.solver.gpu import tiles
+
+U = 2.0**-53
+
+
+@pytest.fixture(params=[64, 128])
+def n(request, monkeypatch, kernel_device):
+    """An odd order of a few tiles, of either height."""
+    monkeypatch.setattr(tiles, "_LARGE", 1 if request.param == 128 else 10**6)
+    return 139 if kernel_device == "cpu" else 2187
+
+
+def _nan_outside(a, is_upper, is_unit=False):
+    is_read = torch.ones_like(a, dtype=torch.bool).triu(int(is_unit))
+    return a.where(is_read if is_upper else is_read.T, torch.nan)
+
+
+def test_choleskys_factor_is_as_accurate_as_lapacks(kernel_device, n):
+    k = make("jitter", n, kernel_device)
+    factor, is_finite = tiles.cholesky(0, _nan_outside(k, False), checks_all=False)
+    assert is_finite and torch.equal(factor, factor.tril())
+    assert (factor @ factor.T - k).abs().max() <= n * U * k.max()
+    assert torch.equal(tiles.cholesky(0, k.tril().T.contiguous().T, True)[0], factor)
+
+
+def test_choleskys_flag_is_for_a_pivot_and_for_any_entry(kernel_device):
+    for place, entry in ((69, 69), 0.0), ((3, 68), torch.inf), ((3, 4), torch.nan):
+        k = torch.eye(70, dtype=torch.float64, device=kernel_device)
+        k[place] = entry
+        assert not tiles.cholesky(0, k, checks_all=True)[1]
+        assert bool(tiles.cholesky(0, k, checks_all=False)[1]) == (entry != 0)
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+def test_substitution_is_backward_stable_entry_by_entry(kernel_device, n, columns):
+    n += n % 2 * (columns > 1)
+    lu = torch.linalg.lu_factor(make("jitter", n, kernel_device))[0]
+    b = make("gaussian", n, kernel_device)[:, :columns]
+    for is_upper, transposed in itertools.product((False, True), repeat=2):
+        a, is_unit = lu.T if transposed else lu, is_upper == transposed
+        x, is_finite = tiles.substitute(0, _nan_outside(a, is_upper, is_unit), b, is_upper, is_unit)
+        read = a.triu() if is_upper else a.tril()
+        read.diagonal().fill_(1) if is_unit else None
+        assert is_finite and ((read @ x - b).abs() <= n * U * (read.abs() @ x.abs())).all()
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+def test_a_substitutions_flag_is_for_a_pivot_and_for_any_entry(kernel_device, columns):
+    b = torch.zeros((70, columns), dtype=torch.float64, device=kernel_device)
+    for place, entry in (
+        ((9, 9), 0),
+        ((9, 9), torch.inf),
+        ((68, 3), torch.inf),
+        ((3, 68), torch.nan),
+    ):
+        a = torch.eye(70, dtype=torch.float64, device=kernel_device)
+        a[place] = entry
+        assert not tiles.substitute(0, a, b, False, checks_all=True)[1]
+        assert bool(tiles.substitute(0, a, b, False)[1]) == (place[0] < place[1])
+
+
+def test_inverses_have_the_residuals_of_lapacks(kernel_device, n):
+    k, a = (make(family, n, kernel_device) for family in ("kernel", "gaussian"))
+    inverse = tiles.inverse_of_root(0, _nan_outside(torch.linalg.cholesky(k).T, True))
+    assert torch.equal(inverse, inverse.T)
+    rows, lower, upper = torch.linalg.lu(a)
+    lu = lower.tril(-1) + upper
+    for matrix, x in (k, inverse), (a, tiles.inverse_of_lu(0, lu, rows.argmax(0))):
+        residual = x @ matrix - torch.eye(n, device=kernel_device)
+        assert residual.abs().max() <= n * U * (x.abs() @ matrix.abs()).max()
