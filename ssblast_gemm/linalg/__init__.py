@@ -10,7 +10,7 @@ import scipy.linalg as _scipy
 from numpy.linalg import LinAlgError
 from scipy.linalg import LinAlgWarning
 
-from ssblast_gemm.linalg.factors import (
+from ssblast_gemm.linalg.factoring import (
     cho_factor,
     cho_solve,
     cholesky,

@@ -86,6 +86,10 @@ class Failures:
             largest = self.by_copy(_real(b).abs().amax((1, 3)))
             self.note(Code.B_NOT_FINITE, ~largest.isfinite(), largest)
 
+    def note_zero_pivots(self, triangles: Tensor) -> None:
+        is_zero = triangles.diagonal(0, 1, 2) == 0
+        self.note(Code.SINGULAR, is_zero.any(1), is_zero.byte().argmax(1) + 1, is_zero.shape[1])
+
     def by_copy(self, of_columns: Tensor) -> Tensor:
         """Returns the largest figure among each copy's columns."""
         return of_columns.unflatten(1, (self._layout.copies, -1)).amax(2)

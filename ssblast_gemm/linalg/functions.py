@@ -9,11 +9,10 @@ import torch
 from ssblast_gemm.linalg.checks import check_square
 from ssblast_gemm.linalg.determinants import Det
 from ssblast_gemm.linalg.operands import (
-    is_inexact,
     is_traced_by_jax,
     on_callers_stream,
     operand,
-    traced,
+    system,
 )
 from ssblast_gemm.linalg.structure import as_division, check_structure
 from ssblast_gemm.linalg.substitution import Checks, substitute
@@ -23,6 +22,7 @@ from ssblast_gemm.linalg.tensors import (
     matrix_as_read,
     solve_tensors,
 )
+from ssblast_gemm.linalg.tracing import traced
 from ssblast_gemm.linalg.triangles import STRUCTURES
 from ssblast_gemm.runtime.arrays import wide_dtype
 from ssblast_gemm.solver.autograd.determinants import Slogdet
@@ -53,12 +53,8 @@ def solve(
     if is_traced_by_jax(a, b):
         return traced().solve(a, b, structure, lower, transposed)
     with on_callers_stream(a, b):
-        (matrix, of_a), (right_side, of_b) = operand("a", a), operand("b", b)
-        result, shape = of_a.joined(of_b), None
-        if not (is_inexact(matrix) or is_inexact(right_side)):
-            result = result.typed(torch.float64)
-        if of_a.kind != "torch" and right_side.requires_grad:
-            matrix = matrix.clone()  # torch would not notice a change before the backward pass
+        matrix, right_side, result = system("a", a, b)
+        result, shape = result.widened_for_integers(matrix, right_side), None
         matrix = matrix if matrix.ndim > 1 else matrix.reshape(1, -1)
         check_square(matrix)
         if matrix.numel() == 1:
@@ -129,7 +125,7 @@ def slogdet(a: Any) -> SlogdetResult:
             sign, logarithm = determinant_of(matrix, Slogdet, None)
         else:
             sign, logarithm = _of_no_entries(matrix).detach() + 1, _of_no_entries(matrix).real
-        result = result if is_inexact(matrix) else result.typed(torch.float64)
+        result = result.widened_for_integers(matrix)
         return SlogdetResult(
             result.made_from(sign), result.typed(result.dtype.to_real()).made_from(logarithm)
         )

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ssblast_gemm.linalg import likelihood
 from ssblast_gemm.linalg.checks import stacked
-from ssblast_gemm.linalg.operands import is_traced_by_jax, on_callers_stream, operand, traced
+from ssblast_gemm.linalg.operands import is_traced_by_jax, on_callers_stream, operand
+from ssblast_gemm.linalg.tracing import traced
 from ssblast_gemm.runtime.tracking import is_tracked, save, saved_for_jvp
 from ssblast_gemm.solver.broadcast import layout_of
 from ssblast_gemm.solver.guards import isolated, public_call

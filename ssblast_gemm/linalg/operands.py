@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import sys
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,11 +31,6 @@ def kind_of(array: Any) -> str:
 def is_traced_by_jax(*arrays: Any) -> bool:
     jax = sys.modules.get("jax")
     return jax is not None and any(isinstance(array, jax.core.Tracer) for array in arrays)
-
-
-def traced() -> ModuleType:
-    """Returns the module for traced arguments, which imports JAX."""
-    return importlib.import_module("ssblast_gemm.linalg.traced")
 
 
 def _as_tensor(name: str, array: Any) -> torch.Tensor:
@@ -88,6 +81,10 @@ class Result(NamedTuple):
     def typed(self, dtype: torch.dtype) -> Result:
         return self._replace(dtype=dtype)
 
+    def widened_for_integers(self, *tensors: torch.Tensor) -> Result:
+        """Returns a float64 result if all of those hold integers, however small."""
+        return self if any(map(is_inexact, tensors)) else self.typed(torch.float64)
+
     def joined(self, other: Result) -> Result:
         leader = min(self, other, key=lambda each: _KINDS.index(each.kind))
         return Result(leader.kind, leader.device, torch.promote_types(self.dtype, other.dtype))
@@ -124,6 +121,20 @@ def operand(name: str, array: Any) -> tuple[torch.Tensor, Result]:
     """Returns an argument as a tensor on the same memory, and what it makes of the result."""
     tensor = _as_tensor(name, array)
     return tensor, Result.of(array, tensor)
+
+
+def matrix_operand(a: Any) -> tuple[torch.Tensor, Result]:
+    """Returns a with at least two axes, as SciPy takes a number for a matrix."""
+    matrix, result = operand("a", a)
+    return matrix if matrix.ndim > 1 else matrix.reshape(1, -1), result
+
+
+def system(name: str, a: Any, b: Any) -> tuple[torch.Tensor, torch.Tensor, Result]:
+    """Returns a matrix of that name and its right-hand side as tensors, and what x is to be."""
+    (matrix, of_a), (right_side, of_b) = operand(name, a), operand("b", b)
+    if of_a.kind != "torch" and right_side.requires_grad:
+        matrix = matrix.clone()  # torch would not notice a change before the backward pass
+    return matrix, right_side, of_a.joined(of_b)
 
 
 def on_callers_stream(*arrays: Any) -> contextlib.AbstractContextManager[object]:

@@ -137,8 +137,7 @@ def _judged(
             refuse_nan(a)
         failures.note_nan(form.read(a), b)
     if not form.is_unit:
-        is_zero = diagonal == 0
-        failures.note(Code.SINGULAR, is_zero.any(1), is_zero.byte().argmax(1) + 1, a.shape[1])
+        failures.note_zero_pivots(a)
     if not is_finite:
         failures.note(Code.OVERFLOWS, failures.by_copy((~x.isfinite()).any(1)))
     if checks.condition and not isinstance(form, Diagonal):

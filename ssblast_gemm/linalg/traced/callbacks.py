@@ -11,10 +11,14 @@ import numpy as np
 import torch
 from jax.experimental.buffer_callback import buffer_callback
 
+from ssblast_gemm.linalg.checks import Failures, check_square
 from ssblast_gemm.linalg.operands import check_fits_float32, operand
+from ssblast_gemm.linalg.structure import as_read
 from ssblast_gemm.runtime.arrays import wide_dtype
+from ssblast_gemm.solver.broadcast import layout_of
 
 Work = Callable[..., Any]
+matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 def as_array(name: str, given: Any) -> Any:
@@ -27,6 +31,20 @@ def result_type(*arrays: Any) -> Any:
     types = (x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.float_ for x in arrays)
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(*map(jax.dtypes.canonicalize_dtype, types), jnp.float32)
+
+
+def as_square(a: Any) -> jax.Array:
+    check_square(a)
+    return a.astype(result_type(a))
+
+
+def read(a: Any, structure: str, lower: bool) -> Any:
+    """Drops or mirrors the entries that are not read. A NumPy constant stays one."""
+    with jax.numpy_dtype_promotion("standard"):
+        if not isinstance(a, np.ndarray):
+            return as_read(jnp, a, structure, lower)
+    constant = operand("a", a)[0]
+    return as_read(torch, constant.to(wide_dtype(constant)), structure, lower).numpy(force=True)
 
 
 def words_of(array: Any, dtype: Any) -> jax.Array | None:
@@ -58,3 +76,21 @@ def _on_buffers(work: Work, context: Any, results: list[Any], *arrays: Any) -> N
         for out, x in zip(outputs, found if outputs[1:] else [found], strict=True):
             if out.copy_(x).dtype != x.dtype:
                 check_fits_float32(x, out, -2)
+
+
+def mark_lost(a: torch.Tensor, checks_pivots: bool = False) -> torch.Tensor:
+    """Warns of the matrices that are not finite, or have a zero pivot, and marks them."""
+    leading, stack = a.shape[:-2], a.reshape(-1, *a.shape[-2:])
+    failures = Failures(layout_of((*leading, 1, 1), (1,)), gives_nan=True)
+    failures.note_nan(stack)
+    if checks_pivots:
+        failures.note_zero_pivots(stack)
+    return torch.from_numpy(failures.conclude()).to(a.device).reshape(*leading, 1, 1)
+
+
+def where_finite(work: Work, a: torch.Tensor) -> Any:
+    """Applies a function that gives a tuple of stacks, and gives NaN where A is not finite."""
+    is_lost, identity = mark_lost(a), torch.eye(*a.shape[-2:], dtype=a.dtype, device=a.device)
+    found = work(torch.where(is_lost, identity, a) if is_lost.any() else a)
+    found = [each.masked_fill(is_lost, torch.nan) for each in found]
+    return found if found[1:] else found[0]
