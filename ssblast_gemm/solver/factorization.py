@@ -15,6 +15,7 @@ from ssblast_gemm.runtime.tracking import is_tracked, is_transformed, is_transfo
 from ssblast_gemm.solver import pickling, validate
 from ssblast_gemm.solver.autograd.determinants import Slogdet
 from ssblast_gemm.solver.autograd.solves import tracked_solve
+from ssblast_gemm.solver.factor.factors import Factors
 from ssblast_gemm.solver.guards import isolated, public_call
 from ssblast_gemm.solver.ranks import arguments
 from ssblast_gemm.solver.report import SolveReport
@@ -56,14 +57,20 @@ class Factorization:
     # Pickles name the class by this, which no later layout changes.
     __module__ = "ssblast_gemm"
 
-    def __init__(self, A: Any, options: tuple[Any, ...], group: Group | None = None) -> None:
+    def __init__(
+        self,
+        A: Any,
+        options: tuple[Any, ...],
+        group: Group | None = None,
+        held: Factors | None = None,
+    ) -> None:
         """Use ``factorize``. ``options`` are its unchecked precision, assume_a and device."""
         self._options, self._group = options, group
         with isolated(A), group.ranks.together() if group else contextlib.nullcontext():
-            state = self._factored(A, None)
+            state = self._factored(A, None, held)
         self._state = state
 
-    def _factored(self, A: Any, earlier: _State | None) -> _State:
+    def _factored(self, A: Any, earlier: _State | None, held: Factors | None = None) -> _State:
         request = validate.check_request(A, *self._options)
         if self._group:
             matrix, request = arguments.own_rows(self._group, A, request)
@@ -77,6 +84,7 @@ class Factorization:
                 f"A has shape {shape}, but the factors are of shape {before}; call factorize"
             )
         solver = Solver(request, Keeps.FOR_CALLER, earlier.solver if earlier else None)
+        solver.held = held
         if is_transforming():
             tracked_solve(solver, matrix, matrix.detach()[..., :0], request)
         else:

@@ -19,6 +19,7 @@ from ssblast_gemm.solver.dispatch import exact, guess
 from ssblast_gemm.solver.dispatch.climb import Answer, Dispatcher
 from ssblast_gemm.solver.dispatch.member import Member, place
 from ssblast_gemm.solver.factor.determinant import Determinant
+from ssblast_gemm.solver.factor.factors import Factors
 from ssblast_gemm.solver.least_squares.member import TallMember, choose_tall_route
 from ssblast_gemm.solver.matrix.matrix import Matrix
 from ssblast_gemm.solver.matrix.passes import row_chunks
@@ -59,6 +60,8 @@ class Solver:
         self.request, self._keeps, self._earlier = request, keeps, earlier
         self._lock: threading.RLock = earlier._lock if earlier else threading.RLock()
         self._stacks: dict[torch.Size, Solver] = {}
+        #: Float64 factors of A, unscaled, that the caller has on the host. They are tried first.
+        self.held: Factors | None = None
         self.forget()
 
     def forget(self) -> None:
@@ -313,6 +316,8 @@ class Solver:
             with watch.phase("copy"):
                 matrix = self._placed or place(self._matrix(index), route, *options)
             member = Member(matrix, *options, watch, earlier)
+            if self.held and route.device == CPU:
+                member.adopt(self.held)
             if self._keeps:
                 self._members[index] = member
         return Dispatcher(member, request, watch, bool(self._keeps))

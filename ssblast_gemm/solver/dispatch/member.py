@@ -8,6 +8,7 @@ from ssblast_gemm.runtime.stopwatch import Stopwatch
 from ssblast_gemm.runtime.warning import warn_once
 from ssblast_gemm.solver.factor import make
 from ssblast_gemm.solver.factor.blocked import Job
+from ssblast_gemm.solver.factor.factors import Factors
 from ssblast_gemm.solver.factor.twin import TwinOperations
 from ssblast_gemm.solver.gpu.operations import GpuOperations
 from ssblast_gemm.solver.gpu.passes import GpuPasses
@@ -106,6 +107,12 @@ class Member:
         # Only one matrix holds them, so that they are freed before any new ones are made.
         rungs = earlier.ladder.rungs
         earlier.move_to(rungs[1:] if rungs[0].is_inherited else rungs, None)
+
+    def adopt(self, factors: Factors) -> None:
+        """Tries float64 factors of the unscaled A first, with no more trust than an earlier A's."""
+        factors = factors.transposed() if self.matrix.is_transposed else factors
+        self.factored = Factored(factors.rescaled(-self.scaling.exponents))
+        self.ladder = self.ladder.inheriting(Ladder.planned(self.ladder.situation, FP64))
 
     def use(self, scaling: Scaling) -> None:
         """Takes a scaling of A, and drops the factors of any other."""
