@@ -203,6 +203,8 @@ def beside_scipy(n):
         "`lu_solve` of a pair": lambda linalg: linalg.lu_solve(lu, b[0]),
         "`cho_factor`, unpacked": lambda linalg: linalg.cho_factor(k)[0].diagonal(),
         "`lu_factor`, unpacked": lambda linalg: linalg.lu_factor(b)[0],
+        "`lu_factor` and `lu_solve`": lambda linalg: linalg.lu_solve(linalg.lu_factor(b), k[0]),
+        "`cho_factor` and `cho_solve`": lambda linalg: linalg.cho_solve(linalg.cho_factor(k), b[0]),
         "`inv`": lambda linalg: linalg.inv(b),
     }
     for label, call in calls.items():

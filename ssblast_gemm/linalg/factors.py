@@ -11,6 +11,7 @@ import torch
 from scipy.linalg import get_lapack_funcs
 
 from ssblast_gemm.linalg.checks import refuse_nan
+from ssblast_gemm.linalg.held import HeldFactors
 from ssblast_gemm.linalg.operands import (
     Result,
     matrix_operand,
@@ -23,7 +24,7 @@ from ssblast_gemm.linalg.roots import cholesky_of
 from ssblast_gemm.linalg.tensors import matrix_as_read
 from ssblast_gemm.runtime.arrays import wide_dtype
 from ssblast_gemm.runtime.tracking import is_tracked
-from ssblast_gemm.solver import Factorization, factorize, pickling
+from ssblast_gemm.solver import Factorization, pickling
 from ssblast_gemm.solver.guards import isolated, public_call
 from ssblast_gemm.solver.planning.costs import Problem
 
@@ -43,6 +44,10 @@ class Factors:
             given, self._result = matrix_operand(a)
             if self._result.kind == "jax":
                 _register_with_jax()
+            self._held = HeldFactors.of(given, lower)
+            if self._held:
+                self._matrix = torch.from_numpy(self._held.matrix)
+                return
             # As with SciPy's factors, the caller may go on to change a.
             self._matrix = (
                 given.clone()
@@ -56,11 +61,18 @@ class Factors:
             elif self._factors() is None:
                 refuse_nan(self._matrix)
 
+    @property
+    def _is_square(self) -> bool:
+        return self._matrix.numel() > 0 and self._matrix.shape[-2] == self._matrix.shape[-1]
+
     def _factors(self) -> Factorization | None:
         """Returns the factors that are refined with. An empty or a rectangular a has none."""
-        a = self._matrix
-        if self._factorization is None and a.numel() and a.shape[-2] == a.shape[-1]:
-            self._factorization = factorize(a, assume_a="gen" if self._lower is None else "pos")
+        if self._factorization is None and self._is_square:
+            lower, held = self._lower, self._held
+            if held and lower is not None:
+                self._matrix = matrix_as_read(self._matrix, "positive definite", lower, False)
+            options = "auto", "gen" if lower is None else "pos", None
+            self._factorization = Factorization(self._matrix, options, held=held)
         return self._factorization
 
     def __getstate__(self) -> dict[str, Any]:
@@ -75,6 +87,7 @@ class Factors:
         pickling.check_version(state)
         factors: Factorization | None = state["factors"]
         self._factorization, self._plain, self._lower = factors, None, state.get("lower")
+        self._held = None
         if factors is not None:
             _, self._matrix, solver = factors._state
             self._lower = bool(self._lower) if solver.request.is_positive else None
@@ -88,15 +101,19 @@ class Factors:
     def _pair(self) -> tuple[Any, Any]:
         if self._plain is not None:
             return self._plain
-        a, lower, result = self._matrix, self._lower, self._result
+        a, lower, result, held = self._matrix, self._lower, self._result, self._held
         # The pair is kept, so its gradient must not depend on the mode of its first use.
         with isolated(a), torch.set_grad_enabled(a.requires_grad):
-            if lower is None:
-                lu, pivots = _lu_of(a)
-                self._plain = result.made_from(lu, lu), result.exactly(pivots)
+            if held:
+                # The caller's pivots are a copy, as LAPACK would read wherever those point.
+                factors = torch.from_numpy(held.array)
+                pivots = None if held.swaps is None else torch.from_numpy(held.swaps.copy())
+            elif lower is None:
+                factors, pivots = _lu_of(a)
             else:
-                factor = cholesky_of(a, lower, check_finite=False)
-                self._plain = result.made_from(factor, factor), lower
+                factors, pivots = cholesky_of(a, lower, check_finite=False), None
+            second = lower if pivots is None else result.exactly(pivots)
+            self._plain = result.made_from(factors, factors), second
         return self._plain
 
     def __iter__(self) -> Iterator[Any]:

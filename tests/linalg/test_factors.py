@@ -1,6 +1,7 @@
 """Factors that are handed out, and solves with them."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from benchmarks.families import make
 from ssblast_gemm import linalg
 from ssblast_gemm.linalg import LinAlgError, LinAlgWarning
+from ssblast_gemm.solver.dispatch import climb
+from ssblast_gemm.solver.matrix import matrix
 from tests.support.systems import M, V, normal, positive_definite
 
 both_fields = pytest.mark.parametrize("is_complex", [False, True])
@@ -220,3 +223,43 @@ def test_any_other_name_is_scipys():
     assert set(scipy.linalg.__all__) <= set(dir(linalg))
     with pytest.raises(AttributeError, match="neither"):
         _ = linalg.no_such_name
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("is_complex", [False, True])
+def test_host_factors_are_made_once_for_both_uses(monkeypatch, is_complex, order):
+    monkeypatch.setattr(climb, "factor", None)
+    monkeypatch.setattr(matrix, "_SMALLEST_TRANSPOSED", 1)
+    k, b = np.array(positive_definite(400, is_complex), order=order), normal(400, 2)
+    a = np.array(np.roll(k, 1, 0) * np.logspace(0, 3, 400), order=order)
+    factors = linalg.lu_factor(a)
+    for ours, theirs in zip(factors, scipy.linalg.lu_factor(a), strict=True):
+        assert np.array_equal(ours, theirs)
+    for trans, solved in enumerate((a, a.T, a.conj().T)):
+        assert_allclose(solved @ linalg.lu_solve(linalg.lu_factor(a), b, trans), b, atol=1e-9)
+    for lower in (False, True):
+        factors = linalg.cho_factor(
+            np.array(np.tril(k) if lower else np.triu(k), order=order), lower
+        )
+        assert_allclose(k @ linalg.cho_solve(factors, b), b, atol=1e-9)
+        assert_allclose(factors[0], scipy.linalg.cholesky(k, lower), atol=1e-12)
+
+
+@pytest.mark.parametrize("entry", [0, 3, np.nan])
+def test_a_change_to_the_pair_does_not_reach_a_refined_solve(entry):
+    k, b = positive_definite(150, False), normal(150)
+    for factor, solve in (linalg.lu_factor, linalg.lu_solve), (linalg.cho_factor, linalg.cho_solve):
+        factors = factor(k)
+        factors[0][...] = entry
+        assert_allclose(k @ solve(factors, b), b, atol=1e-9)
+
+
+def test_a_large_lu_factor_still_speaks_at_once():
+    a = normal(150, 150)
+    a[-1] = a[0] + 1e-16 * a[1]
+    with pytest.raises((LinAlgError, LinAlgWarning)), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        linalg.lu_factor(a)
+    a[3, 140] = np.inf
+    with pytest.raises(ValueError, match="Inf"):
+        linalg.lu_factor(a)
