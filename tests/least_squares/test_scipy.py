@@ -62,3 +62,14 @@ def test_every_result_has_a_gradient_and_can_be_mapped():
 def test_an_unknown_driver_is_refused():
     with pytest.raises(ValueError, match="lapack_driver must be one of"):
         linalg.lstsq(np.eye(2), np.ones(2), lapack_driver="gels")
+
+
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_an_empty_line_never_counts_towards_the_rank(is_wide):
+    for seed in range(12):
+        a = np.random.default_rng(seed).standard_normal((62, 60)) + 20 * np.eye(62, 60)
+        a[:, 7 + seed] = 0
+        a = a.T if is_wide else a
+        x, _, rank, values = linalg.lstsq(a, np.ones(len(a)))
+        assert rank == 59 and values[-1] == 0
+        assert_allclose(x, np.linalg.pinv(a, 1e-10).sum(1), atol=1e-13)

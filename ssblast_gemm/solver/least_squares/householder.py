@@ -111,6 +111,8 @@ class Householder(Triangle):
             left, values, right = svd_by_eigenvalues(upper)
         else:
             left, values, right = torch.linalg.svd(upper, driver=_driver(upper))
+        # Rounding would give an empty column a value, which a cutoff of one roundoff may keep.
+        values[np.count_nonzero(self._matrix.norms) :] = 0
         self.rank = rank = int((values > rcond * values[0]).sum())
         self.values = values
         if rank < len(upper) or not self.upper.diagonal().all():
