@@ -11,7 +11,6 @@ from scipy.sparse import csgraph
 
 from ssblast_gemm.runtime.arrays import wide_dtype
 from ssblast_gemm.solver.factor.blocked import Inspection
-from ssblast_gemm.solver.factor.inverse import root_of_ldl
 from ssblast_gemm.solver.matrix.matrix import Matrix
 from ssblast_gemm.solver.planning.precisions import Precision
 
@@ -129,7 +128,8 @@ class BlockedFactors(Factors):
         return x[:n].T.to(vectors.device, vectors.dtype).contiguous()
 
     def root(self, n: int) -> torch.Tensor:
-        return root_of_ldl(self.work, n)
+        upper = self.work[:n, :n].triu().to(wide_dtype(self.work))  # which is D Lᴴ
+        return upper.div_(upper.diagonal().real.sqrt()[:, None])
 
     def inverse(self, matrix: Matrix, invert: InvertLu) -> torch.Tensor:
         n = matrix.n

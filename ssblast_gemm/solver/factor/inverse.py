@@ -8,27 +8,26 @@ import itertools
 
 import torch
 
-from ssblast_gemm.runtime.arrays import wide_dtype
 from ssblast_gemm.solver.factor.product_solver import Subtract, diagonal_blocks
 
 #: The columns of a strip, on a CPU and on a GPU. Wider ones make quicker products, but multiply
 #: more zeros. Copies go in wider strips on a GPU, where each costs the host a launch.
-_NARROW, _WIDE, COPIED = (128, 512), (128, 1024), (128, 2048)
+_NARROW, _WIDE, _COPIED = (128, 512), (128, 1024), (128, 2048)
 
 
-def strips(matrix: torch.Tensor, widths: tuple[int, int]) -> list[slice]:
+def _strips(matrix: torch.Tensor, widths: tuple[int, int]) -> list[slice]:
     n, width = matrix.shape[-1], widths[matrix.is_cuda]
     return [slice(start, min(start + width, n)) for start in range(0, n, width)]
 
 
 def _sweep(x: torch.Tensor) -> list[slice]:
-    return strips(x, _WIDE if len(x) > 8192 else _NARROW)
+    return _strips(x, _WIDE if len(x) > 8192 else _NARROW)
 
 
 def invert_upper(upper: torch.Tensor, subtract: Subtract, is_rough: bool = False) -> torch.Tensor:
     """Solves X U = I. What is below U's diagonal is not read."""
     x = torch.eye(len(upper), dtype=upper.dtype, device=upper.device)
-    runs, solve = strips(x, _NARROW) if is_rough else _sweep(x), torch.linalg.solve_triangular
+    runs, solve = _strips(x, _NARROW) if is_rough else _sweep(x), torch.linalg.solve_triangular
     side = runs[0].stop
     blocks = diagonal_blocks(upper, side)
     inverses = solve(blocks, x[:side, :side], upper=True).unbind() if is_rough else ()
@@ -71,7 +70,7 @@ def inverse_of_root(root: torch.Tensor, subtract: Subtract, is_rough: bool = Fal
 
 def mirror_lower(lower: torch.Tensor, out: torch.Tensor, conjugates: bool) -> torch.Tensor:
     """Writes the Hermitian or symmetric matrices that have that lower triangle, maybe in place."""
-    runs = strips(lower, COPIED)
+    runs = _strips(lower, _COPIED)
     is_lower = lower.new_ones((runs[0].stop,) * 2, dtype=torch.bool).tril_()
     for own in runs:
         before, width = slice(own.start), own.stop - own.start
@@ -83,17 +82,4 @@ def mirror_lower(lower: torch.Tensor, out: torch.Tensor, conjugates: bool) -> to
         out[..., own, own] = corner.where(is_lower[:width, :width], mirror)
     if conjugates and out.is_complex():
         out.diagonal(0, -2, -1).imag.zero_()
-    return out
-
-
-def root_of_ldl(work: torch.Tensor, n: int, out: torch.Tensor | None = None) -> torch.Tensor:
-    """Returns Cholesky's upper triangle in float64, from a work array whose own is D Lᴴ."""
-    roots = work.diagonal()[:n].real.double().sqrt()
-    out = work.new_empty((n, n), dtype=wide_dtype(work)) if out is None else out
-    scales = roots.reciprocal()[:, None]
-    for own in strips(out, COPIED):
-        torch.mul(work[own, own.start : n], scales[own], out=out[own, own.start :])
-        out[own, : own.start] = 0
-        out[own, own].triu_()
-    out.diagonal().copy_(roots)
     return out

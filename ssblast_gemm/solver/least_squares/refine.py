@@ -12,11 +12,11 @@ import torch
 
 from ssblast_gemm.runtime.powers import MODERATE
 from ssblast_gemm.solver.factor.factors import Factors
-from ssblast_gemm.solver.least_squares.condition import probes
 from ssblast_gemm.solver.least_squares.gram import Triangle
 from ssblast_gemm.solver.least_squares.householder import Householder
 from ssblast_gemm.solver.least_squares.tall import TallMatrix, sent
 from ssblast_gemm.solver.planning.plan import Patience
+from ssblast_gemm.solver.refine import estimates
 from ssblast_gemm.solver.status import LIMITS, Cause, Verdict
 
 #: The factors' own error is in the estimate, so only the last rung may go to the limit.
@@ -60,19 +60,14 @@ class Estimator:
         figures = self._of_b, of_x, of_r, of_s, torch.linalg.vecdot(s, d).real[None]
         read = torch.cat([torch.cat(figures).flatten(), _norm(y)[None]]).numpy(force=True)
         ends = np.cumsum([each.shape[0] for each in figures])
-        return self._estimate(s, *np.split(read[:-1].reshape(ends[-1], -1), ends[:-1])), float(
-            read[-1]
-        )
-
-    def _estimate(self, s: torch.Tensor, *figures: np.ndarray) -> np.ndarray:
-        of_b, of_x, of_r, of_s, energy = figures
+        of_b, of_x, of_r, of_s, energy = np.split(read[:-1].reshape(ends[-1], -1), ends[:-1])
         with np.errstate(all="ignore"):
             self._t, steps = 1 / np.hypot(of_b / self._of_a, of_x), np.sqrt(abs(energy))
             self._shifts, self._s = self._t * of_r, s
             # A system of full row rank is consistent, so its residual is the backward error.
             bounds = self._t * of_s if self._is_adjoint else np.fmin(self._t * steps, of_s / of_r)
             self._errors = np.where(of_s == 0, 0, bounds / self._of_a)
-        return steps[0]
+        return steps[0], float(read[-1])
 
     def sharpen(self, factors: Factors, x: torch.Tensor, following: torch.Tensor) -> None:
         """Replaces bounds that are too large by the estimate, to within a factor of two.
@@ -122,7 +117,7 @@ def refine(
     if is_exact := isinstance(factors, Householder):
         (c if is_adjoint else y)[:count] = factors.solution(b, is_adjoint)
     else:
-        y[count] = probes(matrix.n, matrix.dtype, matrix.device)[0]
+        y[count] = estimates.probe(matrix.n, matrix.dtype, matrix.device)[0]
     least = sizes = np.full(count, np.inf)
     best, history, is_settled = None, [], np.zeros(count, bool)
     probe, measured, due = math.sqrt(matrix.n), -1, 0 if is_exact else 1
@@ -174,9 +169,8 @@ def refine(
         failure = Verdict(Cause.PROBE_STALLED)
     elif history[-1] > (limit := LIMITS.least_squares_error if is_exact else _ENOUGH):
         failure = Verdict(Cause.STALLED, (history[-1], limit))
-    if is_adjoint:  # the step is Âd, which one more pass would give
-        return Refined(best, history, None, failure)
-    return Refined(best, history, d[:count], failure)
+    # For the adjoint the step is Âd, which would take one more pass.
+    return Refined(best, history, None if is_adjoint else d[:count], failure)
 
 
 def truncated(
