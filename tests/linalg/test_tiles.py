@@ -4,8 +4,12 @@ import itertools
 
 import pytest
 import torch
+from numpy.linalg import LinAlgError
+from torch.distributions import MultivariateNormal
+from torch.testing import assert_close
 
 from benchmarks.families import make
+from ssblast_gemm import gaussian_logpdf, linalg
 from ssblast_gemm.solver.gpu import tiles
 
 U = 2.0**-53
@@ -76,3 +80,42 @@ def test_inverses_have_the_residuals_of_lapacks(kernel_device, n):
     for matrix, x in (k, inverse), (a, tiles.inverse_of_lu(0, lu, rows.argmax(0))):
         residual = x @ matrix - torch.eye(n, device=kernel_device)
         assert residual.abs().max() <= n * U * (x.abs() @ matrix.abs()).max()
+
+
+@pytest.fixture
+def k(monkeypatch, kernel_device):
+    """A covariance that the public functions give to the kernels."""
+    if kernel_device == "cuda":
+        return make("kernel", 1201, "cuda")
+    monkeypatch.setattr(tiles, "gpu_for", lambda a: None if a.is_complex() else 0)
+    return make("kernel", 67)
+
+
+@pytest.mark.parametrize("lower", [False, True])
+def test_the_public_functions_agree_with_torch(k, lower):
+    factor = linalg.cholesky(_nan_outside(k, not lower), lower, check_finite=False)
+    assert_close(factor, torch.linalg.cholesky(k, upper=not lower), rtol=0, atol=1e-11)
+    for b in k[0], k[:, 1:2], k[:, :2] * (1 + 2j), k[:4].T.expand(2, -1, -1):
+        x = linalg.solve_triangular(factor, b, "C", lower)
+        assert_close(factor.T.to(b.dtype) @ x, b, rtol=0, atol=1e-11)
+        assert_close(k.to(b.dtype) @ linalg.cho_solve((factor, lower), b), b, rtol=0, atol=1e-11)
+    value = gaussian_logpdf(k.requires_grad_(), k[0].detach())
+    expected = MultivariateNormal(0 * k[0].detach(), k).log_prob(k[0].detach())
+    assert_close(value, expected, rtol=1e-11, atol=0)
+    assert_close(*(torch.autograd.grad(each, k)[0] for each in (value, expected)))
+
+
+def test_the_libraries_have_the_last_word(k):
+    a = k.clone()
+    a[0, -1] = torch.nan
+    with pytest.raises(ValueError, match="NaN"):
+        linalg.cholesky(a, lower=True)
+    with pytest.raises(ValueError, match="NaN"):
+        linalg.solve_triangular(a, k[0], lower=True)
+    k[5, 5] = 0
+    with pytest.raises(LinAlgError, match="6"):
+        linalg.cholesky(k)
+    with pytest.raises(LinAlgError, match="singular"):
+        linalg.solve_triangular(k, k[:, :2])
+    subnormal = torch.eye(len(k), dtype=k.dtype, device=k.device) * 2.0**-1040
+    assert linalg.cholesky(subnormal)[-1, -1].item() == pytest.approx(2.0**-520, abs=0)
