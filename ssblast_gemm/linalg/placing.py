@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ssblast_gemm.linalg.checks import refuse_nan
 from ssblast_gemm.runtime.arrays import wide_dtype
 from ssblast_gemm.runtime.tracking import is_tracked
 from ssblast_gemm.solver.factor.inverse import mirror_lower
+from ssblast_gemm.solver.gpu import tiles
 from ssblast_gemm.solver.matrix.placement import Route, is_plain, leaves_no_room, wide_copy
 from ssblast_gemm.solver.planning.costs import Problem
 from ssblast_gemm.solver.planning.precisions import FP64, Precision
@@ -48,8 +50,19 @@ def placed(a: Tensor, device: torch.device) -> Tensor:
     return wide_copy(a.mT, device).mT if a.stride(-2) == 1 else wide_copy(a, device)
 
 
-def mirrored(a: Tensor, lower: bool, conjugates: bool, is_own: bool) -> Tensor:
-    """Completes one triangle of a. With ``is_own``, it is done in place."""
+def mirrored(
+    a: Tensor, lower: bool, conjugates: bool, is_own: bool, checks: bool = False
+) -> Tensor:
+    """Completes one triangle of a. With ``is_own``, it is done in place.
+
+    If it ``checks``, NaN and Inf in the other triangle are refused, here or else by the solver.
+    """
+    if a.ndim == 2 and (gpu := tiles.gpu_for(a)) is not None:
+        a, lower = (a.T, not lower) if a.stride(0) == 1 else (a, lower)
+        tiles.mirror(gpu, a, not lower, checks, out := a if is_own else a.new_empty(a.shape))
+        return out
+    if checks:
+        refuse_nan(a)
     out = a if is_own else torch.empty_like(a, dtype=wide_dtype(a))
     if not a.numel():
         return out

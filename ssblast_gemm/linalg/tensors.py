@@ -34,16 +34,14 @@ def matrix_as_read(
     check_square(a)
     if structure == "general":
         return a
-    given, mirrors = a, structure in MIRRORED and not is_tracked(a)
-    if mirrors:
+    if structure in MIRRORED and not is_tracked(a):
         problem = Problem(a.shape[-1], columns, a.is_complex(), structure == "positive definite")
-        a = placed(a, device_for(a, problem, None))
-    elif a.itemsize == 1 or not is_inexact(a):  # torch has few operations for some of these
+        wide = placed(a, device_for(a, problem, None))
+        return mirrored(wide, lower, structure != "symmetric", wide is not a, check_finite)
+    if a.itemsize == 1 or not is_inexact(a):  # torch has few operations for some of these
         a = a.double()
     if check_finite:
         refuse_nan(a)
-    if mirrors:
-        return mirrored(a, lower, structure != "symmetric", is_own=a is not given)
     return as_read(torch, a, structure, lower)
 
 

@@ -1,6 +1,7 @@
 """The kernels that make float64 factors, substitutions and inverses in one launch."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -43,9 +44,9 @@ def test_choleskys_flag_is_for_a_pivot_and_for_any_entry(kernel_device):
         assert bool(tiles.cholesky(0, k, checks_all=False)[1]) == (entry != 0)
 
 
-@pytest.mark.parametrize("columns", [1, 3])
+@pytest.mark.parametrize("columns", [3, 9])
 def test_substitution_is_backward_stable_entry_by_entry(kernel_device, n, columns):
-    n += n % 2 * (columns > 1)
+    n += columns == 9
     lu = torch.linalg.lu_factor(make("jitter", n, kernel_device))[0]
     b = make("gaussian", n, kernel_device)[:, :columns]
     for is_upper, transposed in itertools.product((False, True), repeat=2):
@@ -56,7 +57,7 @@ def test_substitution_is_backward_stable_entry_by_entry(kernel_device, n, column
         assert is_finite and ((read @ x - b).abs() <= n * U * (read.abs() @ x.abs())).all()
 
 
-@pytest.mark.parametrize("columns", [1, 2])
+@pytest.mark.parametrize("columns", [1, 9])
 def test_a_substitutions_flag_is_for_a_pivot_and_for_any_entry(kernel_device, columns):
     b = torch.zeros((70, columns), dtype=torch.float64, device=kernel_device)
     for place, entry in (
@@ -95,7 +96,7 @@ def k(monkeypatch, kernel_device):
 def test_the_public_functions_agree_with_torch(k, lower):
     factor = linalg.cholesky(_nan_outside(k, not lower), lower, check_finite=False)
     assert_close(factor, torch.linalg.cholesky(k, upper=not lower), rtol=0, atol=1e-11)
-    for b in k[0], k[:, 1:2], k[:, :2] * (1 + 2j), k[:4].T.expand(2, -1, -1):
+    for b in k[0], k[:, 1:2], k[:, :5] * (1 + 2j), k[:4].T.expand(2, -1, -1):
         x = linalg.solve_triangular(factor, b, "C", lower)
         assert_close(factor.T.to(b.dtype) @ x, b, rtol=0, atol=1e-11)
         assert_close(k.to(b.dtype) @ linalg.cho_solve((factor, lower), b), b, rtol=0, atol=1e-11)
@@ -112,6 +113,9 @@ def test_the_libraries_have_the_last_word(k):
         linalg.cholesky(a, lower=True)
     with pytest.raises(ValueError, match="NaN"):
         linalg.solve_triangular(a, k[0], lower=True)
+    for function in partial(linalg.solve, b=k[0]), linalg.inv:
+        with pytest.raises(ValueError, match="NaN"):
+            function(a, assume_a="pos", lower=True)
     k[5, 5] = 0
     with pytest.raises(LinAlgError, match="6"):
         linalg.cholesky(k)
@@ -119,3 +123,15 @@ def test_the_libraries_have_the_last_word(k):
         linalg.solve_triangular(k, k[:, :2])
     subnormal = torch.eye(len(k), dtype=k.dtype, device=k.device) * 2.0**-1040
     assert linalg.cholesky(subnormal)[-1, -1].item() == pytest.approx(2.0**-520, abs=0)
+
+
+@pytest.mark.parametrize("is_upper", [False, True])
+def test_a_mirror_keeps_the_faults_that_are_to_be_refused(kernel_device, is_upper):
+    k = make("kernel", 70, kernel_device)
+    k = (k + k.T) / 2
+    given = k.triu() if is_upper else k.tril()
+    given[(60, 2) if is_upper else (2, 60)] = torch.inf
+    tiles.mirror(0, given, is_upper, True, out := torch.empty_like(k))
+    assert torch.equal(out, k.where(given.isfinite(), given))
+    tiles.mirror(0, given, is_upper, False, given)
+    assert torch.equal(given, k)

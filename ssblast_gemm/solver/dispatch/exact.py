@@ -5,6 +5,7 @@ import torch
 from ssblast_gemm.runtime.memory import MemoryGuard
 from ssblast_gemm.runtime.powers import MODERATE, powers_of_two, times_power_of_two
 from ssblast_gemm.solver.dispatch.climb import Answer, Dispatcher
+from ssblast_gemm.solver.dispatch.member import Member
 from ssblast_gemm.solver.factor.determinant import Determinant
 from ssblast_gemm.solver.factor.factors import Factors
 from ssblast_gemm.solver.gpu.inverse_products import invert_lu, invert_root
@@ -47,14 +48,13 @@ def faithful_factors(
             except Breakdown as breakdown:
                 error = dispatcher.after_breakdown(breakdown.verdict, breakdown.pivots)
                 if error and not (
-                    error.verdict.code is Code.SINGULAR and _match(dispatcher, error.verdict)
+                    error.verdict.code is Code.SINGULAR and _match(member, error.verdict)
                 ):
                     raise
                 continue
             if is_faithful:
-                smallest = float(factors.diagonal().abs().amin()) / member.scaling.profile.largest
-                if smallest >= LIMITS.small_pivot or not _match(
-                    dispatcher, Verdict(Cause.SMALL_PIVOT)
+                if not (
+                    _has_small_pivot(member, factors) and _match(member, Verdict(Cause.SMALL_PIVOT))
                 ):
                     return factors, None
                 del factors
@@ -70,9 +70,16 @@ def faithful_factors(
         member.move_to(member.ladder.within(roundoff), why)
 
 
-def _match(dispatcher: Dispatcher, why: Verdict) -> bool:
+def _has_small_pivot(member: Member, factors: Factors) -> bool:
+    if member.scaling.profile.diagonal_leads:  # which spares a wait
+        return False
+    sizes = factors.diagonal().abs() if (read := factors.pivots()) is None else read
+    return float(sizes.min()) < LIMITS.small_pivot * member.scaling.profile.largest
+
+
+def _match(member: Member, why: Verdict) -> bool:
     # A leading diagonal is the matching already.
-    return not dispatcher.member.scaling.profile.diagonal_leads and dispatcher.member.match(why)
+    return not member.scaling.profile.diagonal_leads and member.match(why)
 
 
 def determinant(dispatcher: Dispatcher, atol: float | None) -> Determinant:
@@ -145,20 +152,21 @@ def _scaled_inverse(dispatcher: Dispatcher) -> torch.Tensor:
 
 def _is_beyond_doubt(dispatcher: Dispatcher, inverse: torch.Tensor) -> bool:
     """Tells from the scaled inverse itself, with no solve, that it would pass on any route."""
-    system, survey = dispatcher.member.system(False), dispatcher.member.scaling.survey
+    survey = dispatcher.member.scaling.survey
     exponents = survey.lowest_row, survey.highest_row, survey.lowest_column, survey.highest_column
     if max(map(abs, exponents)) > MODERATE or dispatcher.matrix.spread:
         return False
-    probe = estimates.probe(system.n, inverse.dtype, inverse.device)
+    passes, scaled = dispatcher.matrix.passes, dispatcher.member.scaling.scaled
+    probe = estimates.probe(len(inverse), inverse.dtype, inverse.device)
     found = [torch.linalg.vector_norm(inverse, 1, 1).amax()]
     sides = 1 if dispatcher.member.ladder.rung.method.is_hermitian else 2
     for transposed, applied in enumerate((inverse.T, inverse)[:sides]):
         x = probe @ applied
-        correction = (probe - dispatcher.member.system(bool(transposed)).multiply(x)) @ applied
+        correction = (probe - passes.multiply(scaled, x, bool(transposed))) @ applied
         found.append(correction.abs().amax() / x.abs().amax())
     norm, *corrections = torch.stack(found).tolist()
     # An error may fall where the scales are largest.
-    condition, unit = norm * system.norm, 2.0 ** (sum(exponents[1::2]) - sum(exponents[::2]))
+    condition, unit = norm * survey.norm, 2.0 ** (sum(exponents[1::2]) - sum(exponents[::2]))
     error = unit * LIMITS.probe_safety * (UNIT_ROUNDOFF * condition + sum(corrections))
     limits = dispatcher.limits._replace(condition=dispatcher.limits.condition / 2)
     return not judge(Figures(condition, forward_error=error), limits)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ssblast_gemm.detect import describe_gpu
-from ssblast_gemm.runtime import struct_of
+from ssblast_gemm.runtime import current_stream, struct_of
 from ssblast_gemm.runtime.integers import ceil_div, round_up
 from ssblast_gemm.solver.gpu import sources
 
@@ -20,6 +20,8 @@ _COLUMNS = sources.TILE_COLUMNS
 _SMALLEST = 513
 #: From this size, the traffic of the operands counts for more than the chain of diagonal blocks.
 _LARGE = 6144
+#: Up to so many columns are each solved as a vector.
+_MOST_VECTORS = 8
 
 _View = struct_of("View", (c_void_p, "first"), (c_longlong, "line_pitch column_pitch"))
 _TileParams = struct_of(
@@ -32,7 +34,10 @@ _VectorParams = struct_of(
     "VectorParams",
     (_View, "matrix source"),
     (c_void_p, "words"),
-    (c_int, "n is_upper is_unit checks_all"),
+    (c_int, "n vectors is_upper is_unit checks_all"),
+)
+_MirrorParams = struct_of(
+    "MirrorParams", (_View, "source result"), (c_int, "n is_upper keeps_faults")
 )
 
 
@@ -58,6 +63,11 @@ def vector_kernel() -> sources.Kernel:
     return function.kernel(None, 37 << 10)
 
 
+@functools.cache
+def mirror_kernel() -> sources.Kernel:
+    return sources.Function("tiles/mirror", "mirror_triangle", _MirrorParams).kernel(None, 17 << 10)
+
+
 def _view(matrix: Tensor) -> Structure:
     return _View(matrix.data_ptr(), *matrix.stride())
 
@@ -68,8 +78,8 @@ def _new(like: Tensor, rows: int, columns: int) -> Tensor:
     return padded[:, :columns] if columns % 2 else padded
 
 
-def _shape_for(lines: int, n: int) -> tuple[int, int]:
-    return (128, 4) if min(lines, n) >= _LARGE else (64, 1)
+def _shape_for(task: str, lines: int, n: int) -> tuple[int, int, int]:
+    return (128, 4, 1) if min(lines, n) >= _LARGE else (128 if task == "factor" else 64, 1, 1)
 
 
 def _launch(gpu: int, task: str, source: Tensor, right: Tensor, x: Tensor, *flags: bool) -> Tensor:
@@ -77,13 +87,14 @@ def _launch(gpu: int, task: str, source: Tensor, right: Tensor, x: Tensor, *flag
     near, far = sorted(right.stride())
     if near != 1 or far % 2 or right.data_ptr() % 16:
         right = _new(right, *right.shape).copy_(right)
-    (lines, n), (height, group) = x.shape, _shape_for(*x.shape)
+    (lines, n), (height, group, cluster) = x.shape, _shape_for(task, *x.shape)
     tiles = ceil_div(lines, height)
     progress = x.new_full((2 + tiles,), -1, dtype=torch.int32)
     views = map(_view, (source, right, x))
     arguments = _TileParams(*views, progress.data_ptr(), lines, n, group, *flags)
     kernel = tile_kernel(task, height, x.stride(1) != 1, right.stride(1) != 1)
-    kernel.launch(gpu, arguments, tiles * group * ceil_div(n, _COLUMNS * group))
+    blocks = tiles * group * ceil_div(n, _COLUMNS * group)
+    kernel.prepare(gpu, arguments, blocks, cluster=cluster)(current_stream(gpu))
     return progress[1]
 
 
@@ -98,15 +109,21 @@ def substitute(
 ) -> tuple[Tensor, Tensor]:
     """Solves with one triangle of a, for a vector or for columns. Returns x and the flag."""
     n = b.shape[0]
-    if b.numel() > n:
+    if (count := b.numel() // n) > _MOST_VECTORS:
         x = _new(b, *b.shape)
         is_finite = _launch(gpu, "solve", b.T, a, x.T, is_upper, is_unit)
         return x, is_finite * a.sum().isfinite() if checks_all else is_finite
-    words = b.new_full((n + 1, 2), -1, dtype=torch.int32)
-    source = _View(b.data_ptr(), 0, b.stride(0))
-    arguments = _VectorParams(_view(a), source, words.data_ptr(), n, is_upper, is_unit, checks_all)
-    vector_kernel().launch(gpu, arguments, ceil_div(n, _COLUMNS))
-    return words.view(b.dtype).as_strided(b.shape, (1,) * b.ndim), words[n, 1]
+    words = b.new_full((n * count + 1, 2), -1, dtype=torch.int32)
+    views = _view(a), _View(b.data_ptr(), b.stride(-1), b.stride(0))
+    arguments = _VectorParams(*views, words.data_ptr(), n, count, is_upper, is_unit, checks_all)
+    vector_kernel().launch(gpu, arguments, ceil_div(n, _COLUMNS) * count)
+    return words.view(b.dtype).as_strided(b.shape, (count, 1)[: b.ndim]), words[-1, 1]
+
+
+def mirror(gpu: int, a: Tensor, is_upper: bool, keeps_faults: bool, out: Tensor) -> None:
+    """Completes one triangle of a. With ``keeps_faults``, NaN and Inf stay in the other."""
+    arguments = _MirrorParams(_view(a), _view(out), len(a), is_upper, keeps_faults)
+    mirror_kernel().launch(gpu, arguments, (ceil_div(len(a), 32),) * 2)
 
 
 def _invert_upper(gpu: int, upper: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
-// Substitution with a float64 triangle for one vector, which also looks for NaN and Inf.
+// Substitution with a float64 triangle for a few vectors, which also looks for NaN and Inf.
 //
-// A block solves for one panel of unknowns, and streams its tiles as the panels before it appear.
-// Unlike substitute.cuh it inverts no diagonal block, as no refinement follows.
+// A block solves for one panel of one vector, and streams its tiles as the panels before it
+// appear. Unlike substitute.cuh it inverts no diagonal block, as no refinement follows.
 #pragma once
 
 #include "solver/kernels/substitute.cuh"
@@ -12,11 +12,11 @@ namespace solver {
 constexpr int kVectorThreads = 256;
 
 struct VectorParams {
-  View matrix, source;  // the latter has one line
-  // All kPending: x, whose words are their own flags; a ticket counter; and a word that is
+  View matrix, source;  // the latter has a line for each vector
+  // All kPending: x by rows, whose words are their own flags; a ticket counter; and a word that is
   // cleared if x is not finite.
   unsigned* words;
-  int n, is_upper, is_unit;
+  int n, vectors, is_upper, is_unit;
   int checks_all;  // whether that word also speaks for the entries that are not read
 };
 
@@ -34,15 +34,15 @@ class VectorPanel {
  public:
   // Tickets go out in dependency order, so a block waits only for blocks that are running.
   __device__ explicit VectorPanel(const VectorParams& p) : p_(p), shared_(shared_as<Shared>()) {
-    if (threadIdx.x == 0) shared_.ticket = atomicAdd(p.words + 2 * p.n, 1u) + 1;
+    if (threadIdx.x == 0) shared_.ticket = atomicAdd(counter(), 1u) + 1;
     __syncthreads();
-    step_ = shared_.ticket;
+    step_ = shared_.ticket / p.vectors, vector_ = shared_.ticket % p.vectors;
   }
 
   __device__ __forceinline__ void run() {
     load_weights();
     const int row = index(step_, line());
-    double sums[2] = {part() == 0 && row < p_.n ? p_.source(0, row) : 0};
+    double sums[2] = {part() == 0 && row < p_.n ? p_.source(vector_, row) : 0};
     for (int step = 0; step < step_; ++step) {
       Entries entries;
       load(entries, step);
@@ -58,7 +58,7 @@ class VectorPanel {
     __syncthreads();
     if (__shfl_sync(kAllLanes, threadIdx.x / 32, 0) == 0) substitute();
     __syncthreads();  // the others' loads would hold up that warp
-    if (p_.checks_all) check_unread();
+    if (p_.checks_all && vector_ == 0) check_unread();
   }
 
  private:
@@ -67,11 +67,15 @@ class VectorPanel {
   __device__ static int part() { return threadIdx.x % kParts; }
   __device__ static int column(int i) { return i * kParts + part(); }
 
+  __device__ int steps() const { return (p_.n + kSide - 1) / kSide; }
+  __device__ unsigned* slot(int i) const { return p_.words + 2 * (i * p_.vectors + vector_); }
+  __device__ unsigned* counter() const { return p_.words + 2 * p_.n * p_.vectors; }
+
   // Finds a step's unknown i in the matrix. Padding is at n and beyond.
   __device__ int index(int step, int i) const {
-    return p_.is_upper ? (gridDim.x - step) * kSide - 1 - i : step * kSide + i;
+    return p_.is_upper ? (steps() - step) * kSide - 1 - i : step * kSide + i;
   }
-  __device__ void note_not_finite() const { p_.words[2 * p_.n + 1] = 0; }
+  __device__ void note_not_finite() const { counter()[1] = 0; }
 
   __device__ __forceinline__ void load(Entries& entries, int step) const {
     const int row = index(step_, line());
@@ -95,7 +99,7 @@ class VectorPanel {
   }
 
   __device__ __forceinline__ double unknown(int i) const {
-    return i < p_.n ? await(p_.words + 2 * i, peek<double>(p_.words + 2 * i)) : 0;
+    return i < p_.n ? await(slot(i), peek<double>(slot(i))) : 0;
   }
 
   // A lane has one unknown in each half of the panel.
@@ -118,14 +122,14 @@ class VectorPanel {
     for (int half = 0; half < 2; ++half) {
       const int i = index(step_, 32 * half + lane);
       if (i >= p_.n) continue;
-      publish(p_.words + 2 * i, rest[half]);
+      publish(slot(i), rest[half]);
       if (!isfinite(rest[half])) note_not_finite();
     }
   }
 
   __device__ __forceinline__ void check_unread() const {
     bool is_finite = true;
-    for (int step = step_; step < gridDim.x; ++step) {
+    for (int step = step_; step < steps(); ++step) {
       Entries entries;
       load(entries, step);
 #pragma unroll
@@ -136,7 +140,7 @@ class VectorPanel {
 
   const VectorParams& p_;
   Shared& shared_;
-  int step_;
+  int step_, vector_;
 };
 
 __device__ __forceinline__ void solve_vector(const VectorParams& p) { VectorPanel(p).run(); }
