@@ -40,8 +40,10 @@ from ssblast_gemm.solver.gpu.panels import PanelSearch
 from ssblast_gemm.solver.gpu.updates import (
     LibraryUpdates,
     PackedUpdates,
+    TileUpdates,
     Window,
     gpu_block,
+    kind_of_updates,
     storage_for,
 )
 from ssblast_gemm.solver.planning import costs
@@ -93,7 +95,7 @@ class GpuOperations:
         self.share = job.share or whole_share(
             self._size, self.panel, gpu_block(self._size, work.dtype, job.precision)
         )
-        kind = PackedUpdates if job.precision.storage else LibraryUpdates
+        kind = kind_of_updates(work, job)
         self._updates: LibraryUpdates | PackedUpdates = kind(device, work, job, self.share)
         self.shortlists = job.method.searches
         self._widens = costs.widens_solves(self._info, job.precision, job.method.searches)
@@ -210,7 +212,7 @@ class GpuOperations:
     def update(self, rows: range, columns: range, inner: range, beside_panel: bool = False) -> None:
         if not (rows and columns and inner):
             return
-        if not isinstance(self._updates, PackedUpdates):
+        if not isinstance(self._updates, PackedUpdates | TileUpdates):
             return self._updates.subtract(Window(rows, columns, inner))
         key = rows, columns, inner, beside_panel, self.shortlists
         product = self._launches.get(key)
@@ -223,7 +225,8 @@ class GpuOperations:
             self._launches[key] = product
         name, launch = product
         self._queue(launch)
-        self._kernels[name] = self._names[name] = None
+        if name:
+            self._kernels[name] = self._names[name] = None
 
     def _panel_arguments(self, j: int) -> Structure:
         place = self._corner(j), self._pitch, self._size - j

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ssblast_gemm.detect import describe_gpu
-from ssblast_gemm.runtime import current_stream, struct_of
+from ssblast_gemm.runtime import Launch, current_stream, struct_of
 from ssblast_gemm.runtime.integers import ceil_div, round_up
 from ssblast_gemm.solver.gpu import sources
 
@@ -35,6 +35,9 @@ _VectorParams = struct_of(
     (_View, "matrix source"),
     (c_void_p, "words"),
     (c_int, "n vectors is_upper is_unit checks_all"),
+)
+_UpdateParams = struct_of(
+    "UpdateParams", (_View, "result left right"), (c_int, "lines columns depth")
 )
 _MirrorParams = struct_of(
     "MirrorParams", (_View, "source result"), (c_int, "n is_upper keeps_faults")
@@ -66,6 +69,13 @@ def vector_kernel() -> sources.Kernel:
 @functools.cache
 def mirror_kernel() -> sources.Kernel:
     return sources.Function("tiles/mirror", "mirror_triangle", _MirrorParams).kernel(None, 17 << 10)
+
+
+@functools.cache
+def update_kernel() -> sources.Kernel:
+    return sources.Function("tiles/update", "subtract_tiles", _UpdateParams, 128, 3).kernel(
+        None, 56 << 10
+    )
 
 
 def _view(matrix: Tensor) -> Structure:
@@ -118,6 +128,14 @@ def substitute(
     arguments = _VectorParams(*views, words.data_ptr(), n, count, is_upper, is_unit, checks_all)
     vector_kernel().launch(gpu, arguments, ceil_div(n, _COLUMNS) * count)
     return words.view(b.dtype).as_strided(b.shape, (count, 1)[: b.ndim]), words[-1, 1]
+
+
+def prepare_update(gpu: int, out: Tensor, left: Tensor, right: Tensor) -> Launch:
+    """Prepares out −= left @ right for row-major windows of whole tiles."""
+    lines, columns = out.shape
+    arguments = _UpdateParams(*map(_view, (out, left, right.T)), lines, columns, len(right))
+    grid = columns // _COLUMNS, lines // _COLUMNS
+    return update_kernel().prepare(gpu, arguments, grid, overlap=True)
 
 
 def mirror(gpu: int, a: Tensor, is_upper: bool, keeps_faults: bool, out: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The blocked factorization's updates on the GPU: by gemm's kernels, or by cuBLAS."""
+"""The blocked factorization's updates on the GPU: by gemm's kernels, by tiles or by cuBLAS."""
 
 from __future__ import annotations
 
@@ -17,16 +17,21 @@ from ssblast_gemm.gemm.updates import (
     WindowedGemm,
     runs_on_tensor_cores,
 )
+from ssblast_gemm.runtime import Launch
 from ssblast_gemm.runtime.integers import round_up
 from ssblast_gemm.runtime.products import add_product
 from ssblast_gemm.solver.factor.blocked import Job
 from ssblast_gemm.solver.factor.rounding import outer_scales
 from ssblast_gemm.solver.factor.unpacked import UnpackedLower
+from ssblast_gemm.solver.gpu import tiles
 from ssblast_gemm.solver.gpu.packed import K_STEP, PackedRing, Words, ring_bytes
 from ssblast_gemm.solver.gpu.params import Packed, addresses
 from ssblast_gemm.solver.planning import costs
 from ssblast_gemm.solver.planning.precisions import Precision, Storage
 from ssblast_gemm.solver.planning.shares import Block, Share
+
+#: Past this order, cuBLAS's quicker products make up for the host's time to call them.
+_LARGEST_IN_TILES = 4608
 
 
 def runs_as_stored(device: int, precision: Precision) -> bool:
@@ -46,6 +51,13 @@ def storage_for(
     scales_along_k = storage.scale_block > 0 and not storage.has_microscales
     out = "f64" if precision.is_wide else "f32"
     return storage, UpdateKernels(device, storage.dtype, out, scales_along_k)
+
+
+def kind_of_updates(work: torch.Tensor, job: Job) -> type[LibraryUpdates | PackedUpdates]:
+    if job.precision.storage:
+        return PackedUpdates
+    is_moderate = not job.share and len(work) <= _LARGEST_IN_TILES
+    return TileUpdates if is_moderate and tiles.gpu_for(work) is not None else LibraryUpdates
 
 
 class Window(NamedTuple):
@@ -122,6 +134,16 @@ class LibraryUpdates(Updates):
         """Returns a view of the work array, in less time than slicing takes."""
         offset = self._offset + rows.start * self._pitch + columns.start
         return self._work.as_strided((len(rows), len(columns)), (self._pitch, 1), offset)
+
+
+class TileUpdates(LibraryUpdates):
+    """Float64 updates that can be replayed, for orders at which the host would hold up cuBLAS."""
+
+    def prepare(self, window: Window, sm_limit: int, overlap: bool) -> tuple[None, Launch]:
+        """Returns the launch, with no name, as it is not one of gemm's kernels."""
+        rows, columns, inner = window
+        views = self._at(rows, columns), self._at(rows, inner), self._at(inner, columns)
+        return None, tiles.prepare_update(self._work.get_device(), *views)
 
 
 class PackedUpdates(Updates):
