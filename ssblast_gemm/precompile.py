@@ -14,7 +14,7 @@ from ssblast_gemm.detect import describe_gpu, gpu_count, gpu_problem
 from ssblast_gemm.gemm.diagnostics.precompile import IMPLS, sources_to_prebuild
 from ssblast_gemm.gemm.selection.targets import device_target
 from ssblast_gemm.runtime import KernelSource, cache_folder, compile_cubin
-from ssblast_gemm.solver.gpu import sources
+from ssblast_gemm.solver.gpu import sources, tiles
 from ssblast_gemm.solver.gpu.updates import storage_for
 from ssblast_gemm.solver.least_squares.kernels import packing_kernel, sweep_kernel
 from ssblast_gemm.solver.planning.costs import Problem
@@ -67,7 +67,21 @@ def solver_sources(device: int) -> list[KernelSource]:
     rows = [as_run(gpu, row) for row in PRECISIONS.values() if row.storage]
     updates = [storage_for(device, row, c)[1] for row in rows for c in both]
     found += [source for each in updates for source in each.sources()]
+    found += tile_sources() if tiles.suit(gpu) else []
     return list(dict.fromkeys([*found, *blocked_sources(updates[0].can_overlap)]))
+
+
+def tile_sources() -> list[KernelSource]:
+    """Lists the kernels for float64 factors, substitutions and inverses."""
+    both = (False, True)
+    variants = [("factor", False, False), ("square", False, False)]
+    variants += [("invert", False, each) for each in both]
+    variants += [("solve", *each) for each in itertools.product(both, both)]
+    found = [tiles.vector_kernel(), tiles.mirror_kernel(), tiles.update_kernel()]
+    found += [
+        tiles.tile_kernel(task, height, *rest) for task, *rest in variants for height in (64, 128)
+    ]
+    return [kernel.source for kernel in found]
 
 
 def blocked_sources(has_clusters: bool) -> list[KernelSource]:

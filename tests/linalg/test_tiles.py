@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 from benchmarks.families import make
 from ssblast_gemm import gaussian_logpdf, linalg
+from ssblast_gemm.precompile import tile_sources
+from ssblast_gemm.runtime.compiler import build_cubin
 from ssblast_gemm.solver.gpu import tiles
 
 U = 2.0**-53
@@ -135,3 +137,10 @@ def test_a_mirror_keeps_the_faults_that_are_to_be_refused(kernel_device, is_uppe
     assert torch.equal(out, k.where(given.isfinite(), given))
     tiles.mirror(0, given, is_upper, False, given)
     assert torch.equal(given, k)
+
+
+@pytest.mark.compile
+def test_the_kernels_compile_without_spilling():
+    for source in tile_sources():
+        if not source.name.endswith(("64_nn", "_tt", "_nt")):  # which add no instruction
+            assert " 0 bytes spill stores" in build_cubin(source, "sm_90a", "--ptxas-options=-v")[1]

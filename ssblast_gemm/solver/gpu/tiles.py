@@ -10,7 +10,7 @@ from ctypes import Structure, c_int, c_longlong, c_void_p
 import torch
 from torch import Tensor
 
-from ssblast_gemm.detect import describe_gpu
+from ssblast_gemm.detect import DeviceInfo, describe_gpu
 from ssblast_gemm.runtime import Launch, current_stream, struct_of
 from ssblast_gemm.runtime.integers import ceil_div, round_up
 from ssblast_gemm.solver.gpu import sources
@@ -44,12 +44,16 @@ _MirrorParams = struct_of(
 )
 
 
+def suit(gpu: DeviceInfo) -> bool:
+    """Tells whether the GPU is a Hopper, whose float64 tensor cores these kernels are made for."""
+    return gpu.capability == (9, 0) and not gpu.kernel_problem
+
+
 def gpu_for(matrix: Tensor) -> int | None:
     """Returns the GPU that holds a matrix or a stack, if these kernels beat the libraries there."""
     if not matrix.is_cuda or matrix.dtype != torch.float64 or matrix.shape[-1] < _SMALLEST:
         return None
-    info = describe_gpu(index := matrix.get_device())
-    return index if info.capability == (9, 0) and not info.kernel_problem else None
+    return index if suit(describe_gpu(index := matrix.get_device())) else None
 
 
 @functools.cache
