@@ -14,6 +14,7 @@ from ssblast_gemm import gaussian_logpdf, linalg
 from ssblast_gemm.precompile import tile_sources
 from ssblast_gemm.runtime.compiler import build_cubin
 from ssblast_gemm.solver.gpu import tiles
+from ssblast_gemm.solver.small import library
 
 U = 2.0**-53
 
@@ -22,6 +23,7 @@ U = 2.0**-53
 def n(request, monkeypatch, kernel_device):
     """An odd order of a few tiles, of either height."""
     monkeypatch.setattr(tiles, "_LARGE", 1 if request.param == 128 else 10**6)
+    monkeypatch.setattr(tiles, "_STRIP", 128)
     return 139 if kernel_device == "cpu" else 2187
 
 
@@ -91,6 +93,7 @@ def k(monkeypatch, kernel_device):
     if kernel_device == "cuda":
         return make("kernel", 1201, "cuda")
     monkeypatch.setattr(tiles, "gpu_for", lambda a: None if a.is_complex() else 0)
+    monkeypatch.setattr(library, "LARGEST_ORDER", 0)
     return make("kernel", 67)
 
 
@@ -102,6 +105,9 @@ def test_the_public_functions_agree_with_torch(k, lower):
         x = linalg.solve_triangular(factor, b, "C", lower)
         assert_close(factor.T.to(b.dtype) @ x, b, rtol=0, atol=1e-11)
         assert_close(k.to(b.dtype) @ linalg.cho_solve((factor, lower), b), b, rtol=0, atol=1e-11)
+    scales = torch.logspace(-9, 9, len(k), dtype=k.dtype, device=k.device)
+    inverse = linalg.inv(k * scales * scales[:, None], assume_a="pos", lower=lower)
+    assert_close(inverse * scales * scales[:, None], torch.linalg.inv(k), rtol=0, atol=1e-8)
     value = gaussian_logpdf(k.requires_grad_(), k[0].detach())
     expected = MultivariateNormal(0 * k[0].detach(), k).log_prob(k[0].detach())
     assert_close(value, expected, rtol=1e-11, atol=0)

@@ -8,11 +8,14 @@ from ssblast_gemm.solver.dispatch.climb import Answer, Dispatcher
 from ssblast_gemm.solver.dispatch.member import Member
 from ssblast_gemm.solver.factor.determinant import Determinant
 from ssblast_gemm.solver.factor.factors import Factors
+from ssblast_gemm.solver.factor.library import LibraryCholesky
+from ssblast_gemm.solver.gpu import tiles
 from ssblast_gemm.solver.gpu.inverse_products import invert_lu, invert_root
 from ssblast_gemm.solver.matrix.passes import row_chunks, take_hermitian_part
 from ssblast_gemm.solver.planning import plan
 from ssblast_gemm.solver.planning.precisions import FP64
 from ssblast_gemm.solver.refine import estimates
+from ssblast_gemm.solver.refine.attempt import Factored
 from ssblast_gemm.solver.status import (
     FINE,
     LIMITS,
@@ -106,6 +109,7 @@ def invert(dispatcher: Dispatcher) -> Answer:
         situation = member.ladder.situation  # the factors are chosen for their own speed alone
         problem = situation.problem._replace(solves=0)
         member.move_to(plan.float64_rungs(situation._replace(problem=problem)), None)
+        _try_tiles(member)
     inverse, rung, scaling = _scaled_inverse(dispatcher), member.ladder.rung, member.scaling
     if _is_beyond_doubt(dispatcher, inverse):
         down, across = powers_of_two(scaling.exponents)
@@ -135,6 +139,20 @@ def invert(dispatcher: Dispatcher) -> Answer:
         error = float((errors / exact.abs().amax(1)).amax())
         verdict = verdict_on(Figures(forward_error=error), dispatcher.limits)
     return Answer(inverse.T if matrix.is_transposed else inverse, verdict)
+
+
+def _try_tiles(member: Member) -> None:
+    """Takes Cholesky's factor from one launch, where that suits A and finds no fault."""
+    (entries, scales, _), situation = member.scaling.scaled, member.ladder.situation
+    is_declared = situation.problem.is_positive and not (
+        situation.is_guessed or member.matrix.spread
+    )
+    is_hermitian = member.scaling.asymmetry <= LIMITS.rounded_asymmetry
+    if is_declared and is_hermitian and (gpu := tiles.gpu_for(entries)) is not None:
+        member.work = None
+        lower, is_finite = tiles.cholesky(gpu, entries, checks_all=False)
+        factors = LibraryCholesky(lower.mul_(scales[:, None]), is_factored=True)
+        member.factored = Factored(factors) if is_finite else None
 
 
 def _scaled_inverse(dispatcher: Dispatcher) -> torch.Tensor:

@@ -102,9 +102,11 @@ class LibraryLu(_AdjointSolver):
 class LibraryCholesky(_AdjointSolver):
     """Factors a column-major matrix in place. Only in float64 may it call the matrix indefinite."""
 
-    def __init__(self, matrix: torch.Tensor) -> None:
+    def __init__(self, matrix: torch.Tensor, is_factored: bool = False) -> None:
         super().__init__(_solving_dtype(matrix))
         self._lower = matrix
+        if is_factored:
+            return
         order = int(torch.linalg.cholesky_ex(matrix, out=(matrix, _info_like(matrix)))[1])
         if order:
             code = Code.NOT_DEFINITE if _is_float64(matrix) else Cause.PIVOT_NOT_POSITIVE

@@ -19,7 +19,7 @@ _COLUMNS = sources.TILE_COLUMNS
 #: Below this order the libraries take so little time that compiling a kernel would not be repaid.
 _SMALLEST = 513
 #: From this size, the traffic of the operands counts for more than the chain of diagonal blocks.
-_LARGE = 6144
+_LARGE, _STRIP = 6144, 1024
 #: Up to so many columns are each solved as a vector.
 _MOST_VECTORS = 8
 
@@ -92,16 +92,16 @@ def _new(like: Tensor, rows: int, columns: int) -> Tensor:
     return padded[:, :columns] if columns % 2 else padded
 
 
-def _shape_for(task: str, lines: int, n: int) -> tuple[int, int, int]:
-    return (128, 4, 1) if min(lines, n) >= _LARGE else (128 if task == "factor" else 64, 1, 1)
-
-
 def _launch(gpu: int, task: str, source: Tensor, right: Tensor, x: Tensor, *flags: bool) -> Tensor:
     """Makes x as kernels/tiles/tiles.cuh describes. Returns the flag."""
     near, far = sorted(right.stride())
     if near != 1 or far % 2 or right.data_ptr() % 16:
         right = _new(right, *right.shape).copy_(right)
-    (lines, n), (height, group, cluster) = x.shape, _shape_for(task, *x.shape)
+    (lines, n), is_large = x.shape, min(x.shape) >= _LARGE
+    height = 128 if is_large or task == "factor" else 64
+    # A group's blocks share lines while they keep in step. Those that wait for each other drift
+    # apart, unless they start together as a cluster.
+    group, cluster = (1, 1) if not is_large else (8, 1) if task == "square" else (2, 2)
     tiles = ceil_div(lines, height)
     progress = x.new_full((2 + tiles,), -1, dtype=torch.int32)
     views = map(_view, (source, right, x))
@@ -110,6 +110,18 @@ def _launch(gpu: int, task: str, source: Tensor, right: Tensor, x: Tensor, *flag
     blocks = tiles * group * ceil_div(n, _COLUMNS * group)
     kernel.prepare(gpu, arguments, blocks, cluster=cluster)(current_stream(gpu))
     return progress[1]
+
+
+def _solve(gpu: int, source: Tensor, a: Tensor, x: Tensor, is_upper: bool, is_unit: bool) -> Tensor:
+    """Solves with a triangle for each line. A large one's off-diagonal strips are cuBLAS's."""
+    if min(x.shape) < _LARGE:
+        return _launch(gpu, "solve", source, a, x, is_upper, is_unit)
+    for start in range(0, len(a), _STRIP)[:: -1 if is_upper else 1]:
+        own = slice(start, start + _STRIP)
+        done = slice(own.stop, None) if is_upper else slice(start)
+        strip = torch.addmm(source[:, own], x[:, done], a[own, done].T, alpha=-1, out=x[:, own])
+        is_finite = _launch(gpu, "solve", strip, a[own, own], strip, is_upper, is_unit)
+    return is_finite  # as every earlier strip's faults reach the last
 
 
 def cholesky(gpu: int, lower: Tensor, checks_all: bool) -> tuple[Tensor, Tensor]:
@@ -125,7 +137,7 @@ def substitute(
     n = b.shape[0]
     if (count := b.numel() // n) > _MOST_VECTORS:
         x = _new(b, *b.shape)
-        is_finite = _launch(gpu, "solve", b.T, a, x.T, is_upper, is_unit)
+        is_finite = _solve(gpu, b.T, a, x.T, is_upper, is_unit)
         return x, is_finite * a.sum().isfinite() if checks_all else is_finite
     words = b.new_full((n * count + 1, 2), -1, dtype=torch.int32)
     views = _view(a), _View(b.data_ptr(), b.stride(-1), b.stride(0))
@@ -157,7 +169,7 @@ def _invert_upper(gpu: int, upper: Tensor) -> Tensor:
 def inverse_of_lu(gpu: int, lu: Tensor, order: Tensor) -> Tensor:
     """Inverts the matrix whose row ``order[i]`` is row i of L U."""
     x = _invert_upper(gpu, lu)
-    _launch(gpu, "solve", x, lu.T, x, True, True)
+    _solve(gpu, x, lu.T, x, True, True)
     return x.gather(1, order.long().argsort().expand_as(x))
 
 
