@@ -40,7 +40,7 @@ TALL_ROWS = 64
 LONGEST_DIGIT_ROW, LONGEST_HISTORY = 4096, 256
 #: The real numbers of a row that a thread of a sweep holds, and the columns that a block packs.
 SWEPT_REALS, PACKED_LINES = 8, 32
-TILE_COLUMNS = 64
+TILE_COLUMNS, TILE_THREADS = 64, 128
 
 _CONSTANTS = {
     "survey": {"kSurveyRows": SURVEY_ROWS, "kModerate": MODERATE},
@@ -71,7 +71,7 @@ _CONSTANTS = {
     "digit_rows": {"kLongestDigitRow": LONGEST_DIGIT_ROW},
     "sweep": {"kSweepThreads": WIDE_THREADS, "kSweptReals": SWEPT_REALS, "kSweptVectors": 2},
     "gram": {"kPackThreads": THREADS, "kPackedLines": PACKED_LINES},
-    "tiles/tiles": {"kTileColumns": TILE_COLUMNS, "kTileThreads": 128},
+    "tiles/tiles": {"kTileColumns": TILE_COLUMNS, "kTileThreads": TILE_THREADS},
     "tiles/vector": {"kTileColumns": TILE_COLUMNS, "kVectorThreads": THREADS},
     "substitute": {"kSubstituteThreads": WIDE_THREADS},
 }

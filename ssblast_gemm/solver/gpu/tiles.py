@@ -15,10 +15,11 @@ from ssblast_gemm.runtime import Launch, current_stream, struct_of
 from ssblast_gemm.runtime.integers import ceil_div, round_up
 from ssblast_gemm.solver.gpu import sources
 
-_COLUMNS = sources.TILE_COLUMNS
+_COLUMNS, _THREADS = sources.TILE_COLUMNS, sources.TILE_THREADS
 #: Below this order the libraries take so little time that compiling a kernel would not be repaid.
 _SMALLEST = 513
-#: From this size, the traffic of the operands counts for more than the chain of diagonal blocks.
+#: From the first size, the operands' traffic counts for more than the chain of diagonal blocks.
+#: A solve then goes in strips of the second.
 _LARGE, _STRIP = 6144, 1024
 #: Up to so many columns are each solved as a vector.
 _MOST_VECTORS = 8
@@ -53,15 +54,17 @@ def gpu_for(matrix: Tensor) -> int | None:
     """Returns the GPU that holds a matrix or a stack, if these kernels beat the libraries there."""
     if not matrix.is_cuda or matrix.dtype != torch.float64 or matrix.shape[-1] < _SMALLEST:
         return None
-    return index if suit(describe_gpu(index := matrix.get_device())) else None
+    return matrix.get_device() if suit(describe_gpu(matrix.get_device())) else None
 
 
 @functools.cache
 def tile_kernel(task: str, height: int, transposed: bool, right_transposed: bool) -> sources.Kernel:
     name = f"{task}_{height}_{'nt'[transposed]}{'nt'[right_transposed]}"
     variant = f"solver::Task::{task}, {height}, " + f"{transposed}, {right_transposed}".lower()
-    function = sources.Function("tiles/tiles", "make_tiles", _TileParams, 128, 2 + (height == 64))
-    return function.kernel(torch.float64, 8 * _COLUMNS * (height + 69) + 16, **{name: variant})
+    resident = 3 if height == 64 else 2
+    function = sources.Function("tiles/tiles", "make_tiles", _TileParams, _THREADS, resident)
+    corner_bytes = 8 * _COLUMNS * (height + _COLUMNS + 5)
+    return function.kernel(torch.float64, corner_bytes + 16, **{name: variant})
 
 
 @functools.cache
@@ -77,9 +80,8 @@ def mirror_kernel() -> sources.Kernel:
 
 @functools.cache
 def update_kernel() -> sources.Kernel:
-    return sources.Function("tiles/update", "subtract_tiles", _UpdateParams, 128, 3).kernel(
-        None, 56 << 10
-    )
+    function = sources.Function("tiles/update", "subtract_tiles", _UpdateParams, _THREADS, 3)
+    return function.kernel(None, 56 << 10)
 
 
 def _view(matrix: Tensor) -> Structure:
@@ -92,8 +94,10 @@ def _new(like: Tensor, rows: int, columns: int) -> Tensor:
     return padded[:, :columns] if columns % 2 else padded
 
 
-def _launch(gpu: int, task: str, source: Tensor, right: Tensor, x: Tensor, *flags: bool) -> Tensor:
-    """Makes x as kernels/tiles/tiles.cuh describes. Returns the flag."""
+def _launch(
+    gpu: int, task: str, source: Tensor, right: Tensor, x: Tensor, *options: bool
+) -> Tensor:
+    """Makes x as tiles.cuh describes, with its three options in order. Returns the flag."""
     near, far = sorted(right.stride())
     if near != 1 or far % 2 or right.data_ptr() % 16:
         right = _new(right, *right.shape).copy_(right)
@@ -105,7 +109,7 @@ def _launch(gpu: int, task: str, source: Tensor, right: Tensor, x: Tensor, *flag
     tiles = ceil_div(lines, height)
     progress = x.new_full((2 + tiles,), -1, dtype=torch.int32)
     views = map(_view, (source, right, x))
-    arguments = _TileParams(*views, progress.data_ptr(), lines, n, group, *flags)
+    arguments = _TileParams(*views, progress.data_ptr(), lines, n, group, *options)
     kernel = tile_kernel(task, height, x.stride(1) != 1, right.stride(1) != 1)
     blocks = tiles * group * ceil_div(n, _COLUMNS * group)
     kernel.prepare(gpu, arguments, blocks, cluster=cluster)(current_stream(gpu))
