@@ -36,7 +36,8 @@ _ROUNDED_ASYMMETRY = 2.0**-46
 #: The gradient may be off by 10⁻³. This many probes miss a factor of ten in 2 of 10,000 cases at
 #: worst, which is an error of rank one.
 _PROBES, _MEASURED = 4, 1e-4
-_CHECK_SECONDS = 1e-3
+#: What an inverse in digits adds to its products: the check, and for each column the cutting.
+_CHECK_SECONDS, _COLUMN_SECONDS = 1e-3, 1e-6
 #: What measuring the determinant and refining cost, in steps of refinement.
 _STEPS_ON_DIGITS = 10
 
@@ -143,7 +144,9 @@ def _paying_digits(k: Tensor) -> list[Precision]:
     if _gpu_of(k) is None:
         return []
     info, operations = describe(k.device), 2 / 3 * k.shape[-1] ** 3
-    limit = operations / costs.update_rate(info, FP64) - _CHECK_SECONDS
+    limit = (
+        operations / costs.update_rate(info, FP64) - _CHECK_SECONDS - _COLUMN_SECONDS * k.shape[-1]
+    )
     return [each for each in DIGITS if 1.3 * operations / costs.update_rate(info, each) < limit]
 
 

@@ -65,6 +65,7 @@ def test_factors_in_digits_are_measured_and_replaced_if_need_be(name):
 @pytest.mark.parametrize("family", ["kernel", "jitter"])
 def test_atol_bounds_the_value_and_the_gradient(monkeypatch, family, has_cheap_factors):
     monkeypatch.setattr(likelihood, "_STEPS_ON_DIGITS", -1000 if has_cheap_factors else 1000)
+    monkeypatch.setattr(likelihood, "_COLUMN_SECONDS", 0)
     k = make(family, 9001, "cuda")
     y = torch.linalg.cholesky(k) @ torch.randn_like(k[0])
     values = [gaussian_logpdf(k.requires_grad_(), y, atol=atol) for atol in (1e-2, None)]
