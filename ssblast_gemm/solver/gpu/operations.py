@@ -55,8 +55,8 @@ from ssblast_gemm.solver.planning.shares import Block, whole_share
 TRANSFER_SMS = 8
 #: A shorter panel leaves SMs idle in large tiles.
 _MOST_ROWS_IN_SMALL_TILES = 4608
-#: An update that outlasts the panel beside it wastes less than one that ends too soon.
-_LOOK_AHEAD = 1.4
+#: Beside a panel of over so many rows, this much more of an update has been measured to fit.
+_MOST_ROWS_AS_MODELLED, _MORE_LOOK_AHEAD = 8192, 1.4
 #: A block's launches become a graph once they have been repeated so often.
 _PLAIN_RUNS = 6
 _kept_launches: LaunchCache[Hashable, dict[Hashable, Any]] = LaunchCache(32)
@@ -322,7 +322,8 @@ class GpuOperations:
             return 0
         seconds = costs.panel_seconds(self._info, rows, self.precision.is_wide, self.shortlists)
         free = max(0.0, 1 - self._busy_sms(rows) / self._info.sm_count)
-        operations = _LOOK_AHEAD * free * seconds * costs.update_rate(self._info, self.precision)
+        seconds *= _MORE_LOOK_AHEAD if rows > _MOST_ROWS_AS_MODELLED else 1
+        operations = free * seconds * costs.update_rate(self._info, self.precision)
         per_column = (8 if self._dtype.is_complex else 2) * rows * self.share.block
         return round_up(1 + int(operations / per_column), 128)
 

@@ -52,18 +52,6 @@ __device__ __forceinline__ T await(const unsigned* place, Seen<T> seen) {
   }
 }
 
-// A conversion to float64 would take longer than the rest of a step. So an entry's bits are only
-// shifted into place, which leaves it this many times too small, and the vector makes up for that.
-constexpr double kShiftedExponent = 0x1p896;
-
-__device__ inline double shifted(float entry) {
-  const int bits = __float_as_int(entry);
-  return __hiloint2double(bits >> 3 & 0x8FFFFFFF, static_cast<unsigned>(bits) << 29);
-}
-__device__ inline Complex<double> shifted(Complex<float> z) {
-  return {shifted(z.re), shifted(z.im)};
-}
-
 // A word that would read as pending is a NaN, or ends a float64 that loses its last bit.
 template <class T>
 __device__ __forceinline__ void publish(unsigned* place, T x) {
@@ -131,13 +119,13 @@ class Substitution {
       if (step + 2 <= turn_.steps) prefetch_tile(step + 2);
       next = load_tile(step + 1);
       for_owned([&](int o, int index) {
-        share(step, index, await(slot(turn_.backward, panel(step), index), early[o]));
+        known(step)[index] = await(slot(turn_.backward, panel(step), index), early[o]);
       });
       look_ahead(step + 1);
       __syncthreads();
       accumulate(tile, step);
     }
-    reduce([&](int o, int index, Sum sum) { share(turn_.steps, index, right_side[o] - sum); });
+    reduce([&](int o, int index, Sum sum) { known(turn_.steps)[index] = right_side[o] - sum; });
     __syncthreads();
     accumulate(next, turn_.steps);
     reduce([&](int, int index, Sum x) { write(index, x); });
@@ -146,19 +134,7 @@ class Substitution {
  private:
   // The panel that is used at a step; the last, turn_.steps, is the block's own.
   __device__ int panel(int step) const { return turn_.backward ? p_.panels - 1 - step : step; }
-
-  // Hands an element of a step's vector to all threads.
-  __device__ void share(int step, int index, Sum x) const {
-    if constexpr (kWidens) x = x * kShiftedExponent;
-    reinterpret_cast<Sum*>(shared_.known[step % 2])[index] = x;
-  }
-  __device__ static Sum factor(T entry) {
-    if constexpr (kWidens) {
-      return shifted(entry);
-    } else {
-      return entry;
-    }
-  }
+  __device__ Sum* known(int step) const { return reinterpret_cast<Sum*>(shared_.known[step % 2]); }
 
   // A thread sums one slice of the tile into one vector of the result.
   __device__ static int slice() { return kTransposed ? threadIdx.x / 32 : threadIdx.x % kSlices; }
@@ -248,7 +224,7 @@ class Substitution {
           const int from = i / kVector, to = i % kVector;
           const T a = kTransposed ? tile.part[half * kVector + from].at[to]
                                   : tile.part[2 * to + half].at[from];
-          sums_[c].at[to] = multiply_add(factor(a), x.at[from], sums_[c].at[to]);
+          sums_[c].at[to] = multiply_add(converted<Sum>(a), x.at[from], sums_[c].at[to]);
         }
       }
     }
