@@ -17,7 +17,7 @@ from ssblast_gemm.runtime import KernelSource, cache_folder, compile_cubin
 from ssblast_gemm.solver.gpu import sources, tiles
 from ssblast_gemm.solver.gpu.updates import storage_for
 from ssblast_gemm.solver.least_squares.kernels import packing_kernel, sweep_kernel
-from ssblast_gemm.solver.planning.costs import Problem
+from ssblast_gemm.solver.planning.costs import Problem, has_float64_tiles
 from ssblast_gemm.solver.planning.plan import as_run
 from ssblast_gemm.solver.planning.precisions import NARROW_DIGITS, PRECISIONS
 from ssblast_gemm.solver.small import teams
@@ -67,7 +67,7 @@ def solver_sources(device: int) -> list[KernelSource]:
     rows = [as_run(gpu, row) for row in PRECISIONS.values() if row.storage]
     updates = [storage_for(device, row, c)[1] for row in rows for c in both]
     found += [source for each in updates for source in each.sources()]
-    found += tile_sources() if tiles.suit(gpu) else []
+    found += tile_sources() if has_float64_tiles(gpu) else []
     return list(dict.fromkeys([*found, *blocked_sources(updates[0].can_overlap)]))
 
 

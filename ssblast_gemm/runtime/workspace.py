@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -85,12 +85,14 @@ def leave(key: Hashable, program: object, arrays: Iterable[torch.Tensor]) -> Non
         _left[key] = [program]
 
 
-def place_of(key: Hashable) -> list[Any]:
-    """Returns the list that holds the program left under that key, if there is one.
+def take(key: Hashable) -> tuple[Any, Callable[[Any], None]] | None:
+    """Takes the program that was left under that key, so that no other thread gets it.
 
-    A call pops it from there, so that no other thread gets it, and may then put it back.
+    With it comes the call that puts it back, unless a ``borrow`` has come in between.
     """
-    return _left.get(key, [])
+    with _lock:
+        place = _left.get(key)
+        return (place.pop(), place.append) if place else None
 
 
 def release() -> bool:

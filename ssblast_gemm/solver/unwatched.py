@@ -12,8 +12,9 @@ from ssblast_gemm.runtime.arrays import wide_dtype
 from ssblast_gemm.solver.broadcast import Layout
 from ssblast_gemm.solver.factor.blocked import Job, Looks
 from ssblast_gemm.solver.gpu.passes import GpuPasses
-from ssblast_gemm.solver.gpu.program import Program, Scales
+from ssblast_gemm.solver.gpu.program import Program
 from ssblast_gemm.solver.gpu.rounds import Shape
+from ssblast_gemm.solver.matrix.equilibrate import Scales
 from ssblast_gemm.solver.matrix.matrix import Matrix
 from ssblast_gemm.solver.matrix.placement import Route, is_plain, wide_copy
 from ssblast_gemm.solver.planning.costs import Problem, Profile
@@ -66,7 +67,7 @@ class _BlockedMember:
         self._matrix = matrix = Matrix(a, Route(a.device), problem, precision, passes, gpu)
         self._checksum = passes.checksum(matrix.entries) if problem.solves > 1 else None
         job = Job(precision, CHOLESKY if is_positive else LU, _PROFILE, looks=Looks.NEVER)
-        self._program = Program(matrix, Scales.DIAGONAL if is_positive else Scales.BALANCED, job)
+        self._program = Program(matrix, Scales.DIAGONAL if is_positive else Scales.BLIND, job)
         self._schedule = _schedule(precision, is_positive)
 
     def solve(self, b: torch.Tensor, transposed: bool) -> tuple[torch.Tensor, torch.Tensor]:

@@ -14,7 +14,7 @@ from benchmarks.families import make
 from ssblast_gemm.runtime import forget_launches, pinned, workspace
 from ssblast_gemm.solver.dispatch.member import Member
 
-N = 140
+N = 100
 
 
 def outcome(a, b, **options):
@@ -36,23 +36,22 @@ def without_dispatcher():
     ("family", "assume_a", "precision", "columns"),
     [
         ("gaussian", "gen", "fp16x2", 1),
-        ("gaussian", "gen", "fp64", 1),
         ("dominant", "gen", "fp16", 3),
+        ("scaled", "gen", "fp16x2", 1),
         ("complex", "gen", "fp16x2", 2),
-        ("kernel", "pos", "fp16x2", 1),
+        ("kernel", "pos", "fp64", 1),
     ],
 )
 def test_a_like_matrix_is_solved_with_one_wait(blocked, family, assume_a, precision, columns):
     options = {"precision": precision, "assume_a": assume_a, "device": blocked}
-    systems = []
-    for seed, n in enumerate((N, N, N + 1)):
-        a = make(family, n, blocked.device, seed)
-        systems.append((a, make(family, n, blocked.device, 9)[:, :columns]))
+    first, larger = make(family, 130, blocked.device), make(family, 131, blocked.device, 2)
+    sides = make(family, 131, blocked.device, 9)[:, :columns]
+    systems = [(first, sides[1:]), (4 * first.flip(0, 1), sides[1:]), (larger, sides)]
     expected = []
     for system in systems:
         forget_launches()
         expected.append(outcome(*system, **options))
-    for index in (0, 1, 0, 2):
+    for index in (0, 1, 2):
         with (
             without_dispatcher(),
             mock.patch.object(pinned, "wait_for", wraps=pinned.wait_for) as waits,
@@ -67,6 +66,8 @@ def unlike(kind, a):
         return a * scales
     if kind == "both sides":
         return a * scales * scales[:, None]
+    if kind == "even":
+        return make("gaussian", N, a.device)
     if kind == "huge":
         return a * 1e200
     if kind == "diagonal":
@@ -86,27 +87,32 @@ def unlike(kind, a):
 
 
 @pytest.mark.parametrize(
-    ("assume_a", "kind"),
+    ("family", "kind"),
     [
-        *(("gen", each) for each in ("columns", "huge", "diagonal", "sparse", "singular", "NaN")),
-        *(("pos", each) for each in ("both sides", "huge", "asymmetric", "indefinite", "NaN")),
+        *(
+            ("gaussian", each)
+            for each in ("columns", "huge", "diagonal", "sparse", "singular", "NaN")
+        ),
+        *(("kernel", each) for each in ("both sides", "huge", "asymmetric", "indefinite", "NaN")),
+        *(("scaled", each) for each in ("even", "huge")),
     ],
 )
-def test_a_wrong_guess_changes_nothing(blocked, assume_a, kind):
+def test_a_wrong_guess_changes_nothing(blocked, family, kind):
+    assume_a = "pos" if family == "kernel" else "gen"
     options = {"precision": "fp16x2", "assume_a": assume_a, "device": blocked}
-    usual = make("kernel" if assume_a == "pos" else "gaussian", N, blocked.device)
-    a, b = unlike(kind, usual.clone()), usual[:, 1].clone()
+    usual = make(family, N, blocked.device)
+    a, b = unlike(kind, usual.clone()), make("gaussian", N, blocked.device, 1)[0]
     expected = outcome(a, b, **options)
     forget_launches()
     outcome(usual, b, **options)
-    with without_dispatcher():
-        outcome(usual, b, **options)
-    assert outcome(a, b, **options) == expected
+    with mock.patch.object(workspace, "take", wraps=workspace.take) as guesses:
+        assert outcome(a, b, **options) == expected
+    assert guesses.called
 
 
 def test_guesses_grow_rare_while_they_fail(blocked):
     a, b = make("gaussian", 40, blocked.device), make("gaussian", 40, blocked.device, 1)[0]
-    with mock.patch.object(workspace, "place_of", wraps=workspace.place_of) as guesses:
+    with mock.patch.object(workspace, "take", wraps=workspace.take) as guesses:
         for each in [a, a + 50 * torch.eye(40, device=a.device)] * 6:
             sg.solve(each, b, precision="fp16x2", device=blocked)
     assert guesses.call_count <= 4
@@ -131,7 +137,7 @@ def test_the_plans_own_choices_are_guessed_alike(n):
     for family in families:
         forget_launches()
         expected[family] = outcome(make(family, n, "cuda"), b)
-    for before in ("gaussian", "kernel", "dominant"):
+    for before in ("gaussian", "kernel", "dominant", "scaled"):
         for family in families:
             forget_launches()
             for each in (before, before, before, family, family, family):

@@ -125,7 +125,7 @@ class Dispatcher:
             if solution.verdict is not FINE:
                 _check_right_side(b)
             elif is_first and iterate.x is not None and not member.ladder.ended:
-                guess.note(self.matrix, request, member.scaling.survey, solution.refined.steps)
+                guess.note(member, request, solution.refined.steps)
             has_failed, may_escalate = (
                 bool(solution.refined.failure),
                 request.fallback and not request.tol,

@@ -8,20 +8,23 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from ssblast_gemm.detect import DeviceInfo
 from ssblast_gemm.gemm.updates import forced_family
 from ssblast_gemm.runtime import LaunchCache, current_stream, workspace
 from ssblast_gemm.solver.dispatch.member import Member
 from ssblast_gemm.solver.factor.blocked import LARGEST_WITH_LATE_LOOKS, Job, Looks
 from ssblast_gemm.solver.factor.rounding import outer_scales
-from ssblast_gemm.solver.gpu.program import Program, Scales
+from ssblast_gemm.solver.gpu.program import Program
 from ssblast_gemm.solver.gpu.rounds import Rounds, Shape
 from ssblast_gemm.solver.gpu.updates import runs_as_stored
 from ssblast_gemm.solver.matrix import equilibrate
+from ssblast_gemm.solver.matrix.equilibrate import Scales
 from ssblast_gemm.solver.matrix.matrix import Matrix
 from ssblast_gemm.solver.matrix.passes import Survey
 from ssblast_gemm.solver.planning import plan
@@ -41,6 +44,7 @@ _LONGEST_PAUSE = 64
 class _Habit:
     """What a program's matrices of one kind and rough size have been like."""
 
+    scales: Scales
     profile: Profile
     looks_hermitian: bool
     steps: int
@@ -52,22 +56,6 @@ class _Habit:
 _habits: LaunchCache[Hashable, _Habit] = LaunchCache(64)
 
 
-class _Attempt(NamedTuple):
-    """All that a plan leaves to an attempt's launches."""
-
-    rung: Rung
-    schedule: Schedule
-    outer_scales: tuple[float, float] = (1.0, 1.0)
-
-
-class _Guess(NamedTuple):
-    """An attempt that has been queued, and may be again."""
-
-    attempt: _Attempt
-    program: Program
-    rounds: Rounds
-
-
 def _kind(gpu: int | None, n: int, dtype: torch.dtype, request: Request) -> Hashable:
     precision = request.precision and request.precision.name
     return gpu, n.bit_length(), dtype, request.is_positive, precision
@@ -76,34 +64,103 @@ def _kind(gpu: int | None, n: int, dtype: torch.dtype, request: Request) -> Hash
 @functools.lru_cache(maxsize=256)
 def _first_attempt(
     situation: Situation, looks_hermitian: bool, asked: Precision | None, tol: float | None
-) -> _Attempt | None:
+) -> tuple[Rung, Schedule] | None:
     """Plans as the dispatcher does. Returns None unless a program can do all of the attempt."""
     if looks_hermitian and plan.may_guess(situation, asked) and plan.cholesky_pays(situation):
         situation = situation.guessing(True)
     ladder = Ladder.planned(situation, asked)
     if situation.profile.is_sparse or not ladder.rung.is_blocked:
         return None
-    return _Attempt(ladder.rung, ladder.schedule(situation.problem.columns + 1, tol, False, True))
+    return ladder.rung, ladder.schedule(situation.problem.columns + 1, tol, False, True)
 
 
-def note(matrix: Matrix, request: Request, survey: Survey, steps: int) -> None:
+def note(member: Member, request: Request, steps: int) -> None:
     """Remembers a matrix whose first attempt the device has refined and found fine."""
-    if equilibrate.is_scaled_at_once(survey, matrix.n, request.is_positive):
-        seen = equilibrate.profile_of(survey, matrix.n), survey.looks_hermitian > 0, steps
-        habit = _habits.keep(_kind(matrix.gpu, matrix.n, matrix.dtype, request), _Habit(*seen))
-        habit.profile, habit.looks_hermitian, habit.steps = seen
-        habit.pause = max(habit.pause - 1, 0)
+    matrix, scaling = member.matrix, member.scaling
+    scales = Scales.ROWS if scaling.scaled.columns is None else Scales.BALANCED
+    if scaling.is_copy or (scales is Scales.BALANCED and member.ladder.situation.is_guessed):
+        return
+    scales = Scales.DIAGONAL if request.is_positive else scales
+    seen = scales, scaling.profile, scaling.survey.looks_hermitian > 0, steps
+    habit = _habits.keep(_kind(matrix.gpu, matrix.n, matrix.dtype, request), _Habit(*seen))
+    habit.scales, habit.profile, habit.looks_hermitian, habit.steps = seen
+    habit.pause = max(habit.pause - 1, 0)
 
 
-def _planned(
-    matrix: Matrix, problem: Problem, request: Request, profile: Profile, looks_hermitian: bool
-) -> tuple[_Attempt, Job] | None:
-    situation = Situation(matrix.info, problem, profile.rounded())
-    if not (attempt := _first_attempt(situation, looks_hermitian, request.precision, request.tol)):
-        return None
-    rung, schedule, _ = attempt
-    job = Job(rung.precision, rung.method, profile, rung.watch, looks=Looks.LATER)
-    return _Attempt(rung, schedule, outer_scales(job)), job
+class _Attempt(NamedTuple):
+    """All that decides an attempt's launches."""
+
+    scales: Scales
+    rung: Rung
+    schedule: Schedule
+    outer_scales: tuple[float, float]
+
+
+class _Planner(NamedTuple):
+    """Turns what is seen of a matrix into the first attempt for one call."""
+
+    gpu: DeviceInfo
+    problem: Problem
+    request: Request
+
+    def plan(
+        self, scales: Scales, profile: Profile, looks_hermitian: bool
+    ) -> tuple[_Attempt, Job] | None:
+        situation, request = Situation(self.gpu, self.problem, profile.rounded()), self.request
+        if not (
+            found := _first_attempt(situation, looks_hermitian, request.precision, request.tol)
+        ):
+            return None
+        rung, schedule = found
+        job = Job(rung.precision, rung.method, profile, rung.watch, looks=Looks.LATER)
+        return _Attempt(scales, rung, schedule, outer_scales(job)), job
+
+    def due(self, first: Survey, last: Survey, asymmetry: float) -> _Attempt | None:
+        """Returns the attempt that the dispatcher would make after these surveys, or None."""
+        n, is_positive = self.problem.n, self.problem.is_positive
+        scales = equilibrate.scales_due(first, n, is_positive)
+        if not (scales and asymmetry <= rounding_asymmetry(n) and last.norm < math.inf):
+            return None
+        found = self.plan(scales, equilibrate.profile_of(last, n), last.looks_hermitian > 0)
+        if not found:
+            return None
+        # A matrix that turns out to be Hermitian is scaled again, unless its scales are even.
+        is_noticed = found[1].method.is_hermitian and not is_positive
+        return None if is_noticed and not equilibrate.has_even_scales(last) else found[0]
+
+
+class _Guess:
+    """An attempt that is queued as it is made, and may be queued again."""
+
+    def __init__(self, matrix: Matrix, attempt: _Attempt, job: Job, shape: Shape) -> None:
+        self._attempt = attempt
+        self.program = Program(matrix, attempt.scales, job)
+        self.rounds = self.program.rounds(matrix.entries, shape)
+
+    def solve(
+        self, b: torch.Tensor, steps: int, planner: _Planner
+    ) -> tuple[torch.Tensor, int] | None:
+        """Refines, waits and checks the guess. Returns x and its steps, if x stands."""
+        looks, first = self.program.looks, self.program.first_survey
+        for look in looks:
+            look.send()
+        first = None if first is None else first.to("cpu", non_blocking=True)
+        x = self.rounds.begin(b, steps)
+        reading = self.rounds.read()
+
+        last = Survey(*reading.survey[:])
+        due = planner.due(
+            last if first is None else Survey(*first.tolist()), last, reading.asymmetry
+        )
+        try:
+            for look in looks:
+                look.check()
+        except Breakdown:
+            return None
+        if due != self._attempt or any(look.wants_full_search for look in looks[:-1]):
+            return None
+        columns = self.rounds.finish(reading)
+        return None if any(c.code for c in columns) else (x, max(c.steps for c in columns))
 
 
 def solve(
@@ -112,71 +169,33 @@ def solve(
     """Solves for the contiguous rows of b. Returns None if there is no guess, or it is wrong."""
     a, gpu, n = matrix.entries, matrix.gpu or 0, problem.n
     habit = _habits.get(kind := _kind(gpu, n, a.dtype, request))
-    is_served = 0 < problem.columns < PROGRAM_VECTORS and n <= LARGEST_WITH_LATE_LOOKS
+    is_served = problem.columns < PROGRAM_VECTORS and n <= LARGEST_WITH_LATE_LOOKS
     if not (habit and is_served and matrix.is_resident) or habit.pause or matrix.is_transposed:
         return None
-    asked = problem.columns, request.tol, request.is_float32
-    key = kind, n, a.stride(0), asked, current_stream(gpu), forced_family()
-    place = workspace.place_of(key)
-    try:
-        guess = place.pop()
-    except IndexError:
-        if not (guess := _queued(matrix, problem, request, habit)):
-            return None
-        is_new = True
-    else:
+    planner, asked = _Planner(matrix.info, problem, request), (request.tol, request.is_float32)
+    key = kind, problem, a.stride(0), asked, current_stream(gpu), forced_family()
+    if left := workspace.take(key):
+        guess, put_back = left
         guess.program.repeat(a, guess.rounds)
-        is_new = False
-    for look in guess.program.looks:
-        look.send()
-    x = guess.rounds.begin(b, habit.steps)
-    reading = guess.rounds.read()
+    else:
+        planned = planner.plan(habit.scales, habit.profile, habit.looks_hermitian)
+        if not (planned and runs_as_stored(gpu, planned[1].precision)):
+            return None
+        shape = Shape(
+            problem.columns, True, False, False, planned[0].schedule, limits_for(n, *asked)
+        )
+        guess = _Guess(matrix, *planned, shape)
 
-    if _was_due(guess, reading, matrix, problem, request):
-        columns = guess.rounds.finish(reading)
-        if not any(each.code for each in columns):
-            habit.steps = max(each.steps for each in columns)
-            habit.last_pause //= 2
-            if not is_new:
-                place.append(guess)
-            elif guess.program.can_repeat:
-                workspace.leave(key, guess, [*guess.program.arrays, *guess.rounds.arrays])
-            return x
-    habit.pause = habit.last_pause = min(4 * habit.last_pause or 1, _LONGEST_PAUSE)
-    return None
-
-
-def _queued(matrix: Matrix, problem: Problem, request: Request, habit: _Habit) -> _Guess | None:
-    planned = _planned(matrix, problem, request, habit.profile, habit.looks_hermitian)
-    if not (planned and runs_as_stored(matrix.gpu or 0, planned[1].precision)):
+    if not (solved := guess.solve(b, habit.steps, planner)):
+        habit.pause = habit.last_pause = min(4 * habit.last_pause or 1, _LONGEST_PAUSE)
         return None
-    (attempt, job), limits = planned, limits_for(problem.n, request.tol, request.is_float32)
-    program = Program(matrix, Scales.DIAGONAL if problem.is_positive else Scales.ROWS, job)
-    shape = Shape(problem.columns, True, False, False, attempt.schedule, limits)
-    return _Guess(attempt, program, program.rounds(matrix.entries, shape))
-
-
-def _was_due(
-    guess: _Guess, reading: Any, matrix: Matrix, problem: Problem, request: Request
-) -> bool:
-    """Tells whether the dispatcher would have made the same launches, had it seen all in time."""
-    survey, n, looks = Survey(*reading.survey), problem.n, guess.program.looks
-    is_noticed = guess.attempt.rung.method.is_hermitian and not problem.is_positive
-    if not (
-        equilibrate.is_scaled_at_once(survey, n, problem.is_positive)
-        and reading.asymmetry <= rounding_asymmetry(n)
-        and (equilibrate.has_even_scales(survey) or not is_noticed)
-    ):
-        return False
-    profile = equilibrate.profile_of(survey, n)
-    due = _planned(matrix, problem, request, profile, survey.looks_hermitian > 0)
-    try:
-        for look in looks:
-            look.check()
-    except Breakdown:
-        return False
-    is_steered = any(look.wants_full_search for look in looks[:-1])
-    return due is not None and due[0] == guess.attempt and not is_steered
+    x, habit.steps = solved
+    habit.last_pause //= 2
+    if left:
+        put_back(guess)
+    elif guess.program.can_repeat:
+        workspace.leave(key, guess, [*guess.program.arrays, *guess.rounds.arrays])
+    return x
 
 
 def solve_again(
@@ -189,13 +208,8 @@ def solve_again(
     if not isinstance(rounds, Rounds):
         return None
     shape, transposed = rounds.shape, (request.op in "TH") != matrix.is_transposed
-    asked = (
-        columns,
-        transposed,
-        matrix.is_callers,
-        limits_for(matrix.n, request.tol, request.is_float32),
-    )
-    if (shape.columns, shape.transposed, shape.takes_checksum, shape.limits) != asked:
+    limits = limits_for(matrix.n, request.tol, request.is_float32)
+    if shape != Shape(columns, False, transposed, matrix.is_callers, shape.schedule, limits):
         return None
     member.reconsider(columns)
     if not member.factored:

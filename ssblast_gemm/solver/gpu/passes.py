@@ -195,8 +195,10 @@ class GpuPasses(Passes):
         matrix, n = scaled.matrix, exponents.shape[1]
         kernels = first, rows, columns, choose = sources.balance_kernels(self._is_complex)
         load_kernels([kernel.source for kernel in kernels], self._device)
-        sweeps = [scaled.rows.new_empty((sources.STARTS, n)) for _ in range(2)]
-        scales = scaled.rows.new_empty((2, n))
+        # One array, so that whoever holds the scales can repeat these launches.
+        scales, *sweeps = scaled.rows.new_empty((2 + 2 * sources.STARTS, n)).split(
+            [2, *[sources.STARTS] * 2]
+        )
         arrays = params.addresses(matrix, scaled.rows, *sweeps, exponents, scales)
         arguments = params.BalanceParams(*arrays, matrix.stride(0), n)
         by_columns = (arguments, ceil_div(n, 32))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import struct
 from typing import Any
 
@@ -14,20 +13,10 @@ from ssblast_gemm.solver.factor.make import new_work
 from ssblast_gemm.solver.gpu.operations import GpuOperations
 from ssblast_gemm.solver.gpu.passes import GpuPasses
 from ssblast_gemm.solver.gpu.rounds import Rounds, Shape
+from ssblast_gemm.solver.matrix.equilibrate import Scales
 from ssblast_gemm.solver.matrix.matrix import Matrix
 from ssblast_gemm.solver.matrix.passes import Scaled
 from ssblast_gemm.solver.planning.costs import Approach
-
-
-class Scales(enum.Enum):
-    """How a program scales A. ``matrix/equilibrate.py`` says which matrices each suits."""
-
-    #: By the rows' maxima.
-    ROWS = enum.auto()
-    #: Then by the 1-norms of rows and columns, as any matrix may be.
-    BALANCED = enum.auto()
-    #: Both sides by the diagonal's inverse root.
-    DIAGONAL = enum.auto()
 
 
 class Program:
@@ -41,15 +30,20 @@ class Program:
         assert isinstance(passes, GpuPasses) and device is not None
         self._device, self._address = device, a.data_ptr()
         passes.steps = self._steps = []
-        roots = None
+        #: What only the launches refer to, and the survey that has come before a balancing.
+        self.arrays: list[torch.Tensor] = []
+        self.first_survey = roots = None
         if scales is Scales.DIAGONAL:
             scaled, exponents, roots = passes.scale_by_diagonal(a)
-        elif scales is Scales.ROWS:
-            scaled, exponents = passes.guess_row_scales(a) or passes.scale_rows(a)
-        else:
-            scaled, exponents = passes.scale_rows(a)
-            limit = passes.largest_exponent
+        elif scales is Scales.BLIND:
+            (scaled, exponents), limit = passes.scale_rows(a), passes.largest_exponent
             scaled = passes.balance(scaled, exponents.clamp_(-limit, limit))  # as the scales are
+        else:
+            scaled, exponents = passes.guess_row_scales(a) or passes.scale_rows(a)
+        if scales is Scales.BALANCED:
+            self.first_survey, row_sums = passes.queue_survey(scaled, exponents, None)
+            self.arrays += scaled.rows, row_sums
+            scaled = passes.balance(scaled, exponents)
         work = new_work(matrix, Approach(job.precision, True, job.method.searches))
         self._survey, row_sums = passes.queue_survey(scaled, exponents, work)
         self._scales, self._exponents = scaled[1:], exponents
@@ -60,9 +54,8 @@ class Program:
         last_look = algorithm.run()
         self.factors, self.looks = operations.factors(last_look), [*algorithm.looks, last_look]
         self._steps += operations.steps
-        self.can_repeat = operations.records_all and scales is not Scales.BALANCED
-        #: Holds on to what only the launches refer to.
-        self.arrays = [*self.factors.arrays, operations.order, row_sums]
+        self.can_repeat = operations.records_all and scales is not Scales.BLIND
+        self.arrays += *self.factors.arrays, operations.order, row_sums, scaled.rows
 
         # This comes last, as the factorization hides the time that the host takes for it.
         self._asymmetry = None

@@ -10,10 +10,11 @@ from ctypes import Structure, c_int, c_longlong, c_void_p
 import torch
 from torch import Tensor
 
-from ssblast_gemm.detect import DeviceInfo, describe_gpu
+from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.runtime import Launch, current_stream, struct_of
 from ssblast_gemm.runtime.integers import ceil_div, round_up
 from ssblast_gemm.solver.gpu import sources
+from ssblast_gemm.solver.planning.costs import has_float64_tiles
 
 _COLUMNS, _THREADS = sources.TILE_COLUMNS, sources.TILE_THREADS
 #: Below this order the libraries take so little time that compiling a kernel would not be repaid.
@@ -45,16 +46,11 @@ _MirrorParams = struct_of(
 )
 
 
-def suit(gpu: DeviceInfo) -> bool:
-    """Tells whether the GPU is a Hopper, whose float64 tensor cores these kernels are made for."""
-    return gpu.capability == (9, 0) and not gpu.kernel_problem
-
-
 def gpu_for(matrix: Tensor) -> int | None:
     """Returns the GPU that holds a matrix or a stack, if these kernels beat the libraries there."""
     if not matrix.is_cuda or matrix.dtype != torch.float64 or matrix.shape[-1] < _SMALLEST:
         return None
-    return matrix.get_device() if suit(describe_gpu(matrix.get_device())) else None
+    return matrix.get_device() if has_float64_tiles(describe_gpu(matrix.get_device())) else None
 
 
 @functools.cache

@@ -57,7 +57,9 @@ def kind_of_updates(work: torch.Tensor, job: Job) -> type[LibraryUpdates | Packe
     if job.precision.storage:
         return PackedUpdates
     is_moderate = not job.share and len(work) <= _LARGEST_IN_TILES
-    return TileUpdates if is_moderate and tiles.gpu_for(work) is not None else LibraryUpdates
+    is_real = work.is_cuda and work.dtype == torch.float64
+    has_tiles = is_real and costs.has_float64_tiles(describe_gpu(work.get_device()))
+    return TileUpdates if is_moderate and has_tiles else LibraryUpdates
 
 
 class Window(NamedTuple):

@@ -1,5 +1,6 @@
 """Checks A's entries and scales its rows and columns by powers of two, which changes no digit."""
 
+import enum
 import math
 from typing import NamedTuple, NoReturn
 
@@ -22,6 +23,19 @@ from ssblast_gemm.solver.status import LIMITS, Breakdown, Code, check_finite, ro
 _EVEN_BITS = math.log2(LIMITS.even_scales)
 #: A larger matrix is matched only if few of its entries matter.
 _LARGEST_DENSE_MATCHED = 512
+
+
+class Scales(enum.Enum):
+    """The scalings that a GPU can make by itself."""
+
+    #: By the rows' maxima.
+    ROWS = enum.auto()
+    #: Then, after a survey, by the 1-norms of rows and columns.
+    BALANCED = enum.auto()
+    #: The same with no such survey, for a matrix of which nothing will be known.
+    BLIND = enum.auto()
+    #: Both sides by the diagonal's inverse root.
+    DIAGONAL = enum.auto()
 
 
 class Scaling(NamedTuple):
@@ -78,12 +92,14 @@ def has_even_scales(survey: Survey) -> bool:
     return survey.lowest_row == survey.highest_row and survey.lowest_column == survey.highest_column
 
 
-def is_scaled_at_once(survey: Survey, n: int, is_positive: bool) -> bool:
-    """Tells whether the first scales that are tried would stand, given the survey under them."""
+def scales_due(survey: Survey, n: int, is_positive: bool) -> Scales | None:
+    """Says from A's first survey how it will be scaled; None if that takes the host's help."""
     if is_positive:
-        return survey.norm < 2 * n and not _is_extreme(survey, MODERATE // 2)
-    is_by_rows = survey.largest < 2 and survey.lowest_column == survey.highest_column == 0
-    return is_by_rows and survey.norm < math.inf and not (_is_extreme(survey) or _is_uneven(survey))
+        is_plain = survey.norm < 2 * n and not _is_extreme(survey, MODERATE // 2)
+        return Scales.DIAGONAL if is_plain else None
+    if not (survey.largest < 2 and survey.norm < math.inf) or _is_extreme(survey):
+        return None
+    return Scales.BALANCED if _is_uneven(survey) else Scales.ROWS
 
 
 def _copy_at_scale(matrix: torch.Tensor, passes: Passes, exponents: torch.Tensor) -> Scaled:

@@ -67,8 +67,10 @@ _BLOCKED_SECONDS = 0.4e-3
 PROGRAM_VECTORS = 4
 #: What that loop adds to a solve.
 _HOST_LOOP_SECONDS = 1.2e-3
-#: Up to these orders, for LU and for Cholesky, one launch of the small route serves better.
-_LARGEST_WITHOUT_PROGRAM = 576, 448
+#: Up to this order, one launch of the small route serves better than a program.
+_LARGEST_WITHOUT_PROGRAM = 576
+#: At these orders, Cholesky on float64 tiles beats that launch, and is as quick as any precision.
+_ORDERS_OF_FLOAT64_CHOLESKY = range(449, 641)
 _HOST_LINK, _HOST_MEMORY = 25e9, 80e9
 #: The host multiplies its own A with up to this many vectors sooner than it would send it.
 MOST_HOST_VECTORS = 4
@@ -104,6 +106,17 @@ def narrows_digits(device: DeviceInfo) -> bool:
 def has_clusters(device: DeviceInfo) -> bool:
     """Tells whether the panel's blocks can exchange pivots through their shared memory."""
     return device.capability[0] in (9, 10)
+
+
+def has_float64_tiles(device: DeviceInfo) -> bool:
+    """Tells whether the GPU is a Hopper, whose float64 tensor cores gpu/tiles.py is made for."""
+    return device.capability == (9, 0) and not device.kernel_problem
+
+
+def prefers_float64(device: DeviceInfo, problem: Problem) -> bool:
+    """Tells whether blocked Cholesky should be in float64, which no rounding can make fail."""
+    is_small = problem.n in _ORDERS_OF_FLOAT64_CHOLESKY and problem.columns < PROGRAM_VECTORS
+    return is_small and problem.is_positive and not problem.is_complex and has_float64_tiles(device)
 
 
 @functools.cache
@@ -281,7 +294,7 @@ def suits_program(device: DeviceInfo, problem: Problem) -> bool:
     is_at_hand = device.is_gpu and not (
         device.kernel_problem or problem.is_streamed or problem.ranks
     )
-    is_large = problem.n > _LARGEST_WITHOUT_PROGRAM[problem.is_positive]
+    is_large = problem.n > _LARGEST_WITHOUT_PROGRAM or prefers_float64(device, problem)
     return is_at_hand and is_large and problem.columns < PROGRAM_VECTORS
 
 

@@ -169,6 +169,8 @@ def _approach(situation: Situation, precision: Precision) -> Approach:
     blocked = Approach(precision, True, library.pivots and not profile.diagonal_leads)
     if problem.ranks:  # no library factors a share
         return blocked
+    if precision is FP64 and costs.prefers_float64(device, problem):
+        return blocked
     if precision is FP64 and runs_kernels(device) and problem.n >= _SMALLEST_BLOCKED_FLOAT64:
         return min(
             library, blocked, key=lambda each: costs.solve_seconds(device, problem, each, profile)
@@ -202,6 +204,8 @@ def _candidates(situation: Situation) -> list[Precision]:
 def _paying(situation: Situation) -> dict[Precision, float]:
     """Returns the low precisions that are expected to beat float64, with their seconds."""
     device, problem, *_ = situation
+    if costs.prefers_float64(device, problem):
+        return {}
     limit = _seconds(situation, FP64) if problem.float64_fits else math.inf
     if device.is_gpu and not runs_kernels(device):
         limit *= 1.3  # where the two tie, float32 still halves the memory
