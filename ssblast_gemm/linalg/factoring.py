@@ -85,9 +85,12 @@ def _pivots(piv: Any, lu: Any) -> Any:
     if type(piv) is not np.ndarray or piv.dtype != np.int32:
         piv = operand("piv", piv)[0]
     check_pivots(piv, lu, isinstance(piv, np.ndarray) or not is_inexact(piv))
-    is_outside = (piv < 0) | (piv >= lu.shape[-1])
-    if is_outside.any() if isinstance(piv, np.ndarray) else any_marked(is_outside):
-        last = lu.shape[-1] - 1
+    last = lu.shape[-1] - 1
+    if isinstance(piv, np.ndarray):
+        is_outside = piv.size > 0 and piv.view(np.uint32).max() > last
+    else:
+        is_outside = any_marked((piv < 0) | (piv > last))
+    if is_outside:
         raise ValueError(f"piv must count from 0 to {last} as in SciPy; torch's counts from 1")
     return piv
 

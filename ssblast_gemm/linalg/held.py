@@ -63,8 +63,8 @@ class HeldFactors(Factors):
             return False
         if self.swaps is None:
             return bool(np.isfinite(self.array.diagonal()).all())
-        probe = estimates.probe(n, torch.from_numpy(entries).dtype, CPU)
-        condition = norm * float(abs(self.solve(probe, False).numpy()).max())
+        probe = estimates.probe(n, torch.float64, CPU).numpy()[0]
+        condition = norm * float(abs(self._form.by_scipy(self.array, probe, False)).max())
         has_grown = not abs(self.array.diagonal()).max() < LIMITS.growth * norm / n
         return not has_grown and LIMITS.probe_safety * condition < LIMITS.rounded_condition
 

@@ -92,7 +92,7 @@ def plain_solution(a: Any, b: Any, form: Triangle, checks_all: bool, op: str) ->
         return None
     if not b.size or (b.size >= len(b) * _FEWEST_COLUMNS_FOR_GPU and gpu_count()):
         return None
-    x, diagonal = form.by_scipy(a, b, op != "N"), a.diagonal()
+    x, diagonal = form.by_scipy(a, b, op != "N"), a.diagonal().copy()
     is_sound = np.isfinite(x).all() and np.isfinite(a if checks_all else diagonal).all()
     return x if is_sound and diagonal.all() else None
 
