@@ -51,6 +51,11 @@ def as_kind(tensor: Tensor, kind: ArrayKind) -> Any:
     return arrays.as_kind(bits, kind).view(getattr(sys.modules["ml_dtypes"], name))
 
 
+def copyable(tensor: Tensor) -> Tensor:
+    """Detaches a tensor, and views one-byte types as uint8, since torch cannot copy them all."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor.detach()
+
+
 def check_writable(out: Any) -> None:
     """Raises ValueError if `out` is a read-only NumPy array."""
     if isinstance(out, np.ndarray) and not out.flags.writeable:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ssblast_gemm.gemm.conversion.exchange import copyable
 from ssblast_gemm.gemm.conversion.quantization import as_stored, encode_matrix, to_blocked
 from ssblast_gemm.gemm.formats import reference
 from ssblast_gemm.gemm.formats.product import Product, check_sizes
@@ -93,9 +94,7 @@ def _stacked(
     operands: list[tuple[Tensor, Tensor | None]], lead: tuple[int, ...]
 ) -> tuple[Tensor, Tensor | None]:
     def stack(arrays: list[Tensor]) -> Tensor:
-        # torch cannot stack every one-byte type.
-        bits = [x.view(torch.uint8) if x.itemsize == 1 else x for x in arrays]
-        return torch.stack(bits).unflatten(0, lead).view(arrays[0].dtype)
+        return torch.stack([copyable(x) for x in arrays]).unflatten(0, lead).view(arrays[0].dtype)
 
     if not lead:
         return operands[0]

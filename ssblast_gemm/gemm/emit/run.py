@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.gemm.backend.first_use import checked_target
-from ssblast_gemm.gemm.conversion.exchange import hand_back
+from ssblast_gemm.gemm.conversion.exchange import copyable, hand_back
 from ssblast_gemm.gemm.descriptors.operands import ALIGNMENT
 from ssblast_gemm.gemm.descriptors.records import Types
 from ssblast_gemm.gemm.emit.source_text import Tag
@@ -164,8 +164,7 @@ def _is_dense(tensor: Tensor) -> bool:
 def _dense(tensor: Tensor) -> Tensor:
     if _is_dense(tensor):
         return tensor
-    bits = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor.detach()
-    return bits.clone(memory_format=torch.contiguous_format)
+    return copyable(tensor).clone(memory_format=torch.contiguous_format)
 
 
 def _library(path: Path, texts: tuple[bytes, bytes], tag: Tag) -> _Library:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from ssblast_gemm.gemm.conversion.exchange import copyable
 from ssblast_gemm.gemm.formats import reference
 from ssblast_gemm.gemm.formats.product import MATRIX_AXES, Product
 from ssblast_gemm.gemm.frontend import recent
@@ -60,12 +63,12 @@ def _warn_of_bad_ends(product: Product) -> None:
 def apart_from(product: Product, out: Tensor) -> Product:
     """Copies each of the product's inputs that writing `out` might change."""
     start, end = _span(out)
+    copies: dict[str, Any] = {}
     for name in _INPUTS:
         tensor = getattr(product, name)
         if tensor is not None and tensor.data_ptr() < end and _span(tensor)[1] > start:
-            bits = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor.detach()
-            product = product._replace(**{name: bits.clone().view(tensor.dtype)})
-    return product
+            copies[name] = copyable(tensor).clone().view(tensor.dtype)
+    return product._replace(**copies)
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from ssblast_gemm.gemm.conversion.exchange import copyable
 from ssblast_gemm.gemm.formats.product import MATRIX_AXES, MAX_SIZE, Product
 
 
@@ -36,9 +36,7 @@ def _with_one_axis(array: Tensor, batch: tuple[int, ...], axes: int) -> Tensor:
     lead, own = array.shape[:-axes], array.shape[-axes:]
     if all(size == 1 or step == 0 for size, step in zip(lead, array.stride(), strict=False)):
         return array[(0,) * len(lead)]
-    # torch cannot copy every one-byte type.
-    bits = array.view(torch.uint8) if array.itemsize == 1 else array.detach()
-    return bits.expand(*batch, *own).reshape(math.prod(batch), *own).view(array.dtype)
+    return copyable(array).expand(*batch, *own).reshape(math.prod(batch), *own).view(array.dtype)
 
 
 def _is_one_tall_product(product: Product, out: Tensor) -> bool:
