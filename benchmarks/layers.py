@@ -7,21 +7,25 @@ shipped result's.
 
 import argparse
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
-from benchmarks.gemm import host_time, print_row
+from benchmarks.gemm import host_time
 from ssblast_gemm import gemm, grouped_gemm
 from ssblast_gemm.gemm.diagnostics.comparison import METHODS, TURNS, time_contenders
 from ssblast_gemm.gemm.diagnostics.samples import random_sample
 from ssblast_gemm.gemm.formats.table import FORMATS
 from ssblast_gemm.gemm.tuning.timing import cold_copies
 from ssblast_gemm.gemm.tuning.tuner import SETTING
+
+PAGE = Path(__file__).parents[1] / "docs" / "gemm-performance.md"
 
 
 class Case(NamedTuple):
@@ -151,34 +155,74 @@ def contenders_of(case):
     return ours, [torch_call(case, each) for each in copies]
 
 
+def by_do_bench(contenders):
+    """Times with Triton's function as it comes, once in each order, and takes the means."""
+    from triton.testing import do_bench
+
+    ours, theirs = (calls[0] for calls in contenders)
+    first, second, third, fourth = (do_bench(call) / 1e3 for call in (ours, theirs, theirs, ours))
+    return (first + fourth) / 2, (second + third) / 2
+
+
+def table(cases, times, machine):
+    """Lays out a part, with a column for each format. `times` has both sides' for each method."""
+    ratios = {case: [theirs / ours for ours, theirs in times[case]] for case in cases}
+
+    def spelled(numbers):
+        return " / ".join(f"{number:.3f}" for number in numbers)
+
+    cells = {
+        (x.label, x.name): f"{spelled(ratios[x])} ({1e6 * times[x][0][0]:,.1f})" for x in cases
+    }
+    labels, names = (dict.fromkeys(each) for each in zip(*cells, strict=True))
+    rows = [["M × N × K", *names], ["---"] * (1 + len(names))]
+    rows += [[label, *(cells.get((label, name), "") for name in names)] for label in labels]
+    means = spelled(map(geometric_mean, zip(*ratios.values(), strict=True)))
+    lines = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return f"{lines}\n*The geometric mean is {means}. {machine}.*\n"
+
+
+def write_tables(page, tables):
+    """Replaces each of the tables that the page has a marked place for."""
+    text = page.read_text(encoding="utf-8")
+    for name, new in tables.items():
+        start, end = f"<!-- benchmarks.layers: {name} -->\n", "<!-- end -->"
+        place = f"{re.escape(start)}.*?{end}"
+        text = re.sub(place, f"{start}\n{new}\n{end}", text, flags=re.DOTALL)
+    page.write_text(text, encoding="utf-8")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition(":")[0])
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--turns", type=int, default=TURNS, help="for each contender and method")
+    parser.add_argument("--do-bench", action="store_true", help="time by Triton's do_bench instead")
+    parser.add_argument("--write", action="store_true", help=f"put the tables in {PAGE.name}")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "this benchmark needs an NVIDIA GPU\n")
     os.environ[SETTING] = "0"
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
     contenders = {case: contenders_of(case) for part in options.parts for case in PARTS[part]}
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # Compiles side by side.
         list(pool.map(lambda calls: calls[0][0]().shape, contenders.values()))
+    times = {case: [] for case in contenders}
     # Bursts come first, while the GPU is rested. It then stays at its power limit for the rest.
-    times = {
-        (case, method): time_contenders(calls, case.multiply_adds, options.turns, method)
-        for method in METHODS
-        for case, calls in contenders.items()
-    }
-    ratios = {key: theirs / ours for key, (ours, theirs) in times.items()}
-    print_row("format", "M × N × K", *(f"{method}: ratio (µs)" for method in METHODS))
-    print_row(*["---"] * (2 + len(METHODS)))
-    for part in options.parts:
-        for case in PARTS[part]:
-            cells = (f"{ratios[case, x]:.3f} ({1e6 * times[case, x][0]:.1f})" for x in METHODS)
-            print_row(case.name, case.label, *cells)
-        means = (geometric_mean(ratios[case, x] for case in PARTS[part]) for x in METHODS)
-        print_row("", f"{part}: geometric mean", *(f"{mean:.3f}" for mean in means))
-    host_time()
+    for method in [None] if options.do_bench else METHODS:
+        for case, calls in contenders.items():
+            times[case].append(
+                time_contenders(calls, case.multiply_adds, options.turns, method)
+                if method
+                else by_do_bench(calls)
+            )
+    machine = f"{torch.cuda.get_device_name()}; torch {torch.__version__}"
+    suffix = " by do_bench" * options.do_bench
+    tables = {part + suffix: table(PARTS[part], times, machine) for part in options.parts}
+    for name, text in tables.items():
+        print(f"### {name}\n\n{text}")
+    if options.write:
+        write_tables(PAGE, tables)
+    if not options.do_bench:
+        host_time()
 
 
 if __name__ == "__main__":
