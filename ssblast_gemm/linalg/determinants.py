@@ -10,8 +10,9 @@ from ssblast_gemm.runtime.arrays import wide_dtype
 from ssblast_gemm.runtime.tracking import any_marked, save, saved_for_jvp
 from ssblast_gemm.solver.autograd.determinants import Invert
 from ssblast_gemm.solver.factor.determinant import Determinant
+from ssblast_gemm.solver.members import Keeps
 from ssblast_gemm.solver.small.library import ScaledStack
-from ssblast_gemm.solver.solver import Keeps, Solver
+from ssblast_gemm.solver.solver import Solver
 from ssblast_gemm.solver.validate import Request
 
 #: The determinant times the inverse gives the cofactors while the determinant's condition, which is

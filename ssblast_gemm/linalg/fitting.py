@@ -11,8 +11,9 @@ from ssblast_gemm.solver import validate
 from ssblast_gemm.solver.autograd.solves import tracked_solve
 from ssblast_gemm.solver.broadcast import layout_of
 from ssblast_gemm.solver.guards import isolated
+from ssblast_gemm.solver.members import Keeps
 from ssblast_gemm.solver.planning.precisions import FP64
-from ssblast_gemm.solver.solver import Keeps, Solver
+from ssblast_gemm.solver.solver import Solver
 
 
 def check_shapes(a: Any, b: Any) -> tuple[int, ...]:
@@ -51,7 +52,7 @@ def solution_of(
             x = tracked_solve(solver, a, b, request)[0]
         else:
             x = solver.solve(a, b, request)[0]
-        members, values = solver.tall_members.values(), None
+        members, values = solver.members.tall.values() if solver.members else (), None
         if is_transforming() or (has_values and is_tracked(a)):
             values = torch.linalg.svdvals(a.to(wide_dtype(a)))
         elif has_values:

@@ -16,7 +16,8 @@ from ssblast_gemm.solver import validate
 from ssblast_gemm.solver.autograd.solves import Solve
 from ssblast_gemm.solver.broadcast import layout_of
 from ssblast_gemm.solver.guards import isolated, public_call
-from ssblast_gemm.solver.solver import Keeps, Solver
+from ssblast_gemm.solver.members import Keeps
+from ssblast_gemm.solver.solver import Solver
 
 #: After ``op`` come the arguments of ``check_request``.
 _SCHEMA = (

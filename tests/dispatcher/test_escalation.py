@@ -8,7 +8,8 @@ from scipy.linalg import LinAlgWarning
 import ssblast_gemm as sg
 from benchmarks.families import make
 from ssblast_gemm.solver.dispatch import climb
-from ssblast_gemm.solver.solver import Keeps, Solver
+from ssblast_gemm.solver.members import Keeps
+from ssblast_gemm.solver.solver import Solver
 from ssblast_gemm.solver.status import Breakdown, Cause, Code
 from ssblast_gemm.solver.validate import check_request
 from tests.support.cued import CuedFactors, dense

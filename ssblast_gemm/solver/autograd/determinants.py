@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ssblast_gemm.runtime.tracking import any_marked, save, saved_for_jvp
-from ssblast_gemm.solver.solver import Keeps, Solver
+from ssblast_gemm.solver.members import Keeps
+from ssblast_gemm.solver.solver import Solver
 from ssblast_gemm.solver.validate import Request
 
 
