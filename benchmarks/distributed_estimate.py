@@ -21,7 +21,7 @@ from ssblast_gemm.solver.factor import blocked
 from ssblast_gemm.solver.gpu.operations import GpuOperations
 from ssblast_gemm.solver.gpu.passes import GpuPasses
 from ssblast_gemm.solver.gpu.updates import gpu_block
-from ssblast_gemm.solver.matrix.passes import Scaled
+from ssblast_gemm.solver.matrix.scaled import Scaled
 from ssblast_gemm.solver.planning.costs import Profile
 from ssblast_gemm.solver.planning.methods import LU
 from ssblast_gemm.solver.planning.precisions import PRECISIONS

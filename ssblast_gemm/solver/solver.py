@@ -16,7 +16,7 @@ from ssblast_gemm.solver.dispatch.climb import Answer
 from ssblast_gemm.solver.dispatch.unwatched import UnwatchedFactors, gpu_for
 from ssblast_gemm.solver.factor.determinant import Determinant
 from ssblast_gemm.solver.factor.factors import Factors
-from ssblast_gemm.solver.matrix.passes import row_chunks
+from ssblast_gemm.solver.matrix.scaled import row_chunks
 from ssblast_gemm.solver.members import Keeps, Members
 from ssblast_gemm.solver.report import SolveReport
 from ssblast_gemm.solver.small import library, triage

@@ -198,6 +198,27 @@ class Limits(NamedTuple):
 LIMITS = Limits()
 
 
+class Pace(NamedTuple):
+    """How refinement spends its steps, on the host and on the device. No verdict depends on it."""
+
+    #: It goes on while a step divides the error by the first of these. Plain refinement on inexact
+    #: factors needs the second, as GMRES can take over.
+    least_gain: float = 2.0
+    least_plain_gain: float = 16.0
+    #: GMRES's first cycle aims at these fractions of one rounding, and of the probe's goal.
+    first_aim: float = 1 / 4
+    probe_aim: float = 1 / 1.5
+    #: A later one aims at this fraction of what is still needed, within the two bounds.
+    later_aim: float = 1 / 8
+    tightest_aim: float = 1e-10
+    loosest_aim: float = 0.1
+    #: GMRES speeds up as it goes, so its present rate is given this many times the steps allowed.
+    hope: float = 3.0
+
+
+PACE = Pace()
+
+
 def rounding_asymmetry(n: int) -> float:
     """Returns the largest |aᵢⱼ − conj(aⱼᵢ)| / √(aᵢᵢ aⱼⱼ) that rounding errors explain."""
     return max(n, 256) * 2.0**-51

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from benchmarks.families import make
-from ssblast_gemm.solver.matrix.passes import Passes, Scaled
+from ssblast_gemm.solver.matrix.passes import Passes
+from ssblast_gemm.solver.matrix.scaled import Scaled
 
 
 @pytest.mark.parametrize("threads", [4, 16, 256])

@@ -11,7 +11,9 @@ from ssblast_gemm.runtime import compile_all
 from ssblast_gemm.solver.gpu.passes import GpuPasses
 from ssblast_gemm.solver.gpu.vectors import GpuVectors
 from ssblast_gemm.solver.matrix.equilibrate import equilibrate
-from ssblast_gemm.solver.matrix.passes import SURVEYED, Passes, Scaled
+from ssblast_gemm.solver.matrix.passes import Passes
+from ssblast_gemm.solver.matrix.scaled import Scaled
+from ssblast_gemm.solver.matrix.survey import SURVEYED
 from ssblast_gemm.solver.refine.extended import extended_residual
 from ssblast_gemm.solver.refine.system import System
 from ssblast_gemm.solver.refine.vectors import Vectors

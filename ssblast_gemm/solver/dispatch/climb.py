@@ -14,7 +14,7 @@ from ssblast_gemm.solver import report
 from ssblast_gemm.solver.dispatch import guess
 from ssblast_gemm.solver.dispatch.member import Member
 from ssblast_gemm.solver.factor.make import factor
-from ssblast_gemm.solver.matrix.passes import parts
+from ssblast_gemm.solver.matrix.scaled import parts
 from ssblast_gemm.solver.planning import costs
 from ssblast_gemm.solver.planning.precisions import FP64
 from ssblast_gemm.solver.ranks.make import factor_across_ranks

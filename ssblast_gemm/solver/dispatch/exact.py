@@ -11,7 +11,7 @@ from ssblast_gemm.solver.factor.factors import Factors
 from ssblast_gemm.solver.factor.library import LibraryCholesky
 from ssblast_gemm.solver.gpu import tiles
 from ssblast_gemm.solver.gpu.inverse_products import invert_lu, invert_root
-from ssblast_gemm.solver.matrix.passes import row_chunks, take_hermitian_part
+from ssblast_gemm.solver.matrix.scaled import row_chunks, take_hermitian_part
 from ssblast_gemm.solver.planning import plan
 from ssblast_gemm.solver.planning.precisions import FP64
 from ssblast_gemm.solver.refine import estimates

@@ -26,7 +26,7 @@ from ssblast_gemm.solver.gpu.updates import runs_as_stored
 from ssblast_gemm.solver.matrix import equilibrate
 from ssblast_gemm.solver.matrix.equilibrate import Scales
 from ssblast_gemm.solver.matrix.matrix import Matrix
-from ssblast_gemm.solver.matrix.passes import Survey
+from ssblast_gemm.solver.matrix.survey import Survey
 from ssblast_gemm.solver.planning import plan
 from ssblast_gemm.solver.planning.costs import PROGRAM_VECTORS, Problem, Profile
 from ssblast_gemm.solver.planning.ladder import Ladder, Schedule

@@ -12,7 +12,7 @@ from ssblast_gemm.solver.factor.factors import Factors
 from ssblast_gemm.solver.factor.library import LibraryCholesky, LibraryLu, LibraryQr
 from ssblast_gemm.solver.matrix.equilibrate import Scaling
 from ssblast_gemm.solver.matrix.matrix import Matrix
-from ssblast_gemm.solver.matrix.passes import take_hermitian_part
+from ssblast_gemm.solver.matrix.scaled import take_hermitian_part
 from ssblast_gemm.solver.planning.costs import Approach, Profile
 from ssblast_gemm.solver.planning.methods import QR
 from ssblast_gemm.solver.planning.plan import Rung

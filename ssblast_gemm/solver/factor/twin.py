@@ -13,7 +13,7 @@ from ssblast_gemm.solver.factor.blocked import MULTIPLIER_LIMIT, Inspection, Job
 from ssblast_gemm.solver.factor.factors import BlockedFactors, swapped
 from ssblast_gemm.solver.factor.rounding import outer_scales, rounded_terms
 from ssblast_gemm.solver.factor.unpacked import UnpackedLower
-from ssblast_gemm.solver.matrix.passes import parts
+from ssblast_gemm.solver.matrix.scaled import parts
 from ssblast_gemm.solver.planning.precisions import Precision
 from ssblast_gemm.solver.planning.shares import Block, whole_share
 

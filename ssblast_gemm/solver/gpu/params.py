@@ -7,9 +7,9 @@ from ctypes import Structure, c_double, c_float, c_int, c_longlong, c_void_p
 import torch
 
 from ssblast_gemm.runtime import struct_of
-from ssblast_gemm.solver.matrix.passes import Survey
+from ssblast_gemm.solver.matrix.survey import Survey
 from ssblast_gemm.solver.planning.costs import PROGRAM_VECTORS
-from ssblast_gemm.solver.status import Limits
+from ssblast_gemm.solver.status import Limits, Pace
 
 
 def addresses(*tensors: torch.Tensor | None) -> list[int]:
@@ -134,6 +134,7 @@ _DEVICE_LIMITS = Limits._fields[: Limits._fields.index("most_steps") + 1]
 LimitsParams = struct_of(
     "Limits", (c_double, " ".join(_DEVICE_LIMITS[:-2])), (c_int, " ".join(_DEVICE_LIMITS[-2:]))
 )
+PaceParams = struct_of("Pace", (c_double, " ".join(Pace._fields)))
 Column = struct_of(
     "Column",
     (c_double, "error goal componentwise given_residual residual_norm solution_largest"),
@@ -161,6 +162,7 @@ RefinementParams = struct_of(
     (c_int, "lowest_row highest_column column_span"),
     (c_double, "inverse_norm probe_largest roundoff aim band_terms rounding_asymmetry"),
     (Places, "places"),
+    (PaceParams, "pace"),
     (LimitsParams, "limits"),
     (c_int, "band_bits largest_exponent work_pitch is_work_wide"),
     (c_int, "n room splits progress_words stage"),

@@ -15,14 +15,9 @@ from ssblast_gemm.runtime.launch import Grid
 from ssblast_gemm.runtime.powers import MODERATE
 from ssblast_gemm.solver.gpu import params, sources
 from ssblast_gemm.solver.gpu.digit_products import subtract_in_digits
-from ssblast_gemm.solver.matrix.passes import (
-    SURVEYED,
-    Passes,
-    Scaled,
-    Survey,
-    checksum_weights,
-    parts,
-)
+from ssblast_gemm.solver.matrix.passes import Passes, checksum_weights
+from ssblast_gemm.solver.matrix.scaled import Scaled, parts
+from ssblast_gemm.solver.matrix.survey import SURVEYED, Survey
 from ssblast_gemm.solver.planning.precisions import Precision
 
 _WARPS = sources.THREADS // 32

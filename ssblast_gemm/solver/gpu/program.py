@@ -15,7 +15,7 @@ from ssblast_gemm.solver.gpu.passes import GpuPasses
 from ssblast_gemm.solver.gpu.rounds import Rounds, Shape
 from ssblast_gemm.solver.matrix.equilibrate import Scales
 from ssblast_gemm.solver.matrix.matrix import Matrix
-from ssblast_gemm.solver.matrix.passes import Scaled
+from ssblast_gemm.solver.matrix.scaled import Scaled
 from ssblast_gemm.solver.planning.costs import Approach
 
 

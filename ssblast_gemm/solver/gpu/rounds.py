@@ -20,12 +20,13 @@ from ssblast_gemm.runtime.integers import round_up
 from ssblast_gemm.solver.gpu import params, sources
 from ssblast_gemm.solver.gpu.factors import GpuFactors
 from ssblast_gemm.solver.gpu.passes import product_grid, vectors_in_pass
-from ssblast_gemm.solver.matrix.passes import Scaled, checksum_weights
+from ssblast_gemm.solver.matrix.passes import checksum_weights
+from ssblast_gemm.solver.matrix.scaled import Scaled
 from ssblast_gemm.solver.planning.ladder import Schedule
 from ssblast_gemm.solver.refine.bands import band_limits
 from ssblast_gemm.solver.refine.estimates import largest_of_probe, probe
 from ssblast_gemm.solver.refine.loop import cycle_length
-from ssblast_gemm.solver.status import UNIT_ROUNDOFF, Limits, rounding_asymmetry
+from ssblast_gemm.solver.status import PACE, UNIT_ROUNDOFF, Limits, rounding_asymmetry
 
 #: The values of state.cuh's Stage.
 _BEGIN, _TAKE_DIRECTIONS, _ADVANCE = range(3)
@@ -90,6 +91,7 @@ def _template(shape: Shape, n: int, dtype: torch.dtype, splits: int, words: int)
         aim=max(schedule.tol or 0, UNIT_ROUNDOFF),
         rounding_asymmetry=rounding_asymmetry(n),
         places=params.Places(**dict(zip(sizes, starts, strict=True))),
+        pace=params.PaceParams(*PACE),
         limits=params.limits_params(shape.limits),
         n=n,
         room=room,

@@ -98,7 +98,7 @@ struct SurveyParams {
   // bits; the diagonal's magnitudes; rows' 1-norms without the column scales.
   double* found;
   const long long* exponents;   // [2][n], of the rows and the columns
-  double* summary;              // as the fields of passes.py's Survey
+  double* summary;              // as the fields of survey.py's Survey
   long long pitch, work_pitch;  // in elements
   int n;
   int first_row, rows;  // the strip of A that `matrix`, `row_scale` and `work` hold

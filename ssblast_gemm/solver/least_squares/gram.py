@@ -19,7 +19,7 @@ from ssblast_gemm.solver.gpu.digit_products import subtract_in_digits
 from ssblast_gemm.solver.gpu.operations import GpuOperations
 from ssblast_gemm.solver.least_squares.kernels import OUTER_SCALE, PackedGram
 from ssblast_gemm.solver.least_squares.tall import TallMatrix
-from ssblast_gemm.solver.matrix.passes import parts
+from ssblast_gemm.solver.matrix.scaled import parts
 from ssblast_gemm.solver.planning.costs import Profile
 from ssblast_gemm.solver.planning.least_squares import SKETCH_ROWS
 from ssblast_gemm.solver.planning.methods import CHOLESKY

@@ -19,8 +19,8 @@ from ssblast_gemm.solver.least_squares.gram import Triangle
 from ssblast_gemm.solver.least_squares.householder import Householder, singular_values
 from ssblast_gemm.solver.least_squares.refine import Refined, refine, truncated
 from ssblast_gemm.solver.least_squares.tall import TallMatrix, scaled_by, sent
-from ssblast_gemm.solver.matrix.passes import parts
 from ssblast_gemm.solver.matrix.placement import Route, choose_device
+from ssblast_gemm.solver.matrix.scaled import parts
 from ssblast_gemm.solver.planning import least_squares as plan
 from ssblast_gemm.solver.planning.costs import Problem
 from ssblast_gemm.solver.planning.methods import SKETCH

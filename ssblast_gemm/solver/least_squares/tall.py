@@ -12,8 +12,9 @@ from ssblast_gemm.runtime.powers import MODERATE, times_power_of_two
 from ssblast_gemm.runtime.progress import ProgressBars
 from ssblast_gemm.solver.least_squares import kernels
 from ssblast_gemm.solver.matrix.host_rows import HostRows, Reading
-from ssblast_gemm.solver.matrix.passes import Passes, Scaled
+from ssblast_gemm.solver.matrix.passes import Passes
 from ssblast_gemm.solver.matrix.placement import Route, describe, is_plain, wide_copy
+from ssblast_gemm.solver.matrix.scaled import Scaled
 from ssblast_gemm.solver.planning.least_squares import working_bytes
 from ssblast_gemm.solver.status import Code, check_finite
 

@@ -16,7 +16,9 @@ from ssblast_gemm.runtime.powers import (
     times_power_of_two,
 )
 from ssblast_gemm.solver.matrix.matching import matching_exponents
-from ssblast_gemm.solver.matrix.passes import Passes, Scaled, Survey
+from ssblast_gemm.solver.matrix.passes import Passes
+from ssblast_gemm.solver.matrix.scaled import Scaled
+from ssblast_gemm.solver.matrix.survey import Survey
 from ssblast_gemm.solver.planning.costs import Profile
 from ssblast_gemm.solver.status import LIMITS, Breakdown, Code, check_finite, rounding_asymmetry
 

@@ -8,114 +8,27 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, SupportsFloat
+from typing import Any, SupportsFloat
 
 import numpy as np
 import torch
 
 from ssblast_gemm.runtime.arrays import wide_dtype
 from ssblast_gemm.runtime.powers import MODERATE, powers_of_two
+from ssblast_gemm.solver.matrix.scaled import Scaled, parts, row_chunks, times
+from ssblast_gemm.solver.matrix.survey import (
+    SURVEYED,
+    Survey,
+    looks_hermitian,
+    sampled_places,
+    summary_of,
+)
 from ssblast_gemm.solver.planning.precisions import Precision
 
-#: A row is short if about this many of its entries matter.
-_FEW_TERMS = 32
 #: With fewer vectors, a product in a smaller type saves nothing.
 _FEWEST_ROUGH = 32
 #: With more vectors, the sums of a product's blocks outgrow the cache if all are held at once.
 _MOST_IN_ONE_PRODUCT = 4
-_SAMPLED_ROWS, _SAMPLED_ASYMMETRY = 512, 1e-10
-#: The figures that ``Passes.measure`` finds for each row or column.
-SURVEYED = 6
-
-
-class Scaled(NamedTuple):
-    """Stands for diag(rows) @ matrix @ diag(columns), which is formed only to be factored."""
-
-    matrix: torch.Tensor
-    rows: torch.Tensor
-    columns: torch.Tensor | None = None
-
-    def oriented(self, transposed: bool) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        """Returns the scales of a product's input and of its output."""
-        return (self.rows, self.columns) if transposed else (self.columns, self.rows)
-
-    def of_strip(self, rows: slice, strip: torch.Tensor) -> Scaled:
-        """Gives ``strip``, which holds the given rows of the matrix, their scales."""
-        return Scaled(strip, self.rows[rows], self.columns)
-
-    def transpose(self) -> Scaled:
-        across = self.rows.new_ones(self.matrix.shape[1]) if self.columns is None else self.columns
-        return Scaled(self.matrix.T, across, self.rows)
-
-    def write_to(self, out: torch.Tensor, rows: slice = slice(None)) -> torch.Tensor:
-        torch.mul(self.matrix[rows], self.rows[rows, None], out=out)
-        return out if self.columns is None else out.mul_(self.columns)
-
-
-class Survey(NamedTuple):
-    """What one pass measures of the scaled matrix's magnitudes, and of its scales' exponents."""
-
-    #: The largest row sum. It is not finite if an entry is not.
-    norm: float
-    largest: float
-    largest_off_diagonal: float
-    #: The largest ratio of a row's off-diagonal 2-norm to its diagonal entry.
-    coupling: float
-    highest_row: float
-    highest_column: float
-    smallest_row_sum: float
-    smallest_column_maximum: float
-    lowest_row: float
-    lowest_column: float
-    #: How many rows have their largest entry on the diagonal, and how many have few that matter.
-    leading_diagonals: float
-    short_rows: float
-    #: ``norm`` if all rows had the lowest of their exponents, and all columns of theirs.
-    given_norm: float
-    #: Whether a sample of A, as given, is that of a Hermitian matrix with a positive diagonal.
-    looks_hermitian: float
-
-
-def sampled_places(n: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns some rows, and three columns for each, of which the first is on the diagonal."""
-    rows = np.arange(_SAMPLED_ROWS) * n // _SAMPLED_ROWS
-    return rows, np.array([rows, np.maximum(rows - 1, 0), n - 1 - rows])
-
-
-def _looks_hermitian(entries: Any, mirrored: Any) -> bool:
-    diagonal = entries[0].real
-    with np.errstate(all="ignore"):
-        matches = abs(entries - mirrored.conj())[1:] <= _SAMPLED_ASYMMETRY * diagonal
-    return bool((matches & (diagonal > 0)).all())
-
-
-def _summary(found: np.ndarray, rows: np.ndarray, columns: np.ndarray, is_mirrored: bool) -> Survey:
-    sums, norms, tops, column_tops, diagonal, given_sums = found
-    with np.errstate(all="ignore"):
-        couplings = np.where(diagonal > 0, norms / diagonal, np.inf)
-        largest = np.array([sums, column_tops, tops, couplings, rows, columns]).max(1)
-        smallest = np.array([sums, column_tops, rows, columns]).min(1)
-        # (1-norm / 2-norm)² counts the entries that matter. The row's largest is left out, wherever
-        # it stands; where that cancels, what is left is taken to be the rounding error.
-        without_top = np.maximum(norms**2 + diagonal**2 - tops**2, 2.0**-20 * tops**2)
-        rest = np.where(diagonal < tops, without_top, norms**2)
-        is_short = sums - np.maximum(diagonal, tops) <= np.sqrt(_FEW_TERMS * rest)
-        counts = np.array([diagonal > tops, is_short]).sum(1)
-        given_norm = np.ldexp(given_sums, (smallest[2:].sum() - rows).astype(np.int32)).max()
-    return Survey(*map(float, (*largest, *smallest, *counts, given_norm, is_mirrored)))
-
-
-def parts(tensor: torch.Tensor) -> torch.Tensor:
-    """Views real and imaginary parts side by side along the last axis."""
-    return torch.view_as_real(tensor).flatten(-2) if tensor.is_complex() else tensor
-
-
-def row_chunks(matrix: torch.Tensor) -> list[slice]:
-    """Lists runs of rows whose temporaries fit the cores' caches, or are small for a GPU."""
-    entries = 2**24 if matrix.is_cuda else 2**16 * min(max(torch.get_num_threads(), 4), 32)
-    step = max(8, entries // matrix.shape[1])
-    edges = range(0, len(matrix) + step, step)
-    return list(map(slice, edges, edges[1:]))
 
 
 def _within(outer: slice, inner: slice) -> slice:
@@ -133,18 +46,6 @@ def _lasting_weights(width: int, device: torch.device) -> torch.Tensor:
     weights = np.random.default_rng(0).integers(-(2**63), 2**63, width) | 1
     with torch.inference_mode(False):
         return torch.from_numpy(weights).to(device)
-
-
-def take_hermitian_part(matrix: torch.Tensor) -> None:
-    """Replaces a matrix by the mean of itself and its conjugate transpose."""
-    for rows in row_chunks(matrix):
-        right = slice(rows.start, None)
-        mean = (matrix[rows, right] + matrix[right, rows].mH).div_(2)
-        matrix[rows, right], matrix[right, rows] = mean, mean.mH
-
-
-def times(vectors: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
-    return vectors if scale is None else vectors * scale
 
 
 def _magnitudes_in_place(values: torch.Tensor) -> torch.Tensor:
@@ -310,8 +211,8 @@ class Passes:
         self, scaled: Scaled, exponents: torch.Tensor, found: torch.Tensor
     ) -> tuple[Survey, torch.Tensor]:
         down, across = exponents.numpy(force=True)
-        is_mirrored = _looks_hermitian(*self.mirrored_sample(scaled.matrix))
-        return _summary(found.numpy(force=True), down, across, is_mirrored), found[0]
+        is_mirrored = looks_hermitian(*self.mirrored_sample(scaled.matrix))
+        return summary_of(found.numpy(force=True), down, across, is_mirrored), found[0]
 
     def measure(
         self, strip: Scaled, first_row: int, found: torch.Tensor, work: torch.Tensor | None

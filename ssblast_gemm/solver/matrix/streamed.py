@@ -17,7 +17,9 @@ from ssblast_gemm.runtime.integers import as_slice
 from ssblast_gemm.runtime.powers import MODERATE, powers_of_two
 from ssblast_gemm.runtime.ranks import Ranks
 from ssblast_gemm.solver.matrix.host_rows import HostRows, Reading
-from ssblast_gemm.solver.matrix.passes import SURVEYED, Passes, Scaled, Survey, sampled_places
+from ssblast_gemm.solver.matrix.passes import Passes
+from ssblast_gemm.solver.matrix.scaled import Scaled
+from ssblast_gemm.solver.matrix.survey import SURVEYED, Survey, sampled_places
 from ssblast_gemm.solver.planning.costs import MOST_HOST_VECTORS
 from ssblast_gemm.solver.status import rounding_asymmetry
 

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import torch
 
-from ssblast_gemm.solver.matrix.passes import Passes, Scaled, parts
+from ssblast_gemm.solver.matrix.passes import Passes
+from ssblast_gemm.solver.matrix.scaled import Scaled, parts
 
 
 def _leading(rows: torch.Tensor, bits: int, bound: float | None = None) -> torch.Tensor:

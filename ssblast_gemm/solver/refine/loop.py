@@ -14,7 +14,7 @@ from ssblast_gemm.solver.planning.ladder import Schedule
 from ssblast_gemm.solver.refine.krylov import KrylovSpace, Progress
 from ssblast_gemm.solver.refine.small_steps import digits_to_multiply, digits_to_solve
 from ssblast_gemm.solver.refine.system import Errors, System
-from ssblast_gemm.solver.status import LIMITS, UNIT_ROUNDOFF, Cause, Verdict, limits_for
+from ssblast_gemm.solver.status import LIMITS, PACE, UNIT_ROUNDOFF, Cause, Verdict, limits_for
 
 _LONGEST_CYCLE, _SHORTEST_CYCLE = 60, 10
 _COMPONENTWISE_GOAL = LIMITS.componentwise_goal
@@ -270,8 +270,8 @@ class Refinement:
         """Returns the reductions, for ``KrylovSpace.fit``, that should make this the last cycle."""
         system, tol, is_probe = self._system, self._schedule.tol, self._is_probe[active]
         if not self._steps:
-            probe_aim = LIMITS.probe_goal / 1.5 / math.sqrt(system.n)
-            aim = max(tol or 0, UNIT_ROUNDOFF) / 4 * system.norm
+            probe_aim = LIMITS.probe_goal * PACE.probe_aim / math.sqrt(system.n)
+            aim = max(tol or 0, UNIT_ROUNDOFF) * PACE.first_aim * system.norm
             return np.array([is_probe * probe_aim, ~is_probe * aim])
         with np.errstate(divide="ignore", over="ignore"):
             needed = self._goal[active] / self._error[active]
@@ -279,8 +279,9 @@ class Refinement:
                 second = np.minimum(needed, _COMPONENTWISE_GOAL / self._kept.componentwise[active])
                 needed = np.where(is_probe, needed, second)
         # An extended residual also shows the errors in small entries of y, which may be large in x.
-        loosest = 1e-4 * 2.0**-system.column_span if system.has_extended_residual else 0.1
-        aims = np.maximum(np.minimum(needed / 8, loosest), 1e-10)
+        loosest = PACE.loosest_aim
+        loosest *= 1e-3 * 2.0**-system.column_span if system.has_extended_residual else 1
+        aims = np.maximum(np.minimum(needed * PACE.later_aim, loosest), PACE.tightest_aim)
         return np.array([aims, 0 * aims])
 
     def _hopeless(self, progress: Progress) -> Verdict | None:
@@ -291,9 +292,8 @@ class Refinement:
             return Verdict(Cause.OUT_OF_STEPS, (steps,))
         if steps < patience.grace or in_cycle < 3:
             return None
-        # GMRES speeds up as it goes, so its present rate is given three times the steps allowed.
         before, _, now = progress.reductions[-3:, is_open]
-        hoped = now * np.minimum(now / before, 1) ** (1.5 * patience.steps)
+        hoped = now * np.minimum(now / before, 1) ** (PACE.hope * patience.steps / 2)
         if (hoped > progress.targets[is_open]).any():
             return Verdict(Cause.TOO_SLOW, (steps,))
         return None
@@ -344,7 +344,8 @@ class Refinement:
             )
             accepted &= halves | ~is_large
         polishes &= ~is_probe & (self._schedule.tol is None)
-        least_gain = 16 if self._schedule.is_plain and not self._schedule.is_exact else 2
+        may_give_way = self._schedule.is_plain and not self._schedule.is_exact
+        least_gain = PACE.least_plain_gain if may_give_way else PACE.least_gain
         goes_on = accepted & np.where(meets, polishes, error <= old_error / least_gain)
         if self._failure:
             goes_on[:] = False

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ssblast_gemm.runtime.powers import exponents_of, times_power_of_two
-from ssblast_gemm.solver.matrix.passes import parts
+from ssblast_gemm.solver.matrix.scaled import parts
 from ssblast_gemm.solver.refine.krylov import KrylovSpace
 
 

@@ -26,9 +26,10 @@ __device__ inline void aim_cycle(const Params& p, Column& c) {
   double* aims = at<double>(p, p.places.aims) + blockIdx.x;
   double needed = c.goal / c.error;
   if (!is_probe(p)) needed = fmin(needed, p.limits.componentwise_goal / c.componentwise);
-  aims[0] =
-      c.steps ? fmin(fmax(needed / 8, 1e-10), 0.1) : is_probe(p) * c.goal / 1.5 / sqrt(1.0 * p.n);
-  aims[gridDim.x] = c.steps || is_probe(p) ? 0 : p.aim / 4 * norm_of(p);
+  const Pace& pace = p.pace;
+  aims[0] = c.steps ? fmin(fmax(needed * pace.later_aim, pace.tightest_aim), pace.loosest_aim)
+                    : is_probe(p) * c.goal * pace.probe_aim / sqrt(1.0 * p.n);
+  aims[gridDim.x] = c.steps || is_probe(p) ? 0 : p.aim * pace.first_aim * norm_of(p);
   c.phase = kExtend, c.in_cycle = 0;
 }
 
@@ -69,9 +70,9 @@ __device__ inline void judge_cycle(const Params& p, Column& c, double amplificat
   const bool is_open = found[2 * gridDim.x] == step && now > target;
   if (is_open && !c.setback && c.steps >= p.most_steps) c.setback = kOutOfSteps;
   if (is_open && !c.setback && c.steps >= p.grace && step >= 3 && step % p.look == 0) {
-    // GMRES speeds up as it goes, so its present rate is given three times the steps allowed.
     const double rate = fmin(now / reduction(step - 2), 1.0);
-    if (log2(now) + 1.5 * p.most_steps * log2(rate) > log2(target)) c.setback = kTooSlow;
+    if (log2(now) + p.pace.hope * p.most_steps * log2(rate) / 2 > log2(target))
+      c.setback = kTooSlow;
   }
   if (is_open && !c.setback && step + 1 < p.room) return;
   c.phase = kMeasure;

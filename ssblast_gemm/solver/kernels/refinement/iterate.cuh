@@ -98,7 +98,7 @@ __device__ inline void judge_iterate(const Params& p, Column& c, const double (&
   if (correction > limits.correction) {
     is_accepted &= given_r <= c.given_residual / 2 && residual_norm <= c.residual_norm / 2;
   }
-  const double least_gain = p.is_plain && !p.is_exact ? 16 : 2;
+  const double least_gain = p.is_plain && !p.is_exact ? p.pace.least_plain_gain : p.pace.least_gain;
   bool goes_on = is_accepted && !c.setback && (meets ? polishes : error <= c.error / least_gain);
   goes_on &= !p.is_plain || c.steps < p.most_steps;
   // Float64 factors are judged by the size of the probe's solution, and not by its residual.

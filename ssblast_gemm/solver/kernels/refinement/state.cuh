@@ -57,6 +57,12 @@ struct Places {
   long long basis, directions, coefficients, triangle, aims, reductions, curvature;
 };
 
+// As status.py has it.
+struct Pace {
+  double least_gain, least_plain_gain, first_aim, probe_aim, later_aim, tightest_aim, loosest_aim,
+      hope;
+};
+
 enum Stage : int { kBegin, kTakeDirections, kAdvance };
 
 constexpr int kLongestHistory = 256;
@@ -70,7 +76,7 @@ struct RefinementParams {
   void* x;
   long long* shifts;
   const long long *row_exponents, *column_exponents;
-  // Null if the host has read it. Otherwise this is passes.py's Survey, which stands in for the
+  // Null if the host has read it. Otherwise this is survey.py's Survey, which stands in for the
   // five figures below, and for Cholesky the asymmetry.
   const double* survey;
   const float* asymmetry;
@@ -92,6 +98,7 @@ struct RefinementParams {
   // The most asymmetry that rounding errors explain.
   double rounding_asymmetry;
   Places places;
+  Pace pace;
   Limits limits;
   int band_bits, largest_exponent, work_pitch, is_work_wide;
   int n, room, splits, progress_words, stage;
@@ -104,7 +111,7 @@ namespace refinement {
 
 using Params = RefinementParams;
 
-// The fields of passes.py's Survey that are needed here.
+// The fields of survey.py's Survey that are needed here.
 enum SurveyField {
   kNorm,
   kLargest,
