@@ -87,22 +87,16 @@ def tile_sources() -> list[KernelSource]:
 def blocked_sources(has_clusters: bool) -> list[KernelSource]:
     """Lists the solver's own kernels, but for those of the small route."""
     both = (False, True)
-    found = [sources.scale_by_diagonal(), sources.transpose_panel()]
+    found = [
+        sources.kernel(name, work) for name, row in sources.TABLE.items() for work in row.types
+    ]
     found += [sources.product(False, transposed, 3, True) for transposed in both]
     found += map(sources.digit_rows, (3, 4, 5))
     for c in both:
-        found += [*sources.vector_kernels(c).values(), *sources.refinement(c)]
         found += [sources.asymmetry(c), sources.checking_product(c), *sources.balance_kernels(c)]
         found += [sources.product(c, transposed, 2, sizes) for transposed in both for sizes in both]
     for work in (torch.float32, torch.complex64, torch.float64, torch.complex128):
-        found += [
-            sources.survey(work),
-            sources.swap(work),
-            sources.pad_work(work),
-            sources.diagonal(work),
-            sources.invert(work),
-            sources.shortlist(work),
-        ]
+        found += [sources.invert(work), sources.fill_transposed(work)]
         found += [sources.shortlist_check(work, lines) for lines in sources.tile_lines(work, None)]
         found += [
             sources.panel(work, rows, each)
@@ -122,12 +116,10 @@ def blocked_sources(has_clusters: bool) -> list[KernelSource]:
             found += [
                 sources.substitute(work, columns, t, True) for columns in (1, 2) for t in both
             ]
-        found += [sources.fill_transposed(work), sources.tall_panel(work), sources.evidence(work)]
     narrow = [
         row.widened or row.storage for row in PRECISIONS.values() if row.storage and not row.is_wide
     ]
     found += [packing_kernel(torch.float64, each) for each in narrow]
     found += [packing_kernel(torch.complex128, narrow[-1])]
     found += map(sweep_kernel, (torch.float64, torch.complex128))
-    passes = (source for c in both for source in sources.pass_sources(c))
-    return list(dict.fromkeys([*passes, *(kernel.source for kernel in found)]))
+    return list(dict.fromkeys(kernel.source for kernel in found))

@@ -139,7 +139,7 @@ class GpuOperations:
         self.order, count = self._memory[order:search], alarm + 1 - order
         arguments = params.ScratchParams(self.order.data_ptr(), self._size, count)
         blocks = ceil_div(count, sources.THREADS)
-        self._queue(sources.prepare_scratch().follow(self._device, arguments, blocks))
+        self._queue(sources.kernel("prepare_scratch").follow(self._device, arguments, blocks))
         self._alarm = self._memory.data_ptr() + 4 * alarm
         if searches:
             self._search.scratch = self._memory.data_ptr() + 4 * search
@@ -154,14 +154,17 @@ class GpuOperations:
         kernels: list[sources.Kernel] = []
         later: list[sources.Kernel] = []
         if self.share.is_whole and self._job.row_sums is not None:  # it is to be refined
-            kernels += sources.refinement(dtype.is_complex)[:2]
+            field = sources.field(dtype.is_complex)
+            kernels += [
+                sources.kernel(f"{step}_refinement", field) for step in ("steer", "conclude")
+            ]
         kernels += self._borders(updates.storage)
         if self._method.searches:
             own, later = self._search.kernels(self._all_lines())
-            kernels += [*own, sources.swap(dtype)]
+            kernels += [*own, sources.kernel("swap_rows", dtype)]
         else:
-            kernels.append(sources.diagonal(dtype))
-        kernels += [sources.evidence(dtype), sources.pad_work(dtype)]
+            kernels.append(sources.kernel("factor_diagonal", dtype))
+        kernels += [sources.kernel("gather_evidence", dtype), sources.kernel("pad_work", dtype)]
         if self.share.is_whole:
             kernels += [sources.invert(dtype), sources.substitute(dtype, 2, False, self._widens)]
             later.append(sources.substitute(dtype, 1, False, self._widens))
@@ -255,7 +258,7 @@ class GpuOperations:
             blocks += ceil_div(width, adjacent if stride == 1 else sources.STRIDED_WORDS)
             records.append((*array, blocks))
         arguments = params.SwapParams(self._search.moves, tuple(records))
-        swap = self._chained(sources.swap(self._dtype), arguments, blocks)
+        swap = self._chained(sources.kernel("swap_rows", self._dtype), arguments, blocks)
         return [*self._search.finish(self._panel_arguments(j), self._lines(j)), swap]
 
     def _chained(self, kernel: sources.Kernel, arguments: Structure, blocks: int) -> Launch:
@@ -267,7 +270,7 @@ class GpuOperations:
         arguments = params.DiagonalParams(
             self._corner(j), self._alarm, self._pitch, MULTIPLIER_LIMIT
         )
-        return [self._chained(sources.diagonal(self._dtype), arguments, 1)]
+        return [self._chained(sources.kernel("factor_diagonal", self._dtype), arguments, 1)]
 
     @_kept
     def finish_border(self, j: int) -> list[Launch]:
@@ -332,7 +335,9 @@ class GpuOperations:
         arrays = *params.addresses(self.work, self.order, row_sums), self._alarm, found.data_ptr()
         arguments = params.EvidenceParams(*arrays, self._pitch, end, last_row)
         blocks = 1 + end // sources.THREADS
-        self._queue(sources.evidence(self._dtype).follow(self._device, arguments, blocks))
+        self._queue(
+            sources.kernel("gather_evidence", self._dtype).follow(self._device, arguments, blocks)
+        )
         return found
 
     def factors(self, inspection: Inspection) -> GpuFactors:

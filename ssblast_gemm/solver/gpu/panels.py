@@ -62,11 +62,18 @@ class PanelSearch:
         """Lists the kernels for these panels, and those for taller ones if these are tall."""
         dtype, largest = self._dtype, self._largest_height
         full = {h: self._full_kernel(h, self._has_clusters) for h in sources.panel_heights(dtype)}
-        listed = sources.shortlist(dtype), *(sources.shortlist_check(dtype, each) for each in lines)
-        tall = [sources.tall_panel(dtype)] if self._tallest > self._most_in_registers else []
+        listed = (
+            sources.kernel("factor_shortlist", dtype),
+            *(sources.shortlist_check(dtype, each) for each in lines),
+        )
+        tall = (
+            [sources.kernel("factor_tall_panel", dtype)]
+            if self._tallest > self._most_in_registers
+            else []
+        )
         own = [full[height] for height in full if height <= largest]
         taller = [full[height] for height in full if height > largest > 2]
-        return [*own, *tall, *listed, sources.transpose_panel()], taller
+        return [*own, *tall, *listed, sources.kernel("transpose_panel")], taller
 
     def team(self, rows: int) -> tuple[int, int]:
         """Returns the blocks that search all of so many rows, and the rows of each thread.
@@ -88,14 +95,20 @@ class PanelSearch:
         """Returns the launches that end with the search, which leaves most SMs free."""
         device, rows, early = self._device, arguments.rows, self._has_clusters
         if not arguments.shortlist:
-            copy = sources.transpose_panel().prepare(device, arguments, rows // 32, overlap=early)
+            copy = sources.kernel("transpose_panel").prepare(
+                device, arguments, rows // 32, overlap=early
+            )
             return [copy, self._full_search(arguments)]
         # A row's class does not depend on the grid if that steps by whole rounds of classes.
         step = ceil_div(2 * panel_columns(self._dtype), sources.NOMINATED_ROWS)
         blocks = min(
             ceil_div(rows, sources.NOMINATED_ROWS), max(self._info.sm_count // step, 1) * step
         )
-        return [sources.shortlist(self._dtype).prepare(device, arguments, blocks, overlap=early)]
+        return [
+            sources.kernel("factor_shortlist", self._dtype).prepare(
+                device, arguments, blocks, overlap=early
+            )
+        ]
 
     def finish(self, arguments: Structure, lines: int) -> list[Launch]:
         """Returns the launches that check a shortlist's pivots, and search all rows if need be."""
@@ -117,7 +130,7 @@ class PanelSearch:
         blocks = min(self._info.sm_count, sources.THREADS)
         if arguments.rows > blocks * sources.THREADS * sources.TALL_ROWS:
             raise ValueError(f"{self._info.name} cannot search {arguments.rows} rows for a pivot")
-        kernel = sources.tall_panel(self._dtype)
+        kernel = sources.kernel("factor_tall_panel", self._dtype)
         return kernel.prepare(self._device, arguments, blocks, cooperative=True)
 
     @functools.cached_property

@@ -29,7 +29,15 @@ _NEIGHBORS = 512
 
 @functools.cache
 def _load_passes(device: int, is_complex: bool) -> None:
-    load_kernels(sources.pass_sources(is_complex), device)
+    """Gets ready what every solve needs, whatever its factors."""
+    kernels = [
+        sources.kernel(name, sources.field(is_complex)) for name in ("survey", "summarize_survey")
+    ]
+    kernels += [
+        *map(sources.kernel, ("scan_rows", "prepare_scratch")),
+        sources.product(is_complex, False, 2, True),
+    ]
+    load_kernels([kernel.source for kernel in kernels], device)
 
 
 def vectors_in_pass(count: int, is_complex: bool) -> int:
@@ -59,7 +67,7 @@ class GpuPasses(Passes):
         """No scale that the passes choose from the entries has a larger exponent than that."""
         self._device, self._is_complex = device, is_complex
         self.largest_exponent = largest_exponent
-        self._float32 = torch.complex64 if is_complex else torch.float32
+        self._float32 = sources.field(is_complex)
         #: If it is a list, it gets each launch.
         self.steps: list[Launch] | None = None
         _load_passes(device, is_complex)
@@ -78,7 +86,7 @@ class GpuPasses(Passes):
         zeros = like.new_empty(shape, dtype=dtype)
         arguments = params.ScratchParams(zeros.data_ptr(), 0, zeros.nbytes // 4)
         self._launch(
-            sources.prepare_scratch(), arguments, ceil_div(arguments.count, sources.THREADS)
+            sources.kernel("prepare_scratch"), arguments, ceil_div(arguments.count, sources.THREADS)
         )
         return zeros
 
@@ -97,7 +105,7 @@ class GpuPasses(Passes):
         arguments = params.ScanParams(
             *arrays, values.stride(0), n, width, neighbors, self.largest_exponent
         )
-        self._launch(sources.scan(), arguments, ceil_div(n, _WARPS))
+        self._launch(sources.kernel("scan_rows"), arguments, ceil_div(n, _WARPS))
         return found
 
     def row_maxima(self, matrix: torch.Tensor) -> np.ndarray:
@@ -130,7 +138,7 @@ class GpuPasses(Passes):
         exponents, found = (matrix.new_empty((2, n), dtype=t) for t in (torch.int64, torch.float64))
         arrays = params.addresses(matrix, exponents, found)
         arguments = params.DiagonalScaleParams(*arrays, stride, n, self.largest_exponent)
-        self._launch(sources.scale_by_diagonal(), arguments, ceil_div(n, sources.THREADS))
+        self._launch(sources.kernel("scale_by_diagonal"), arguments, ceil_div(n, sources.THREADS))
         scales, roots = found.unbind()
         return Scaled(matrix, scales, scales), exponents, roots
 
@@ -147,7 +155,7 @@ class GpuPasses(Passes):
         arrays = params.addresses(*scaled, work, found, *for_summary)
         pitches = pitch, 0 if work is None else work.stride(0)
         arguments = params.SurveyParams(*arrays, *pitches, n, first_row, rows)
-        kernel = sources.survey(self._float32 if work is None else work.dtype)
+        kernel = sources.kernel("survey", self._float32 if work is None else work.dtype)
         self._launch(kernel, arguments, ceil_div(rows, _WARPS * sources.SURVEY_ROWS))
         return arguments
 
@@ -169,12 +177,12 @@ class GpuPasses(Passes):
         summary = scaled.rows.new_empty(len(Survey._fields))
         found = self._zeros(summary, (SURVEYED, exponents.shape[1]), torch.float64)
         arguments = self._survey(scaled, 0, found, work, exponents, summary)
-        self._launch(sources.summarize_survey(self._is_complex), arguments, 1)
+        self._launch(sources.kernel("summarize_survey", self._float32), arguments, 1)
         return summary, found[0]
 
     def pad(self, work: torch.Tensor, n: int) -> None:
         arguments = params.PaddingParams(work.data_ptr(), n, len(work))
-        self._launch(sources.pad_work(work.dtype), arguments, len(work) - n)
+        self._launch(sources.kernel("pad_work", work.dtype), arguments, len(work) - n)
 
     def fill(self, scaled: Scaled, work: torch.Tensor) -> None:
         self.measure(scaled, 0, scaled.rows.new_zeros((SURVEYED, scaled.matrix.shape[1])), work)

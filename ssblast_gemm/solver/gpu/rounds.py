@@ -140,8 +140,9 @@ class Rounds:
         for name, value in known.items():
             setattr(p, name, value)
         self._device = device
-        steer, conclude, self._estimate = sources.refinement(dtype.is_complex)
-        self._steer, self._conclude = (each.follow(device, p, count) for each in (steer, conclude))
+        self._field = field = sources.field(dtype.is_complex)
+        self._steer = sources.kernel("steer_refinement", field).follow(device, p, count)
+        self._conclude = sources.kernel("conclude_refinement", field).follow(device, p, count)
         self._round = [
             self._substitute(shape.transposed, "solves"),
             self._stage(_TAKE_DIRECTIONS),
@@ -239,9 +240,10 @@ class Rounds:
         """Queues Hager's method, for the right-hand sides that the cheap bounds leave open."""
         stream, transposed = current_stream(self._device), self.shape.transposed
         solves = [self._substitute(each, "estimates") for each in (transposed, not transposed)]
+        kernel = sources.kernel("estimate_errors", self._field)
         for turn in range(5):
             self._arguments.stage = turn
-            self._estimate.follow(self._device, self._arguments, self._count)(stream)
+            kernel.follow(self._device, self._arguments, self._count)(stream)
             if turn < 4:
                 solves[turn % 2](stream)
 

@@ -75,6 +75,8 @@ _CONSTANTS = {
     "tiles/vector": {"kTileColumns": TILE_COLUMNS, "kVectorThreads": THREADS},
     "substitute": {"kSubstituteThreads": WIDE_THREADS},
 }
+#: The structs that Python mirrors besides a kernel's argument.
+_READ_BY_HOST = {"refinement/verdict": (params.Reading, params.Demand)}
 #: The C++ name for each type of work array, and the suffix of its kernels' names.
 _FIELDS = {
     torch.float32: ("RealField", ""),
@@ -129,34 +131,79 @@ class Function(NamedTuple):
         and its value a template argument. The default shared memory suffices to reduce."""
         name, call = self.name, f"solver::{self.name}"
         if work is not None:
-            field, suffix = _FIELDS[work]
+            struct, suffix = _FIELDS[work]
             name += suffix + "".join(f"_{part}" for part in arguments)
-            call += f"<{', '.join([f'solver::{field}', *map(str, arguments.values())])}>"
+            call += f"<{', '.join([f'solver::{struct}', *map(str, arguments.values())])}>"
         bounds = f"{self.threads}, {self.resident}" if self.resident else str(self.threads)
         header, constants = f"solver/kernels/{self.header}.cuh", _CONSTANTS.get(self.header)
         text = entry_point(name, header, call, self.params, bounds, constants).text
+        for each in _READ_BY_HOST.get(self.header, ()):
+            text += layout_checks(f"solver::{each.__name__}", each) + "\n"
         launched = f"constexpr int kLaunchedSharedBytes = {shared_bytes};\n"
         return Kernel(KernelSource(name, launched + text), self.threads, shared_bytes)
 
 
-def _field(is_complex: bool) -> torch.dtype:
+class Row(NamedTuple):
+    """A kernel that has no variants, but for the type of its entries."""
+
+    header: str
+    params: type[Structure]
+    #: The types of work array that it is made for.
+    types: tuple[torch.dtype | None, ...]
+    threads: int = THREADS
+    resident: int | None = None
+    shared_bytes: int = 4096
+
+
+#: For a kernel that has no entries, one that touches no work array, and any other.
+_NONE, _OF_A, _OF_WORK = (None,), (torch.float32, torch.complex64), tuple(_FIELDS)
+_REFINING = params.RefinementParams, _OF_A, WIDE_THREADS, 1
+TABLE = {
+    "scan_rows": Row("survey", params.ScanParams, _NONE),
+    "scale_by_diagonal": Row("survey", params.DiagonalScaleParams, _NONE),
+    "survey": Row("survey", params.SurveyParams, _OF_WORK),
+    "summarize_survey": Row("survey", params.SurveyParams, _OF_A, WIDE_THREADS),
+    "prepare_scratch": Row("bookkeeping", params.ScratchParams, _NONE),
+    "pad_work": Row("bookkeeping", params.PaddingParams, _OF_WORK),
+    "gather_evidence": Row("bookkeeping", params.EvidenceParams, _OF_WORK),
+    "transpose_panel": Row(
+        "panel", params.PanelParams, _NONE, shared_bytes=128 * (PANEL_WORDS + 1)
+    ),
+    "factor_tall_panel": Row("tall_panel", params.PanelParams, _OF_WORK, THREADS, 1, 36 << 10),
+    "factor_shortlist": Row("shortlist", params.PanelParams, _OF_WORK, THREADS, 1, 56 << 10),
+    "factor_diagonal": Row(
+        "diagonal", params.DiagonalParams, _OF_WORK, DIAGONAL_THREADS, 1, 36 << 10
+    ),
+    "swap_rows": Row("swap", params.SwapParams, _OF_WORK, WIDE_THREADS, shared_bytes=0),
+    "steer_refinement": Row("refinement/steer", *_REFINING),
+    "conclude_refinement": Row("refinement/verdict", *_REFINING),
+    "estimate_errors": Row("refinement/verdict", *_REFINING),
+    "scale_vectors": Row("vectors", params.ScaleParams, _OF_A, WIDE_THREADS),
+    "unscale_vectors": Row("vectors", params.ScaleParams, _OF_A, WIDE_THREADS),
+    "measure_vectors": Row("vectors", params.MeasureParams, _OF_A, WIDE_THREADS),
+    "orthogonalize": Row("krylov", params.KrylovParams, _OF_A, WIDE_THREADS),
+    "fit_directions": Row("krylov", params.KrylovParams, _OF_A, LONGEST_BASIS),
+    "combine_directions": Row("krylov", params.KrylovParams, _OF_A, WIDE_THREADS),
+}
+
+
+def field(is_complex: bool) -> torch.dtype:
     """Kernels that touch no work array are those of a float32 one."""
-    return torch.complex64 if is_complex else torch.float32
+    return _OF_A[is_complex]
 
 
 @functools.cache
-def scan() -> Kernel:
-    return Function("survey", "scan_rows", params.ScanParams).kernel(None)
+def kernel(name: str, work: torch.dtype | None = None) -> Kernel:
+    """Returns a kernel of the table."""
+    header, arguments, types, threads, resident, shared_bytes = TABLE[name]
+    assert work in types
+    return Function(header, name, arguments, threads, resident).kernel(work, shared_bytes)
 
 
 @functools.cache
-def scale_by_diagonal() -> Kernel:
-    return Function("survey", "scale_by_diagonal", params.DiagonalScaleParams).kernel(None)
-
-
-@functools.cache
-def survey(work: torch.dtype) -> Kernel:
-    return Function("survey", "survey", params.SurveyParams).kernel(work)
+def asymmetry(is_complex: bool) -> Kernel:
+    function = Function("survey", "measure_asymmetry", params.AsymmetryParams)
+    return function.kernel(field(is_complex), 32 * 33 * (16 if is_complex else 8))
 
 
 def transposed_tile(work: torch.dtype) -> int:
@@ -172,26 +219,14 @@ def fill_transposed(work: torch.dtype) -> Kernel:
 
 
 @functools.cache
-def summarize_survey(is_complex: bool) -> Kernel:
-    function = Function("survey", "summarize_survey", params.SurveyParams, WIDE_THREADS)
-    return function.kernel(_field(is_complex))
-
-
-@functools.cache
-def asymmetry(is_complex: bool) -> Kernel:
-    function = Function("survey", "measure_asymmetry", params.AsymmetryParams)
-    return function.kernel(_field(is_complex), 32 * 33 * (16 if is_complex else 8))
-
-
-@functools.cache
 def balance_kernels(is_complex: bool) -> tuple[Kernel, ...]:
     """Returns the kernels that make the starts, sweep the rows, sweep the columns, and choose."""
-    field, sums = _field(is_complex), WIDE_THREADS * STARTS * 8
+    work, sums = field(is_complex), WIDE_THREADS * STARTS * 8
     columns = Function("balance", "balance_columns", params.BalanceParams, WIDE_THREADS)
     return (
-        columns.kernel(field, sums, first="true"),
-        columns._replace(name="balance_rows", threads=THREADS).kernel(field),
-        columns.kernel(field, sums, later="false"),
+        columns.kernel(work, sums, first="true"),
+        columns._replace(name="balance_rows", threads=THREADS).kernel(work),
+        columns.kernel(work, sums, later="false"),
         columns._replace(name="choose_balance").kernel(None),
     )
 
@@ -201,74 +236,14 @@ def product(is_complex: bool, transposed: bool, vectors: int, magnitudes: bool) 
     name = "multiply_transposed" if transposed else "multiply"
     variant = {f"{vectors}" + "_magnitudes" * magnitudes: f"{vectors}, {str(magnitudes).lower()}"}
     function = Function("product", name, params.ProductParams, resident=2)
-    return function.kernel(_field(is_complex), 0, **variant)
+    return function.kernel(field(is_complex), 0, **variant)
 
 
 @functools.cache
 def checking_product(is_complex: bool) -> Kernel:
     """Returns the product of a residual for up to two vectors, which takes the checksum too."""
     function = Function("product", "multiply", params.ProductParams, resident=2)
-    return function.kernel(_field(is_complex), 0, checksum="2, true, true")
-
-
-@functools.cache
-def vector_kernels(is_complex: bool) -> dict[str, Kernel]:
-    functions = (
-        Function("vectors", "scale_vectors", params.ScaleParams, WIDE_THREADS),
-        Function("vectors", "unscale_vectors", params.ScaleParams, WIDE_THREADS),
-        Function("vectors", "measure_vectors", params.MeasureParams, WIDE_THREADS),
-        Function("krylov", "orthogonalize", params.KrylovParams, WIDE_THREADS),
-        Function("krylov", "fit_directions", params.KrylovParams, LONGEST_BASIS),
-        Function("krylov", "combine_directions", params.KrylovParams, WIDE_THREADS),
-    )
-    return {function.name: function.kernel(_field(is_complex)) for function in functions}
-
-
-@functools.cache
-def refinement(is_complex: bool) -> tuple[Kernel, Kernel, Kernel]:
-    """Returns the kernels that steer the rounds, that judge x, and that estimate its error."""
-    steer = Function(
-        "refinement/steer", "steer_refinement", params.RefinementParams, WIDE_THREADS, 1
-    )
-    verdict, field = steer._replace(header="refinement/verdict"), _field(is_complex)
-    kernel = steer.kernel(field)
-    checks = (
-        layout_checks(f"solver::{each.__name__}", each) for each in (params.Reading, params.Demand)
-    )
-    return (
-        kernel._replace(source=kernel.source._replace(text=kernel.source.text + "\n".join(checks))),
-        verdict._replace(name="conclude_refinement").kernel(field),
-        verdict._replace(name="estimate_errors").kernel(field),
-    )
-
-
-@functools.cache
-def pass_sources(is_complex: bool) -> tuple[KernelSource, ...]:
-    """Lists what every solve needs, whatever the factors."""
-    surveys = survey(_field(is_complex)), summarize_survey(is_complex), scan()
-    kernels = *surveys, prepare_scratch(), product(is_complex, False, 2, True)
-    return tuple(each.source for each in kernels)
-
-
-@functools.cache
-def prepare_scratch() -> Kernel:
-    return Function("bookkeeping", "prepare_scratch", params.ScratchParams).kernel(None)
-
-
-@functools.cache
-def pad_work(work: torch.dtype) -> Kernel:
-    return Function("bookkeeping", "pad_work", params.PaddingParams).kernel(work)
-
-
-@functools.cache
-def evidence(work: torch.dtype) -> Kernel:
-    return Function("bookkeeping", "gather_evidence", params.EvidenceParams).kernel(work)
-
-
-@functools.cache
-def transpose_panel() -> Kernel:
-    function = Function("panel", "transpose_panel", params.PanelParams)
-    return function.kernel(None, 32 * (PANEL_WORDS + 1) * 4)
+    return function.kernel(field(is_complex), 0, checksum="2, true, true")
 
 
 def panel_heights(work: torch.dtype) -> tuple[int, ...]:
@@ -286,32 +261,9 @@ def panel(work: torch.dtype, rows: int, in_cluster: bool) -> Kernel:
 
 
 @functools.cache
-def tall_panel(work: torch.dtype) -> Kernel:
-    function = Function("tall_panel", "factor_tall_panel", params.PanelParams, resident=1)
-    return function.kernel(work, 36 << 10)
-
-
-@functools.cache
-def shortlist(work: torch.dtype) -> Kernel:
-    function = Function("shortlist", "factor_shortlist", params.PanelParams, resident=1)
-    return function.kernel(work, 56 << 10)
-
-
-@functools.cache
 def shortlist_check(work: torch.dtype, lines: int) -> Kernel:
     function = Function("shortlist", "check_shortlist", params.PanelParams, resident=3)
     return function.kernel(work, line_tile_bytes(work, lines), **{str(lines): lines})
-
-
-@functools.cache
-def swap(work: torch.dtype) -> Kernel:
-    return Function("swap", "swap_rows", params.SwapParams, WIDE_THREADS).kernel(work, 0)
-
-
-@functools.cache
-def diagonal(work: torch.dtype) -> Kernel:
-    function = Function("diagonal", "factor_diagonal", params.DiagonalParams, DIAGONAL_THREADS, 1)
-    return function.kernel(work, 36 << 10)
 
 
 def tile_lines(work: torch.dtype, storage: Storage | None) -> tuple[int, ...]:

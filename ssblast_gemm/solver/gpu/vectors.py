@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from ctypes import Structure
+
 import numpy as np
 import torch
 
@@ -10,15 +14,19 @@ from ssblast_gemm.solver.refine.krylov import KrylovSpace, Progress
 from ssblast_gemm.solver.refine.vectors import Exponents, Sizes, Vectors
 
 
+def _launch(device: int, field: torch.dtype, name: str, arguments: Structure, count: int) -> None:
+    sources.kernel(name, field).launch(device, arguments, count)
+
+
 class GpuVectors(Vectors):
     def __init__(self, device: int, is_complex: bool) -> None:
-        self._device, self._kernels = device, sources.vector_kernels(is_complex)
+        self._launch = functools.partial(_launch, device, sources.field(is_complex))
 
     def scale(self, b: torch.Tensor, exponents: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         count, n = b.shape
         scaled, shifts = torch.empty_like(b), exponents.new_empty((count, 1))
         arguments = params.ScaleParams(*params.addresses(b, scaled, exponents, shifts, None), n)
-        self._kernels["scale_vectors"].launch(self._device, arguments, count)
+        self._launch("scale_vectors", arguments, count)
         return scaled, shifts
 
     def _unscale(
@@ -27,7 +35,7 @@ class GpuVectors(Vectors):
         count, n = y.shape
         x, largest = torch.empty_like(y), y.new_empty((2, count), dtype=torch.float64)
         arguments = params.ScaleParams(*params.addresses(y, x, exponents, shifts, largest), n)
-        self._kernels["unscale_vectors"].launch(self._device, arguments, count)
+        self._launch("unscale_vectors", arguments, count)
         return x, largest
 
     def unscaled(
@@ -42,7 +50,7 @@ class GpuVectors(Vectors):
         return x, largest.numpy(force=True)
 
     def krylov_space(self, residual: torch.Tensor, length: int) -> KrylovSpace:
-        return _GpuKrylovSpace(residual, length, self._device)
+        return _GpuKrylovSpace(residual, length, self._launch)
 
     def measure(
         self,
@@ -56,16 +64,14 @@ class GpuVectors(Vectors):
         count, n = y.shape
         found = magnitudes.new_empty((len(Sizes._fields), count))
         arrays = params.addresses(residual, y, correction, b, magnitudes, *exponents[:2], found)
-        self._kernels["measure_vectors"].launch(
-            self._device, params.MeasureParams(*arrays, n, *exponents[2:]), count
-        )
+        self._launch("measure_vectors", params.MeasureParams(*arrays, n, *exponents[2:]), count)
         return Sizes(*found.numpy(force=True))
 
 
 class _GpuKrylovSpace(KrylovSpace):
-    def __init__(self, residual: torch.Tensor, length: int, device: int) -> None:
+    def __init__(self, residual: torch.Tensor, length: int, launch: Callable[..., None]) -> None:
         self._count, n = residual.shape
-        self._device, self._kernels = device, sources.vector_kernels(residual.is_complex())
+        self._launch = launch
         self._triangle = residual.new_empty((self._count, length + 1, length + 1))
         self._arguments = params.KrylovParams(
             triangle=self._triangle.data_ptr(), n=n, room=length + 1
@@ -78,19 +84,19 @@ class _GpuKrylovSpace(KrylovSpace):
         arrays = params.addresses(self.basis, self._directions, self._coefficients, w, direction)
         p.basis, p.directions, p.coefficients, p.input, p.direction = arrays
         p.steps = self.steps
-        self._kernels["orthogonalize"].launch(self._device, p, self._count)
+        self._launch("orthogonalize", p, self._count)
 
     def fit(self, aims: np.ndarray) -> Progress:
         on_device = torch.from_numpy(aims).to(self.basis.device, non_blocking=True)
         found = on_device.new_empty((4 + self.steps, self._count))
         self._arguments.aims, self._arguments.progress = params.addresses(on_device, found)
-        self._kernels["fit_directions"].launch(self._device, self._arguments, self._count)
+        self._launch("fit_directions", self._arguments, self._count)
         rows = found.numpy(force=True)
         return Progress(rows[0], rows[1], rows[2].astype(int), rows[3:])
 
     def combine(self, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         results = y.new_empty((2, *y.shape))
         self._arguments.input, self._arguments.output = params.addresses(y, results)
-        self._kernels["combine_directions"].launch(self._device, self._arguments, self._count)
+        self._launch("combine_directions", self._arguments, self._count)
         candidate, correction = results.unbind()
         return candidate, correction
