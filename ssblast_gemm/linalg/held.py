@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import torch
-from scipy.linalg import get_blas_funcs, get_lapack_funcs
 from torch import Tensor
 
 from ssblast_gemm.linalg.placing import device_for, suits_scipy
-from ssblast_gemm.linalg.triangles import CholeskyFactor, LuFactors, Triangle
+from ssblast_gemm.linalg.triangles import CholeskyFactor, LuFactors
 from ssblast_gemm.runtime.arrays import CPU
 from ssblast_gemm.solver.factor.factors import Factors
 from ssblast_gemm.solver.planning.costs import Problem
@@ -34,14 +35,19 @@ class HeldFactors(Factors):
             copy, work = np.empty(a.shape, dtype), np.empty(a.shape, dtype)
         self.matrix, self.swaps = copy if flips else copy.T, None
         self.matrix[...] = a
+        # By torch, as refinement is: SciPy's threads would still spin while torch's want the cores.
+        # Its Cholesky is quicker for the upper triangle of a column-major array.
+        self.array, columns = work if lower else work.T, torch.from_numpy(work.T)
+        torch.from_numpy(self.array).copy_(torch.from_numpy(self.matrix))
+        info = torch.empty((), dtype=torch.int32)
         if lower is None:
-            work.T[...] = a
-            self.array, self.swaps, self._info = get_lapack_funcs("getrf", (work,))(work.T, True)
-            self._form: Triangle = LuFactors(self.swaps)
+            swaps = info.new_empty(len(a))
+            torch.linalg.lu_factor_ex(columns, out=(columns, swaps, info))
+            self.swaps = swaps.numpy() - 1
         else:
-            work[...], factorize = copy, get_lapack_funcs("potrf", (work,))
-            factor, self._info = factorize(work.T, lower != flips, overwrite_a=True)
-            self.array, self._form = factor.T if flips else factor, CholeskyFactor(lower)
+            torch.linalg.cholesky_ex(columns, upper=True, out=(columns, info))
+        self._form = LuFactors(self.swaps) if lower is None else CholeskyFactor(lower)
+        self._info = int(info)
 
     @classmethod
     def of(cls, a: Tensor, lower: bool | None) -> HeldFactors | None:
@@ -57,8 +63,8 @@ class HeldFactors(Factors):
         return held if held._is_sound() else None
 
     def _is_sound(self) -> bool:
-        entries, n = self.matrix.ravel("K"), len(self.matrix)
-        norm = get_blas_funcs("dotc", (entries,))(entries, entries).real ** 0.5
+        entries, n = self.matrix.ravel("K").view(np.float64), len(self.matrix)
+        norm = math.sqrt(torch.dot(*[torch.from_numpy(entries)] * 2))
         if self._info or not 0 < norm < np.inf:
             return False
         if self.swaps is None:
@@ -70,6 +76,8 @@ class HeldFactors(Factors):
 
     def solve(self, vectors: Tensor, transposed: bool) -> Tensor:
         # A Hermitian matrix's transpose is its conjugate.
-        turn = np.conj if transposed and self.swaps is None else np.asarray
-        x = self._form.by_scipy(self.array, turn(vectors.numpy(force=True).T), transposed)
-        return torch.from_numpy(turn(x).T).contiguous()
+        turn = torch.conj_physical if transposed and self.swaps is None else torch.Tensor.detach
+        x = self._form.by_torch(
+            torch.from_numpy(self.array)[None], turn(vectors).T[None], transposed
+        )
+        return turn(x[0].T).contiguous()

@@ -234,7 +234,7 @@ def test_host_factors_are_made_once_for_both_uses(monkeypatch, is_complex, order
     a = np.array(np.roll(k, 1, 0) * np.logspace(0, 3, 400), order=order)
     factors = linalg.lu_factor(a)
     for ours, theirs in zip(factors, scipy.linalg.lu_factor(a), strict=True):
-        assert np.array_equal(ours, theirs)
+        assert_allclose(ours, theirs, rtol=0, atol=1e-13 * abs(theirs).max())
     for trans, solved in enumerate((a, a.T, a.conj().T)):
         assert_allclose(solved @ linalg.lu_solve(linalg.lu_factor(a), b, trans), b, atol=1e-9)
     for lower in (False, True):
