@@ -55,7 +55,8 @@ class Program:
         self.factors, self.looks = operations.factors(last_look), [*algorithm.looks, last_look]
         self._steps += operations.steps
         self.can_repeat = operations.records_all and scales is not Scales.BLIND
-        self.arrays += *self.factors.arrays, operations.order, row_sums, scaled.rows
+        if self.can_repeat:  # any other has no more use for the scratch
+            self.arrays += *self.factors.arrays, operations.order, row_sums, scaled.rows
 
         # This comes last, as the factorization hides the time that the host takes for it.
         self._asymmetry = None
