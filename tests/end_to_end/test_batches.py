@@ -13,7 +13,7 @@ from scipy.linalg import LinAlgWarning
 from torch.autograd import gradcheck, gradgradcheck
 
 import ssblast_gemm as sg
-from ssblast_gemm.solver import solver
+from ssblast_gemm.solver.dispatch.member import place
 from ssblast_gemm.solver.small import route
 from tests.support.batches import assert_each_meets_contract, matrices, stack, with_condition
 from tests.support.systems import M, V, normal
@@ -24,8 +24,10 @@ pytestmark = pytest.mark.timeout(120)
 @pytest.fixture
 def dispatched(monkeypatch):
     """The matrices that have gone down the blocked route."""
-    seen, make = [], solver.Member
-    monkeypatch.setattr(solver, "Member", lambda a, *rest: seen.append(a) or make(a, *rest))
+    seen = []
+    monkeypatch.setattr(
+        "ssblast_gemm.solver.members.place", lambda a, *rest: seen.append(a) or place(a, *rest)
+    )
     return seen
 
 

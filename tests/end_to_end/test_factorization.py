@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from torch.autograd import gradcheck, gradgradcheck
 
 import ssblast_gemm as sg
-from ssblast_gemm.solver import solver
+from ssblast_gemm.solver import members
 from ssblast_gemm.solver.dispatch import climb
 from ssblast_gemm.solver.matrix.placement import Route
 from tests.support.systems import M, V, assert_contract, make, normal, positive_definite
@@ -209,7 +209,7 @@ def test_a_bad_solve_leaves_the_factors_as_they_were(device, precision):
 
 @pytest.mark.parametrize("columns", [1, 3000])
 def test_auto_moves_to_better_factors_once_they_pay(monkeypatch, columns):
-    monkeypatch.setattr(solver, "_EXPECTED_SOLVES", 1)
+    monkeypatch.setattr(members, "_EXPECTED_SOLVES", 1)
     a, b = make("shifted", 1500), normal(1500, columns)
     factors, used = sg.factorize(a, device="cpu"), []
     while len(used) < 40 and "fp64" not in used:
