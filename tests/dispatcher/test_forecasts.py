@@ -37,7 +37,8 @@ def attempts_on(a):
 @pytest.mark.parametrize(("family", "method"), [("jitter", "Cholesky"), ("cond1e10", "LU")])
 def test_float32_is_given_up_early_for_digits_that_then_suffice(family, method):
     first, second = attempts_on(make(family, N))
-    assert first.precision == "fp16x2" and "pivots fall too far" in first.outcome
+    # On such a card, int8x3 has a float32 work array too.
+    assert first.precision in ("fp16x2", "int8x3") and "pivots fall too far" in first.outcome
     assert second.precision.startswith("int8") and second.method == method
 
 
