@@ -44,14 +44,15 @@ def without_dispatcher():
 )
 def test_a_like_matrix_is_solved_with_one_wait(blocked, family, assume_a, precision, columns):
     options = {"precision": precision, "assume_a": assume_a, "device": blocked}
-    first, larger = make(family, 130, blocked.device), make(family, 131, blocked.device, 2)
-    sides = make(family, 131, blocked.device, 9)[:, :columns]
-    systems = [(first, sides[1:]), (4 * first.flip(0, 1), sides[1:]), (larger, sides)]
+    a, sides = make(family, 131, blocked.device), make(family, 131, blocked.device, 9)[:, :columns]
+    systems = [(a, sides), (4 * a, sides)]
+    if family != "scaled":  # once it is balanced, another's largest entry may have another exponent
+        systems.append((make(family, 130, blocked.device, 2), sides[1:]))
     expected = []
     for system in systems:
         forget_launches()
         expected.append(outcome(*system, **options))
-    for index in (0, 1, 2):
+    for index in range(len(systems)):
         with (
             without_dispatcher(),
             mock.patch.object(pinned, "wait_for", wraps=pinned.wait_for) as waits,

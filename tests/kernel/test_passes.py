@@ -219,7 +219,7 @@ def test_the_checksum_rides_in_a_residual(kernel_device, family):
     before, plain = Passes().checksum(a), fused.multiply_accurately(scaled, a[:1], False)
     *riding, checksum = fused.checking_product(scaled, a[:1])
     torch.testing.assert_close(tuple(riding), plain, rtol=0, atol=0)
-    np.testing.assert_array_equal(checksum.cpu(), before)
+    assert torch.equal(checksum, before)
     a[7, 5] += 1
     assert (fused.checksum(a) != before).sum() == 1
 

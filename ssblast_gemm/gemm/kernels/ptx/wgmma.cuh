@@ -42,9 +42,10 @@ __device__ __forceinline__ void store_matrices(void* row, const unsigned (&pairs
 }
 
 // A barrier for kWarps of the CTA's warps: all at the start, and later those that multiply.
+// Unlike bar.sync, it lets them arrive at different instructions.
 template <int kWarps>
 __device__ __forceinline__ void sync_warps() {
-  asm volatile("bar.sync 1, %0;" ::"n"(32 * kWarps) : "memory");
+  asm volatile("barrier.sync 1, %0;" ::"n"(32 * kWarps) : "memory");
 }
 
 template <int kRegisters>

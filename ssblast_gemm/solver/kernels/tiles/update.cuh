@@ -17,13 +17,14 @@ __device__ __forceinline__ void subtract_tiles(const UpdateParams& p) {
   const int line = blockIdx.y * kTileColumns, column = blockIdx.x * kTileColumns;
   follow_previous_kernel();
   Product product;
-  product.for_each([&](double& sum, int i, int c) { sum = -p.result(line + i, column + c); });
   const auto fetch = [&](Product::Operands& operands, int stage) {
     operands.left.fetch(p.left, line, p.lines, stage * kStageDepth, p.depth);
     operands.right.fetch(p.right, column, p.columns, stage * kStageDepth, p.depth);
   };
   product.add(shared_as<Product::Operands[kStages]>(), 0, p.depth / kStageDepth, fetch);
-  product.for_each([&](double sum, int i, int c) { p.result(line + i, column + c) = 0 - sum; });
+  // Only now, as sums that began with the result would be rounded to its size at every step.
+  product.for_each([&](double& sum, int i, int c) { sum = p.result(line + i, column + c) - sum; });
+  product.for_each([&](double sum, int i, int c) { p.result(line + i, column + c) = sum; });
 }
 
 }  // namespace solver
