@@ -20,7 +20,7 @@ from ssblast_gemm.gemm.updates import (
 from ssblast_gemm.runtime import Launch
 from ssblast_gemm.runtime.integers import round_up
 from ssblast_gemm.runtime.products import add_product
-from ssblast_gemm.solver.factor.blocked import Job
+from ssblast_gemm.solver.factor.blocked import Job, Looks
 from ssblast_gemm.solver.factor.rounding import outer_scales
 from ssblast_gemm.solver.factor.unpacked import UnpackedLower
 from ssblast_gemm.solver.gpu import tiles
@@ -56,7 +56,8 @@ def storage_for(
 def kind_of_updates(work: torch.Tensor, job: Job) -> type[LibraryUpdates | PackedUpdates]:
     if job.precision.storage:
         return PackedUpdates
-    is_moderate = not job.share and len(work) <= _LARGEST_IN_TILES
+    # A job with no looks is made to be captured, and cuBLAS's calls then cost the host nothing.
+    is_moderate = not job.share and len(work) <= _LARGEST_IN_TILES and job.looks is not Looks.NEVER
     is_real = work.is_cuda and work.dtype == torch.float64
     has_tiles = is_real and costs.has_float64_tiles(describe_gpu(work.get_device()))
     return TileUpdates if is_moderate and has_tiles else LibraryUpdates
