@@ -1,5 +1,6 @@
 """The same borderline systems down every route, with one outcome."""
 
+import functools
 import sys
 
 import numpy as np
@@ -115,3 +116,12 @@ def test_a_warm_solve_on_the_host_is_at_most_twelve_frames_deep(n):
             call()
         frames = deepest_frames(call)
         assert len(frames) <= 12, " ".join(frames)
+
+
+def test_a_repeated_solve_on_a_gpu_is_at_most_twelve_frames_deep(blocked):
+    a = torch.tensor(make("gaussian", 40), device=blocked.device)
+    call = functools.partial(sg.solve, a, a[0], precision="fp16x2", device=blocked)
+    for _ in range(2):
+        call()
+    frames = deepest_frames(call)
+    assert len(frames) <= 12, " ".join(frames)

@@ -1,6 +1,8 @@
 import ctypes
 import struct
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -133,3 +135,23 @@ def test_upload_at_once_or_in_chunks(shape, dtype):
         uploaded = arrays.upload(matrix, torch.device("cuda", 0), wide)
         assert uploaded.is_contiguous() and not (uploaded.is_conj() or uploaded.is_neg())
         assert uploaded.dtype == wide and torch.equal(uploaded.cpu(), matrix.to(wide))
+
+
+def test_a_kernel_is_loaded_while_another_is_still_being_built(monkeypatch, tmp_path):
+    slow, quick = (FILL._replace(name=name) for name in ("slow", "quick"))
+    may_finish = threading.Event()
+
+    def build(source, arch):
+        assert source is quick or may_finish.wait(20)
+        return source.name.encode(), ""
+
+    monkeypatch.setenv("SSBLAST_GEMM_CACHE", str(tmp_path))
+    monkeypatch.setattr(compiler, "build_cubin", build)
+    monkeypatch.setattr(launch, "Kernel", lambda name, cubin, device: cubin)
+    monkeypatch.setattr(launch, "describe_gpu", lambda _: SimpleNamespace(arch="sm_80"))
+    for table in ("_loaded", "_builds"):
+        monkeypatch.setattr(launch, table, {})
+    launch.load_kernels([slow, quick], 0)
+    assert launch.load_kernel(quick, 0) == b"quick"
+    may_finish.set()
+    assert launch.load_kernel(slow, 0) == b"slow"
