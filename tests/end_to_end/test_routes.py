@@ -119,7 +119,7 @@ def test_a_warm_solve_on_the_host_is_at_most_twelve_frames_deep(n):
 
 
 def test_a_repeated_solve_on_a_gpu_is_at_most_twelve_frames_deep(blocked):
-    a = torch.tensor(make("gaussian", 40), device=blocked.device)
+    a = torch.tensor(make("gaussian", 100), device=blocked.device)
     call = functools.partial(sg.solve, a, a[0], precision="fp16x2", device=blocked)
     for _ in range(2):
         call()
