@@ -77,15 +77,12 @@ class Factorization:
             matrix, request = arguments.own_rows(self._group, A, request)
         else:
             matrix = validate.check_matrix(A)
-        shape, before = (
-            self._shape_of(each) for each in (matrix, earlier.matrix if earlier else matrix)
-        )
-        if shape != before:
+        shape = self._shape_of(matrix)
+        if earlier and shape != (before := self._shape_of(earlier.matrix)):
             raise ValueError(
                 f"A has shape {shape}, but the factors are of shape {before}; call factorize"
             )
-        solver = Solver(request, Keeps.FOR_CALLER, earlier.solver if earlier else None)
-        solver.held = held
+        solver = Solver(request, Keeps.FOR_CALLER, earlier.solver if earlier else None, held)
         if is_transforming():
             tracked_solve(solver, matrix, matrix.detach()[..., :0], request)
         else:
@@ -195,9 +192,8 @@ class Factorization:
                 arguments.check_same(self._group.ranks, "slogdet", {"atol": atol})
             _check_parameter(state)
             sign, logarithm = Slogdet.apply(matrix, solver, atol)
-            return as_kind(sign, solver.request.kind)[()], as_kind(logarithm, solver.request.kind)[
-                ()
-            ]
+            kind = solver.request.kind
+            return as_kind(sign, kind)[()], as_kind(logarithm, kind)[()]
 
     def __getstate__(self) -> dict[str, Any]:
         if self._group:

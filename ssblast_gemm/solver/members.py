@@ -6,21 +6,25 @@ import enum
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from ssblast_gemm.runtime.arrays import wide_dtype
 from ssblast_gemm.runtime.stopwatch import UNTIMED, Stopwatch
 from ssblast_gemm.solver import report
 from ssblast_gemm.solver.dispatch import guess
-from ssblast_gemm.solver.dispatch.climb import Answer, Dispatcher
+from ssblast_gemm.solver.dispatch.climb import Dispatcher
 from ssblast_gemm.solver.dispatch.member import Member, place
+from ssblast_gemm.solver.dispatch.outcome import Answer, Outcome
 from ssblast_gemm.solver.factor.factors import Factors
 from ssblast_gemm.solver.least_squares.member import TallMember, choose_tall_route
 from ssblast_gemm.solver.matrix.matrix import Matrix
 from ssblast_gemm.solver.matrix.placement import CPU, Route, is_plain, wide_copy
 from ssblast_gemm.solver.planning.costs import PROGRAM_VECTORS, Problem
-from ssblast_gemm.solver.small.findings import Findings
+from ssblast_gemm.solver.small import triage
+from ssblast_gemm.solver.small.findings import Findings, report_of
 from ssblast_gemm.solver.small.route import choose_route, is_outgrown
 from ssblast_gemm.solver.small.tries import SmallFactors
 from ssblast_gemm.solver.status import Breakdown, Code, Verdict, limits_for
@@ -40,13 +44,16 @@ class Keeps(enum.IntEnum):
     FOR_CALLER = 2
 
 
+class _Remaining(NamedTuple):
+    """The members that are left for the dispatcher, and b with zeros for any copy that is lost."""
+
+    members: list[int]
+    b: torch.Tensor
+
+
 class Members:
     """The state of a ``Solver`` that has seen A. The solver holds its lock over every call."""
 
-    #: The members that this one replaces, whose factors are tried first.
-    earlier: Members | None = None
-    #: Float64 factors of A, unscaled, that the caller has on the host. They are tried first too.
-    held: Factors | None = None
     small: SmallFactors | None = None
     #: A single matrix as a guess has placed it, which the dispatcher need not do again.
     _placed: Matrix | None = None
@@ -54,10 +61,20 @@ class Members:
     _busy: torch.cuda.Stream | None = None
 
     def __init__(
-        self, a: torch.Tensor, request: Request, keeps: Keeps, columns: int, watch: Stopwatch
+        self,
+        a: torch.Tensor,
+        request: Request,
+        keeps: Keeps,
+        columns: int,
+        watch: Stopwatch,
+        held: Factors | None = None,
     ) -> None:
-        """Detects the device and chooses the route. Nothing is factored yet."""
-        self._request, self._keeps, lasts = request, keeps, keeps is Keeps.FOR_CALLER
+        """Detects the device and chooses the route. Nothing is factored yet.
+
+        ``held`` are float64 factors of A, unscaled and on the host, which are tried first.
+        """
+        self._request, self._keeps, self._held = request, keeps, held
+        lasts = keeps is Keeps.FOR_CALLER
         self.count, self.dtype = math.prod(a.shape[:-2]), wide_dtype(a)
         columns, solves = (1, _EXPECTED_SOLVES) if lasts else (columns, 1)
         ranks = request.route.spread.ranks.count if request.route.spread else None
@@ -81,6 +98,10 @@ class Members:
         #: The members on the blocked route and those of least squares, if their factors are kept.
         self.blocked: dict[int, Member] = {}
         self.tall: dict[int, TallMember] = {}
+        #: The members that have got NaN, of which the caller has been warned.
+        self.lost: list[int] = []
+        #: The members that these replace, while ``factorize`` may take over their factors.
+        self.earlier: dict[int, Member] = {}
 
     def _matrix(self, index: int) -> torch.Tensor:
         matrix = self._matrices if self._matrices.ndim == 2 else self._matrices[index]
@@ -126,6 +147,32 @@ class Members:
             x = guess.solve(self._placed, self.problem, request, rows)
         return None if x is None else Findings(x if columns == 1 else x.T, None, None)
 
+    def sort_out(self, b: torch.Tensor, found: Findings | None, outcome: Outcome) -> _Remaining:
+        """Gives the outcome what ``found`` has solved, and the members that are plainly lost."""
+        layout, request, status = outcome.layout, outcome.request, outcome.status
+        is_solved = found is not None and found.codes is None
+        if (request.gives_nan or layout.shape) and b.numel() and request.refines and not is_solved:
+            finite_b = triage.without_bad_copies(b, status)
+            if finite_b is not b and not request.gives_nan:
+                member, copy, verdict = status.first[True]
+                raise report.error(verdict, layout, member, copy)
+            if found and finite_b is not b and layout.copies > 1:
+                found = self.solve_small(finite_b, request, UNTIMED)
+            b = finite_b
+        if found:
+            outcome.x = layout.stacked(found.x)
+            outcome.reports.append(report_of(found, request.is_positive))
+        pending = found.declined if found else np.arange(layout.members)
+        if request.gives_nan and len(pending):
+            status.lost[self.lost] = True
+            pending = pending[~status.lost[pending].all(1)] if layout.copies else pending
+            if found and len(pending) > 1:
+                matrices = self.stack()[torch.from_numpy(pending)]
+                is_lost = triage.note_hopeless(matrices, pending, request.is_positive, status)
+                outcome.lost_members += pending[is_lost].tolist()
+                pending = pending[~is_lost]
+        return _Remaining(pending.tolist(), b)
+
     def solver_of(
         self, index: int, columns: int, request: Request, watch: Stopwatch
     ) -> Callable[[torch.Tensor], Answer]:
@@ -148,19 +195,15 @@ class Members:
             self._busy = None
         if (member := self.blocked.get(index)) is None:
             route, n = self.route, self.problem.n
-            if (
-                route.is_small
-                and self.count > 1
-                and n * max(n, columns) <= _LARGEST_SENT_TO_HOST**2
-            ):
+            suits_host = n * max(n, columns) <= _LARGEST_SENT_TO_HOST**2
+            if route.is_small and self.count > 1 and suits_host:
                 route = Route(CPU)
             options = self.problem, self._request.precision
             with watch.phase("copy"):
                 matrix = self._placed or place(self._matrix(index), route, *options)
-            earlier = self.earlier.blocked.get(index) if self.earlier else None
-            member = Member(matrix, *options, watch, earlier)
-            if self.held and route.device == CPU:
-                member.adopt(self.held)
+            member = Member(matrix, *options, watch, self.earlier.get(index))
+            if self._held and route.device == CPU:
+                member.adopt(self._held)
             if self._keeps:
                 self.blocked[index] = member
         return Dispatcher(member, request, watch, bool(self._keeps))

@@ -12,16 +12,15 @@ from ssblast_gemm.runtime.stopwatch import UNTIMED, Stopwatch
 from ssblast_gemm.solver import report
 from ssblast_gemm.solver.broadcast import Layout, layout_of
 from ssblast_gemm.solver.dispatch import exact
-from ssblast_gemm.solver.dispatch.climb import Answer
+from ssblast_gemm.solver.dispatch.outcome import Outcome
 from ssblast_gemm.solver.dispatch.unwatched import UnwatchedFactors, gpu_for
 from ssblast_gemm.solver.factor.determinant import Determinant
 from ssblast_gemm.solver.factor.factors import Factors
 from ssblast_gemm.solver.matrix.scaled import row_chunks
 from ssblast_gemm.solver.members import Keeps, Members
 from ssblast_gemm.solver.report import SolveReport
-from ssblast_gemm.solver.small import library, triage
-from ssblast_gemm.solver.small.findings import Findings, report_of
-from ssblast_gemm.solver.status import FINE, Breakdown, Code, Status, Verdict, limits_for
+from ssblast_gemm.solver.small import library
+from ssblast_gemm.solver.status import Breakdown, Code, Verdict, limits_for
 from ssblast_gemm.solver.validate import Request
 
 
@@ -32,21 +31,27 @@ class Solver:
     Members start on the small route if they can. Whatever that cannot vouch for is dispatched.
     """
 
-    def __init__(self, request: Request, keeps: Keeps, earlier: Solver | None = None) -> None:
-        """``earlier`` is the solver that this one replaces. Its factors are tried first."""
-        self.request, self._keeps, self._earlier = request, keeps, earlier
+    def __init__(
+        self,
+        request: Request,
+        keeps: Keeps,
+        earlier: Solver | None = None,
+        held: Factors | None = None,
+    ) -> None:
+        """Factors that exist already are tried first.
+
+        They are those of ``earlier``, which this solver replaces; or ``held``, which are float64
+        factors of A itself, unscaled and on the host.
+        """
+        self.request, self._keeps, self._earlier, self._held = request, keeps, earlier, held
         self._lock: threading.RLock = earlier._lock if earlier else threading.RLock()
         self._stacks: dict[torch.Size, Solver] = {}
-        #: Float64 factors of A, unscaled, that the caller has on the host. They are tried first.
-        self.held: Factors | None = None
         self.forget()
 
     def forget(self) -> None:
         """Drops all factors, so that the next call starts afresh."""
         self.members: Members | None = None
         self._unwatched: UnwatchedFactors | None = None
-        #: The members that have got NaN, of which the caller has been warned.
-        self._lost: list[int] = []
 
     def of_stack(self, shape: torch.Size) -> Solver:
         """Returns the solver of the stack that A is one member of under ``vmap``."""
@@ -66,65 +71,33 @@ class Solver:
             if request.wants_codes and (unwatched := self._unwatched_for(a, layout, request)):
                 return unwatched.solve(b.detach(), layout, request.op)
             members = self.members or self._begin(a, layout.columns, watch)
-            b_itself = b.detach() if self._keeps else b
-            columns = layout.fold(b_itself, members.dtype, members.device, request.op)
-            found = members.solve_small(columns, request, watch) or members.solve_by_guess(
-                columns, request
-            )
-            if found and found.codes is None and not request.wants_codes:
-                described = (
-                    report.of_call([self._report_of(found)], watch, members.device, (), a.shape[-1])
-                    if request.wants_report
-                    else None
-                )
-                fine = layout.unfold(found.x, b, request.op)
-                return fine if fine.device == a.device else fine.to(a.device), described
+            b = b.detach() if self._keeps else b
+            columns = layout.fold(b, members.dtype, members.device, request.op)
+            found = members.solve_small(columns, request, watch)
+            found = found or members.solve_by_guess(columns, request)
+            if found and found.codes is None and not (request.wants_codes or request.wants_report):
+                x = layout.unfold(found.x, b, request.op)
+                return x if x.device == a.device else x.to(a.device), None
 
-            status, columns = Status(layout.members, layout.copies), layout.stacked(columns)
-            columns, found, pending = self._sort_out(
-                members, columns, found, layout, request, status
-            )
-            x, reports = layout.stacked(found.x) if found else None, [self._report_of(found)]
-            like = (
-                columns[:, :1].expand(-1, applied.shape[-1], -1)
-                if request.is_least_squares
-                else columns
-            )
-            width = columns.shape[2] // max(layout.copies, 1)
-            for index in pending:
-                runs, solve = [range(layout.copies)], None
-                while runs:
-                    copies = runs.pop()
-                    rows = columns[index, :, copies.start * width : copies.stop * width].T
-                    try:
-                        solve = solve or members.solver_of(index, len(rows), request, watch)
-                        answer = solve(rows)
-                    except Breakdown as breakdown:
-                        answer = Answer(None, breakdown.verdict)
-                    if answer.verdict.code is Code.OVERFLOWS and (half := len(copies) // 2):
-                        runs += copies[half:], copies[:half]  # so that one copy spoils no other
-                    elif self._accept(index, answer, layout, request, status, copies):
-                        x = _with_member(x, index, answer, like, copies.start * width)
-                        reports.append(answer.report)
+            columns = layout.stacked(columns)
+            count, _, width = columns.shape
+            like = columns.new_empty(()).expand(count, applied.shape[-1], width)
+            outcome = Outcome(layout, request, like)
+            remaining, columns = members.sort_out(columns, found, outcome)
+            for index in remaining:
+                with outcome.catching_breakdown(index):
+                    solve = members.solver_of(index, width, request, watch)
+                    for copies in outcome.runs():
+                        rows = columns[index, :, outcome.columns_of(copies)].T
+                        outcome.take(index, solve(rows), copies)
+            members.lost += outcome.lost_members
             if not request.refines:
                 members.note_stream()
-        x = layout.unfold(torch.empty_like(like) if x is None else x, b, request.op, status.lost)
+        x = layout.unfold(outcome.solutions(), b, request.op, outcome.status.lost).to(a.device)
         if request.wants_codes:
-            codes = layout.spread(torch.from_numpy(status.codes))
-            return x.to(a.device), codes.to(a.device, torch.int32)
-        report.warn_of(status, layout)
-        described = (
-            report.of_call(
-                reports,
-                watch,
-                members.device,
-                layout.indices((status.codes != 0) | status.lost),
-                None if request.is_least_squares else a.shape[-1],
-            )
-            if request.wants_report
-            else None
-        )
-        return x.to(a.device), described
+            return x, outcome.codes().to(a.device)
+        report.warn_of(outcome.status, layout)
+        return x, outcome.report(watch) if request.wants_report else None
 
     def _unwatched_for(
         self, a: torch.Tensor, layout: Layout, request: Request
@@ -145,17 +118,17 @@ class Solver:
 
     def _begin(self, a: torch.Tensor, columns: int = 1, watch: Stopwatch = UNTIMED) -> Members:
         """Takes A. Factors for the caller are made at once, and must show that it is regular."""
-        self.members = members = Members(a, self.request, self._keeps, columns, watch)
+        self.members = members = Members(a, self.request, self._keeps, columns, watch, self._held)
         if self._keeps is not Keeps.FOR_CALLER:
             return members
-        members.earlier = self._earlier.members if self._earlier else None
-        members.held = self.held
+        if self._earlier and self._earlier.members:
+            members.earlier = self._earlier.members.blocked
         has_succeeded = False
         try:
             self.solve(a.detach(), a.new_empty((a.shape[-1], 0)), self.request)
             has_succeeded = True
         finally:
-            self._earlier = members.earlier = None
+            self._earlier, members.earlier = None, {}
             if not has_succeeded:
                 self.forget()
         if members.count == len(members.blocked) == 1:
@@ -165,66 +138,6 @@ class Solver:
     def _layout(self, a: torch.Tensor, b_shape: tuple[int, ...]) -> Layout:
         """Across ranks, ``a`` is only this rank's rows."""
         return layout_of((a.shape[1],) * 2 if self.request.route.spread else a.shape, b_shape)
-
-    def _sort_out(
-        self,
-        members: Members,
-        b: torch.Tensor,
-        found: Findings | None,
-        layout: Layout,
-        request: Request,
-        status: Status,
-    ) -> tuple[torch.Tensor, Findings | None, list[int]]:
-        """Notes the members that are plainly lost. Returns a finite b, and those to dispatch."""
-        if (request.gives_nan or layout.shape) and b.numel() and request.refines:
-            finite_b = triage.without_bad_copies(b, status)
-            if finite_b is not b and not request.gives_nan:
-                member, copy, verdict = status.first[True]
-                raise report.error(verdict, layout, member, copy)
-            if found and finite_b is not b and layout.copies > 1:
-                found = members.solve_small(finite_b, request, UNTIMED)
-            b = finite_b
-        pending = found.declined if found else np.arange(layout.members)
-        if request.gives_nan and len(pending):
-            status.lost[self._lost] = True
-            pending = pending[~status.lost[pending].all(1)] if layout.copies else pending
-            if found and len(pending) > 1:
-                matrices = members.stack()[torch.from_numpy(pending)]
-                is_lost = triage.note_hopeless(matrices, pending, request.is_positive, status)
-                self._lost += pending[is_lost].tolist()
-                pending = pending[~is_lost]
-        return b, found, pending.tolist()
-
-    def _accept(
-        self,
-        index: int,
-        answer: Answer,
-        layout: Layout,
-        request: Request,
-        status: Status,
-        copies: range | None = None,
-    ) -> bool:
-        """Notes the verdict on a member or some of its copies, or raises. Tells if x stands."""
-        if answer.verdict is FINE:
-            return True
-        assert isinstance(answer.verdict.code, Code)
-        copies = None if copies == range(layout.copies) else copies
-        is_lost = answer.verdict.code.is_lost(request.gives_nan)
-        is_lost |= request.wants_codes and answer.verdict.code is not Code.CHANGED
-        if answer.x is None and not is_lost:
-            first = copies[0] if copies else 0
-            raise report.error(answer.verdict, layout, index, first, request.kind == "torch")
-        status.note(answer.verdict, is_lost, [index] * len(copies or [0]), copies)
-        # Another b may do better than this one.
-        self._lost += [index] * (is_lost and not (copies or request.wants_codes))
-        return not is_lost
-
-    def _report_of(self, found: Findings | None) -> SolveReport | None:
-        return (
-            None
-            if found is None or found.figures is None
-            else report_of(found, self.request.is_positive)
-        )
 
     def determinant(self, a: torch.Tensor, atol: float | None) -> Determinant:
         """Returns each member's determinant, shaped like A's leading axes."""
@@ -240,8 +153,8 @@ class Solver:
                     own = exact.determinant(members.dispatcher(index, 0, self.request), atol)
                     found.mantissa[index], found.exponent[index] = own
                 except Breakdown as breakdown:
-                    answer = Answer(None, breakdown.verdict)
-                    self._accept(index, answer, layout, self.request, Status(0, 0))
+                    is_torch = self.request.kind == "torch"
+                    raise report.error(breakdown.verdict, layout, index, 0, is_torch) from None
         return Determinant(*(each.reshape(a.shape[:-2]).to(a.device) for each in found))
 
     def invert(self, a: torch.Tensor, request: Request) -> torch.Tensor:
@@ -249,27 +162,26 @@ class Solver:
         with self._lock:
             n = a.shape[-1]
             members, layout = self._checked(a, n if a.ndim == 2 else 1)
-            status, x, pending = Status(members.count, 1), None, np.arange(members.count)
+            like = a.new_empty((), dtype=members.dtype).expand(members.count, n, n)
+            outcome, remaining = Outcome(layout, request, like), np.arange(members.count)
             if members.small and n <= library.LARGEST_ORDER:
                 stack, limits = members.stack(), limits_for(n, None, request.is_float32, True)
-                x, is_passed_on = library.inverses(stack, limits)
+                outcome.x, is_passed_on = library.inverses(stack, limits)
                 if request.is_positive:  # which LU does not check
                     checked = members.small.solve(stack[..., :0], False, limits, False)
                     is_passed_on[checked.declined] = True
-                pending = is_passed_on.nonzero()[0]
-            like = a.new_empty((), dtype=members.dtype).expand(members.count, n, n)
-            for index in pending.tolist():
-                try:
+                remaining = is_passed_on.nonzero()[0]
+            for index in remaining.tolist():
+                with outcome.catching_breakdown(index):
                     answer = exact.invert(members.dispatcher(index, n, request))
-                except Breakdown as breakdown:
-                    answer = Answer(None, breakdown.verdict)
-                if not self._accept(index, answer, layout, request, status):
-                    answer = Answer(like.new_full((n, n), torch.nan))
-                assert answer.x is not None
-                x = _with_member(x, index, Answer(answer.x.T), like)
+                    outcome.take(index, answer, range(1))
+            members.lost += outcome.lost_members
         if request.warns:
-            report.warn_of(status, layout)
-        return (like if x is None else x).reshape(a.shape).to(a.device).contiguous()
+            report.warn_of(outcome.status, layout)
+        inverses = outcome.solutions()
+        for index in np.flatnonzero(outcome.status.lost).tolist():
+            inverses[index] = torch.nan
+        return inverses.reshape(a.shape).to(a.device).contiguous()
 
     def _checked(self, a: torch.Tensor, columns: int) -> tuple[Members, Layout]:
         """Begins if need be, and else checks that the small route's matrices have not changed."""
@@ -298,15 +210,3 @@ def _are_equal(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
         return True
     chunks = row_chunks(ours.flatten(0, 1)[: ours.shape[1]])
     return all(torch.equal(ours[:, rows], theirs[:, rows].to(ours)) for rows in chunks)
-
-
-def _with_member(
-    x: torch.Tensor | None, index: int, answer: Answer, like: torch.Tensor, first: int = 0
-) -> torch.Tensor:
-    """Puts a member's solutions, which are rows, into x from a column on, unless they are all."""
-    assert answer.x is not None
-    if like.shape[::2] == (1, answer.x.shape[0]):
-        return answer.x.T[None]
-    x = like.new_empty(like.shape) if x is None else x
-    x[index, :, first : first + len(answer.x)] = answer.x.T
-    return x

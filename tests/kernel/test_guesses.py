@@ -112,17 +112,19 @@ def test_a_wrong_guess_changes_nothing(blocked, family, kind):
 
 
 def test_guesses_grow_rare_while_they_fail(blocked):
-    a, b = make("gaussian", 40, blocked.device), make("gaussian", 40, blocked.device, 1)[0]
+    a, b = make("gaussian", N, blocked.device), make("gaussian", N, blocked.device, 1)[0]
     with mock.patch.object(workspace, "take", wraps=workspace.take) as guesses:
-        for each in [a, a + 50 * torch.eye(40, device=a.device)] * 6:
+        for each in [a, a + 100 * torch.eye(N, device=a.device)] * 6:
             sg.solve(each, b, precision="fp16x2", device=blocked)
-    assert guesses.call_count <= 4
+    assert 1 <= guesses.call_count <= 4
 
 
 def test_a_kept_program_does_not_hold_the_matrix(blocked):
-    a, b = make("gaussian", 40, blocked.device), make("gaussian", 40, blocked.device, 1)[0]
-    for _ in range(3):
-        sg.solve(a, b, precision="fp16x2", device=blocked)
+    a, b = make("gaussian", N, blocked.device), make("gaussian", N, blocked.device, 1)[0]
+    sg.solve(a, b, precision="fp16x2", device=blocked)
+    for _ in range(2):
+        with without_dispatcher():
+            sg.solve(a, b, precision="fp16x2", device=blocked)
     memory = weakref.ref(a.untyped_storage())
     del a
     gc.collect()

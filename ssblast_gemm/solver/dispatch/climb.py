@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 
@@ -13,14 +11,15 @@ from ssblast_gemm.runtime.stopwatch import Stopwatch
 from ssblast_gemm.solver import report
 from ssblast_gemm.solver.dispatch import guess
 from ssblast_gemm.solver.dispatch.member import Member
+from ssblast_gemm.solver.dispatch.outcome import Answer
 from ssblast_gemm.solver.factor.make import factor
+from ssblast_gemm.solver.matrix.matrix import ChangeCheck
 from ssblast_gemm.solver.matrix.scaled import parts
 from ssblast_gemm.solver.planning import costs
 from ssblast_gemm.solver.planning.precisions import FP64
 from ssblast_gemm.solver.ranks.make import factor_across_ranks
 from ssblast_gemm.solver.refine import estimates
 from ssblast_gemm.solver.refine.attempt import Factored, Solution, assess, refine
-from ssblast_gemm.solver.report import SolveReport
 from ssblast_gemm.solver.status import (
     FINE,
     LIMITS,
@@ -41,14 +40,6 @@ _QUICKEST_CHECKED_FIRST = 0.04
 _SLAB_BYTES, _LARGEST_SLAB = (8 << 20, 48 << 20), 256 << 20
 
 
-class Answer(NamedTuple):
-    """A result with the judge's verdict. x is None if the verdict is an error."""
-
-    x: torch.Tensor | None
-    verdict: Verdict = FINE
-    report: SolveReport | None = None
-
-
 class Dispatcher:
     """One call's work on one member. It keeps nothing once the call is over."""
 
@@ -59,7 +50,7 @@ class Dispatcher:
         #: Whether the system is that of the stored entries' transpose.
         self.transposed = (request.op in "TH") != member.matrix.is_transposed
         self.limits = limits_for(member.matrix.n, request.tol, request.is_float32)
-        self._must_check = keeps and member.matrix.is_callers
+        self.change_check = ChangeCheck(member.matrix, keeps and member.matrix.is_callers)
 
     def solve(self, b: torch.Tensor) -> Answer:
         """Solves for each row of b, which may have any strides."""
@@ -73,7 +64,7 @@ class Dispatcher:
             self.member.reconsider(count)
             if size > slab:
                 return self._solve_in_slabs(b, ceil_div(size, slab))
-            b, answer = b.contiguous().resolve_conj().resolve_neg(), None
+            b, answer = _laid_out(b), None
             while answer is None:
                 answer = self._attempt(b)
             return answer if answer.verdict is FINE else self._with_matching(b, answer)
@@ -82,7 +73,7 @@ class Dispatcher:
         x, answers = b.new_empty(b.shape[::-1]).T, []  # column-major, as the caller's x is
         slabs = list(zip(b.tensor_split(count), x.tensor_split(count), strict=True))
         for some, out in self.matrix.bars.over(slabs, "solving", "slab"):
-            some = some.contiguous().resolve_conj().resolve_neg()
+            some = _laid_out(some)
             answer = self._with_matching(some, self._climb(some))
             if answer.x is None:
                 return answer
@@ -102,13 +93,12 @@ class Dispatcher:
             seconds = costs.factor_seconds(*member.ladder.situation[:2], rung.approach)
             # Where they can, the check of A rides in a residual, and that of b waits for a failure.
             if self.matrix.checksum is not None:
-                self.check_matrix()
+                self.change_check.run()
             if seconds > _QUICKEST_CHECKED_FIRST:
                 _check_right_side(b)
         try:
-            factored, system = self.factored(), member.system(self.transposed)
-            if self._must_check:
-                system = system.checking(self.matrix.entries, self.matrix.checksum)
+            factored = self.factored()
+            system = member.system(self.transposed).checking(self.change_check)
             columns, is_at_hand = len(b) + (factored.condition is None), not self.matrix.host_rows
             schedule = member.ladder.schedule(
                 columns, request.tol, request.wants_report, is_at_hand
@@ -119,7 +109,7 @@ class Dispatcher:
         except Breakdown as breakdown:
             verdict, pivots = breakdown.verdict, breakdown.pivots
         else:
-            self.check_matrix(system.checksum)
+            self.change_check.run()
             if rung.is_inherited:
                 member.ladder = member.ladder.after_steps(columns, solution.refined.steps)
             if solution.verdict is not FINE:
@@ -229,29 +219,26 @@ class Dispatcher:
         member.ladder = before[1]
         return answer
 
-    def check_matrix(self, checksum: torch.Tensor | None = None) -> None:
-        if self._must_check:
-            self.matrix.check_unchanged(checksum)
-            self._must_check = False
-
     def precondition(self, b: torch.Tensor) -> Answer:
         """Applies the factors once to each row of b. An earlier matrix's are tested first."""
         member, system = self.member, self.member.system(self.transposed)
         if member.factored and member.ladder.rung.is_inherited:
             contracts = member.factored.contracts
             if self.transposed not in contracts:
-                self.check_matrix()
+                self.change_check.run()
                 left = estimates.contraction(system, member.factored.factors)
                 contracts[self.transposed] = left < LIMITS.contraction
             if not contracts[self.transposed]:
                 member.move_to(member.ladder.rungs[1:], Verdict(Cause.NO_CONTRACTION))
         if member.factored is None and (answer := self.solve(b[:0])).x is None:
             return answer
-        factors, b = (
-            (self.factored()).factors,
-            b.to(self.matrix.device).contiguous().resolve_conj().resolve_neg(),
-        )
-        return Answer(member.system(self.transposed).precondition(factors, b))
+        b = _laid_out(b.to(self.matrix.device))
+        return Answer(member.system(self.transposed).precondition(self.factored().factors, b))
+
+
+def _laid_out(b: torch.Tensor) -> torch.Tensor:
+    """Returns b with contiguous rows, and with no lazy conjugate or sign."""
+    return b.contiguous().resolve_conj().resolve_neg()
 
 
 def _check_right_side(b: torch.Tensor) -> None:

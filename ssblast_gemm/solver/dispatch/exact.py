@@ -4,8 +4,9 @@ import torch
 
 from ssblast_gemm.runtime.memory import MemoryGuard
 from ssblast_gemm.runtime.powers import MODERATE, powers_of_two, times_power_of_two
-from ssblast_gemm.solver.dispatch.climb import Answer, Dispatcher
+from ssblast_gemm.solver.dispatch.climb import Dispatcher
 from ssblast_gemm.solver.dispatch.member import Member
+from ssblast_gemm.solver.dispatch.outcome import Answer
 from ssblast_gemm.solver.factor.determinant import Determinant
 from ssblast_gemm.solver.factor.factors import Factors
 from ssblast_gemm.solver.factor.library import LibraryCholesky
@@ -38,7 +39,7 @@ def faithful_factors(
     With the latter comes the ratio of A's determinant to theirs. Errors raise Breakdown.
     """
     member = dispatcher.member
-    dispatcher.check_matrix()
+    dispatcher.change_check.run()
     while True:
         rung = member.ladder.rung
         is_hermitian = member.scaling.asymmetry <= LIMITS.rounded_asymmetry
@@ -101,8 +102,8 @@ def determinant(dispatcher: Dispatcher, atol: float | None) -> Determinant:
 def invert(dispatcher: Dispatcher) -> Answer:
     """Inverts A from its float64 factors, and checks the result on the probe from both sides.
 
-    The inverse is not refined. That would make the errors of its columns independent, and so
-    spoil its products with vectors.
+    The answer's rows are the inverse's columns. They are not refined, which would make their errors
+    independent, and so spoil the inverse's products with vectors.
     """
     member, matrix = dispatcher.member, dispatcher.matrix
     if not member.factored and member.ladder.rung.precision is FP64:
@@ -117,7 +118,7 @@ def invert(dispatcher: Dispatcher) -> Answer:
             inverse.mul_(down * across)
         else:
             inverse.mul_(across[:, None]).mul_(down)
-        return Answer(inverse.T if matrix.is_transposed else inverse)
+        return Answer(inverse if matrix.is_transposed else inverse.T)
 
     probe, solved, verdict = estimates.probe(matrix.n, matrix.dtype, matrix.device), [], FINE
     for dispatcher.transposed in (False, True):
@@ -138,7 +139,7 @@ def invert(dispatcher: Dispatcher) -> Answer:
         errors = torch.stack([inverse @ probe[0], probe[0] @ inverse]).sub_(exact).abs().amax(1)
         error = float((errors / exact.abs().amax(1)).amax())
         verdict = verdict_on(Figures(forward_error=error), dispatcher.limits)
-    return Answer(inverse.T if matrix.is_transposed else inverse, verdict)
+    return Answer(inverse if matrix.is_transposed else inverse.T, verdict)
 
 
 def _try_tiles(member: Member) -> None:

@@ -65,7 +65,7 @@ class _BlockedMember:
         self._limit = _LARGEST_EXPONENT >> is_positive
         passes = GpuPasses(a.device.index or 0, problem.is_complex, self._limit)
         self._matrix = matrix = Matrix(a, Route(a.device), problem, precision, passes, gpu)
-        self._checksum = passes.checksum(matrix.entries) if problem.solves > 1 else None
+        self._checksum = passes.checksum(matrix.entries) if problem.is_lasting else None
         job = Job(precision, CHOLESKY if is_positive else LU, _PROFILE, looks=Looks.NEVER)
         self._program = Program(matrix, Scales.DIAGONAL if is_positive else Scales.BLIND, job)
         self._schedule = _schedule(precision, is_positive)

@@ -63,21 +63,25 @@ def product_grid(
 
 
 class GpuPasses(Passes):
-    def __init__(self, device: int, is_complex: bool, largest_exponent: int = MODERATE) -> None:
-        """No scale that the passes choose from the entries has a larger exponent than that."""
-        self._device, self._is_complex = device, is_complex
+    def __init__(
+        self,
+        device: int,
+        is_complex: bool,
+        largest_exponent: int = MODERATE,
+        record: list[Launch] | None = None,
+    ) -> None:
+        """No scale that the passes choose has a larger exponent. ``record`` gets each launch."""
+        self._device, self._is_complex, self._record = device, is_complex, record
         self.largest_exponent = largest_exponent
         self._float32 = sources.field(is_complex)
-        #: If it is a list, it gets each launch.
-        self.steps: list[Launch] | None = None
         _load_passes(device, is_complex)
 
     def _launch(self, kernel: sources.Kernel, arguments: Structure, grid: Grid) -> None:
         if grid:
             launch = kernel.prepare(self._device, arguments, grid)
             launch(current_stream(self._device))
-            if self.steps is not None:
-                self.steps.append(launch)
+            if self._record is not None:
+                self._record.append(launch)
 
     def _zeros(
         self, like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype

@@ -26,10 +26,11 @@ class Program:
     """
 
     def __init__(self, matrix: Matrix, scales: Scales, job: Job) -> None:
-        a, passes, device = matrix.entries, matrix.passes, matrix.gpu
-        assert isinstance(passes, GpuPasses) and device is not None
+        a, device = matrix.entries, matrix.gpu
+        assert isinstance(matrix.passes, GpuPasses) and device is not None
         self._device, self._address = device, a.data_ptr()
-        passes.steps = self._steps = []
+        self._steps: list[Any] = []
+        passes = GpuPasses(device, a.is_complex(), matrix.passes.largest_exponent, self._steps)
         #: What only the launches refer to, and the survey that has come before a balancing.
         self.arrays: list[torch.Tensor] = []
         self.first_survey = roots = None
@@ -44,7 +45,7 @@ class Program:
             self.first_survey, row_sums = passes.queue_survey(scaled, exponents, None)
             self.arrays += scaled.rows, row_sums
             scaled = passes.balance(scaled, exponents)
-        work = new_work(matrix, Approach(job.precision, True, job.method.searches))
+        work = new_work(matrix, Approach(job.precision, True, job.method.searches), passes)
         self._survey, row_sums = passes.queue_survey(scaled, exponents, work)
         self._scales, self._exponents = scaled[1:], exponents
 
@@ -66,7 +67,6 @@ class Program:
                 self.arrays.append(unused)
             self._asymmetry = passes.asymmetry(a, roots)
             self.arrays.append(roots)
-        passes.steps = None
 
     def rounds(self, a: torch.Tensor, shape: Shape, **known: Any) -> Rounds:
         """Returns a refinement on the factors, which takes A's figures from the device."""

@@ -30,11 +30,13 @@ def refine_on_device(
     is_served = 0 < count <= PROGRAM_VECTORS and not system.has_extended_residual
     if not (is_served and isinstance(factors, GpuFactors)):
         return refine_on_host(factored, system, b, schedule, limits)
-    takes_checksum = system.wants_checksum and count <= 2
+    check = system.check if system.check and system.check.is_due and count <= 2 else None
+    takes_checksum = check is not None
     shape = Shape(
         b.shape[0], condition is None, system.transposed, takes_checksum, schedule, limits
     )
-    rounds, earlier = factored.rounds, system.earlier_checksum if takes_checksum else None
+    earlier = check.matrix.checksum if check else None
+    rounds = factored.rounds
     if not (isinstance(rounds, Rounds) and rounds.shape == shape):
         rows, columns, lowest_row, highest_column = system.exponents
         rounds = Rounds(
@@ -61,7 +63,8 @@ def refine_on_device(
     factored.rounds = rounds if is_lasting else None
     if worst == Code.CHANGED:
         raise Breakdown(Code.CHANGED)
-    system.checksum = rounds.checksum if earlier is None else earlier
+    if check:  # the device has made the comparison, if there was an earlier checksum
+        check.run(rounds.checksum if earlier is None else earlier)
     refined = _refined(found, rounds, system, is_fine=not worst)
     return Iterate(rounds.b, rounds.shifts, refined, None if worst else x)
 

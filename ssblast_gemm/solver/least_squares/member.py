@@ -11,7 +11,7 @@ from ssblast_gemm.runtime.powers import MODERATE, exponents_of
 from ssblast_gemm.runtime.stopwatch import Stopwatch
 from ssblast_gemm.runtime.warning import warn_once
 from ssblast_gemm.solver import report
-from ssblast_gemm.solver.dispatch.climb import Answer
+from ssblast_gemm.solver.dispatch.outcome import Answer
 from ssblast_gemm.solver.factor.factors import Factors
 from ssblast_gemm.solver.least_squares import gram
 from ssblast_gemm.solver.least_squares.condition import condition, is_surely_full

@@ -69,7 +69,7 @@ class Matrix:
         #: What the first check of the entries has found.
         self.checksum: torch.Tensor | None = None
         #: Whether work arrays are borrowed, which lasting factors' should not be.
-        self._borrows = problem.solves == 1 and not (spread or self.host_rows)
+        self._borrows = not (problem.is_lasting or spread or self.host_rows)
         #: Whether every pass crosses the bus, and whether a float64 work array has room.
         self.is_streamed, self.float64_fits = False, True
         if spread or self.host_rows:
@@ -139,3 +139,16 @@ class Matrix:
                 work = torch.empty((rows, columns), dtype=dtype, device=self.device)
         self.leave_room(scratch + BASIS_BYTES)
         return work
+
+
+class ChangeCheck:
+    """One call's check that A is still what was factored. It rides in a residual where it can."""
+
+    def __init__(self, matrix: Matrix, is_due: bool) -> None:
+        self.matrix, self.is_due = matrix, is_due
+
+    def run(self, checksum: torch.Tensor | None = None) -> None:
+        """Raises Breakdown if A has changed. ``checksum`` is A's, if another pass has taken it."""
+        if self.is_due:
+            self.matrix.check_unchanged(checksum)
+            self.is_due = False

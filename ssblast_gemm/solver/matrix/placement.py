@@ -96,7 +96,7 @@ def leaves_no_room(
         return False
     # As much of A as fits is kept on the GPU anyway, so a single solve loses nothing by leaving
     # room to move on to float64. Later solves would each read all of A, to see that it is the same.
-    may_be_wide = precision.is_wide if precision and problem.solves > 1 else problem.solves == 1
+    may_be_wide = not problem.is_lasting or (precision is not None and precision.is_wide)
     narrow = torch.complex64 if wide.is_complex else torch.float32
     return not factors_fit(matrix.shape, wide if may_be_wide else narrow, device, copy)
 

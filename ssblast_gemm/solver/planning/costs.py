@@ -28,6 +28,11 @@ class Problem(NamedTuple):
     #: False where the device is known to have no room for a float64 work array.
     float64_fits: bool = True
 
+    @property
+    def is_lasting(self) -> bool:
+        """Whether the factors are made for the caller to keep."""
+        return self.solves > 1
+
 
 class Profile(NamedTuple):
     """What the survey sees in the equilibrated matrix."""

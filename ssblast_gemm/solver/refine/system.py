@@ -12,6 +12,7 @@ import torch
 from ssblast_gemm.runtime.arrays import wide_dtype
 from ssblast_gemm.solver.factor.factors import Factors
 from ssblast_gemm.solver.matrix.equilibrate import Scaling
+from ssblast_gemm.solver.matrix.matrix import ChangeCheck
 from ssblast_gemm.solver.matrix.passes import Passes
 from ssblast_gemm.solver.planning.precisions import Precision
 from ssblast_gemm.solver.refine.extended import extended_residual
@@ -63,10 +64,8 @@ class System:
         self.has_moderate_columns = survey.highest_column - survey.lowest_column <= 16
         #: Returns Ây, with the error of an ordinary product.
         self.multiply = functools.partial(passes.multiply, matrix.scaled, transposed=transposed)
-        #: A's checksum once a residual has taken it, and the one from before; see ``checking``.
-        self.checksum: torch.Tensor | None = None
-        self.earlier_checksum: torch.Tensor | None = None
-        self.wants_checksum = False
+        #: A check of A that the next residual is to make, which only ``checking`` sets.
+        self.check: ChangeCheck | None = None
         is_surveyed = not (transposed or matrix.is_copy)
         self.norm, self.given_norm = (
             (survey.norm, survey.given_norm) if is_surveyed else self._norms()
@@ -90,11 +89,12 @@ class System:
         """Returns x, and each solution's largest part in x and in y."""
         return self.vectors.unscale(y, self.exponents.columns, shifts)
 
-    def checking(self, entries: torch.Tensor, earlier: torch.Tensor | None) -> System:
-        """Returns a copy for one solve, whose residual takes the entries' checksum if it can."""
+    def checking(self, check: ChangeCheck) -> System:
+        """Returns the system for one solve, whose first residual makes that check if it can."""
+        if not check.is_due or self.transposed or self.scaled.matrix is not check.matrix.entries:
+            return self
         system = copy.copy(self)
-        system.wants_checksum = self.scaled.matrix is entries and not self.transposed
-        system.earlier_checksum = earlier
+        system.check = check
         return system
 
     def precondition(self, factors: Factors, b: torch.Tensor) -> torch.Tensor:
@@ -112,8 +112,10 @@ class System:
             return extended_residual(
                 self._passes, self.scaled, self._largest, y, b, self.transposed
             )
-        if self.wants_checksum and (found := self._passes.checking_product(self.scaled, y)):
-            (product, magnitudes, self.checksum), self.wants_checksum = found, False
+        check = self.check
+        if check and check.is_due and (found := self._passes.checking_product(self.scaled, y)):
+            product, magnitudes, checksum = found
+            check.run(checksum)
         else:
             product, magnitudes = self._passes.multiply_accurately(
                 self.scaled, y, self.transposed, is_rough

@@ -64,9 +64,8 @@ class Stack:
 
 
 def report_of(found: Findings, is_positive: bool) -> SolveReport | None:
-    """Describes the members that were fine by the worst of each figure; None if there are none."""
-    assert found.figures is not None
-    if len(found.declined) == len(found.figures):
+    """Describes the members that were fine by the worst of each figure, if any were recorded."""
+    if found.figures is None or len(found.declined) == len(found.figures):
         return None
     declined = torch.from_numpy(found.declined).to(found.figures.device)
     worst = found.figures.index_fill(0, declined, 0).amax(0).tolist()

@@ -72,7 +72,7 @@ def choose_route(
     if asked.is_small is not None or not members:
         device = choose_device(requested, home, problem, precision)
         return asked._replace(device=device, is_small=asked.is_small and is_float64)
-    if not is_float64 or (problem.solves > 1 and a.ndim == 2):
+    if not is_float64 or (problem.is_lasting and a.ndim == 2):
         # On a GPU, only the blocked route can apply one matrix's factors without a read-back.
         device = choose_device(requested, home, problem, precision)
         return Route(device, is_float64 and device == CPU and problem.n <= _LARGEST_LASTING)
