@@ -13,6 +13,7 @@ import ssblast_gemm as sg
 from benchmarks.families import make
 from ssblast_gemm.runtime import forget_launches, pinned, workspace
 from ssblast_gemm.solver.dispatch.member import Member
+from ssblast_gemm.solver.gpu.program import Program
 
 N = 100
 
@@ -59,6 +60,32 @@ def test_a_like_matrix_is_solved_with_one_wait(blocked, family, assume_a, precis
         ):
             assert outcome(*systems[index], **options) == expected[index]
         assert waits.call_count <= 1 + (index == 0)
+
+
+@pytest.mark.parametrize(
+    ("family", "assume_a", "precision", "orders"),
+    [
+        ("gaussian", "gen", "fp16x2", (140, 255, 129)),
+        ("gaussian", "gen", "int8x4", (130, 192, 129, 160)),
+        ("complex", "gen", "fp16x2", (140, 130, 192)),
+        ("kernel", "pos", "fp16x2", (200, 131, 255)),
+    ],
+)
+def test_neighbouring_orders_share_the_launches_that_factor(
+    blocked, family, assume_a, precision, orders
+):
+    options = {"precision": precision, "assume_a": assume_a, "device": blocked}
+    whole = make(family, max(orders), blocked.device)
+    systems = [(whole[:n, :n].clone(), whole[0, :n].clone()) for n in orders]
+    expected = []
+    for system in systems[::-1]:
+        forget_launches()
+        expected.insert(0, outcome(*system, **options))
+    with without_dispatcher():
+        assert outcome(*systems[0], **options) == expected[0]
+        with mock.patch.object(Program, "__init__", side_effect=AssertionError):
+            for index in [*range(1, len(orders)), -1, 0]:
+                assert outcome(*systems[index], **options) == expected[index]
 
 
 def unlike(kind, a):

@@ -32,7 +32,7 @@ from ssblast_gemm.solver.planning.costs import PROGRAM_VECTORS, Problem, Profile
 from ssblast_gemm.solver.planning.ladder import Ladder, Schedule
 from ssblast_gemm.solver.planning.plan import Rung, Situation
 from ssblast_gemm.solver.planning.precisions import Precision
-from ssblast_gemm.solver.status import Breakdown, limits_for, rounding_asymmetry
+from ssblast_gemm.solver.status import Breakdown, Limits, limits_for, rounding_asymmetry
 from ssblast_gemm.solver.validate import Request
 
 #: A wrong guess wastes an attempt. So after each, the next waits four times as long, up to this
@@ -95,6 +95,10 @@ class _Attempt(NamedTuple):
     schedule: Schedule
     outer_scales: tuple[float, float]
 
+    def factors_as(self, other: _Attempt) -> bool:
+        """Tells whether the two differ at most in how they refine."""
+        return self._replace(schedule=other.schedule) == other
+
 
 class _Planner(NamedTuple):
     """Turns what is seen of a matrix into the first attempt for one call."""
@@ -129,13 +133,23 @@ class _Planner(NamedTuple):
         return None if is_noticed and not equilibrate.has_even_scales(last) else found[0]
 
 
+class _Call(NamedTuple):
+    """What a call must share with the last, for all of its launches to serve again."""
+
+    problem: Problem
+    pitch: int
+    tol: float | None
+    limits: Limits
+
+
 class _Guess:
     """An attempt that is queued as it is made, and may be queued again."""
 
-    def __init__(self, matrix: Matrix, attempt: _Attempt, job: Job, shape: Shape) -> None:
-        self._attempt = attempt
-        self.program = Program(matrix, attempt.scales, job)
-        self.rounds = self.program.rounds(matrix.entries, shape)
+    def __init__(self, program: Program, matrix: Matrix, attempt: _Attempt, call: _Call) -> None:
+        """``program`` has been queued for that matrix."""
+        self.program, self.attempt, self.call = program, attempt, call
+        shape = Shape(call.problem.columns, True, False, False, attempt.schedule, call.limits)
+        self.rounds = program.rounds(matrix.entries, shape)
 
     def solve(
         self, b: torch.Tensor, steps: int, planner: _Planner
@@ -157,7 +171,7 @@ class _Guess:
                 look.check()
         except Breakdown:
             return None
-        if due != self._attempt or any(look.wants_full_search for look in looks[:-1]):
+        if due != self.attempt or any(look.wants_full_search for look in looks[:-1]):
             return None
         columns = self.rounds.finish(reading)
         return None if any(c.code for c in columns) else (x, max(c.steps for c in columns))
@@ -172,26 +186,31 @@ def solve(
     is_served = problem.columns < PROGRAM_VECTORS and n <= LARGEST_WITH_LATE_LOOKS
     if not (habit and is_served and matrix.is_resident) or habit.pause or matrix.is_transposed:
         return None
-    planner, asked = _Planner(matrix.info, problem, request), (request.tol, request.is_float32)
-    key = kind, problem, a.stride(0), asked, current_stream(gpu), forced_family()
-    if left := workspace.take(key):
-        guess, put_back = left
+    planner = _Planner(matrix.info, problem, request)
+    call = _Call(problem, a.stride(0), request.tol, limits_for(n, request.tol, request.is_float32))
+    key = kind, current_stream(gpu), forced_family()
+    guess, put_back = workspace.take(key) or (None, None)
+    if guess and guess.call == call:
         guess.program.repeat(a, guess.rounds)
     else:
         planned = planner.plan(habit.scales, habit.profile, habit.looks_hermitian)
         if not (planned and runs_as_stored(gpu, planned[1].precision)):
             return None
-        shape = Shape(
-            problem.columns, True, False, False, planned[0].schedule, limits_for(n, *asked)
-        )
-        guess = _Guess(matrix, *planned, shape)
+        attempt, job = planned
+        if guess and guess.attempt.factors_as(attempt) and guess.program.fits(matrix):
+            program = guess.program
+            program.repeat_for_neighbour(matrix)
+        else:
+            guess = put_back = None  # which frees its workspace for the new program
+            program = Program(matrix, attempt.scales, job)
+        guess, put_back = _Guess(program, matrix, attempt, call), None
 
     if not (solved := guess.solve(b, habit.steps, planner)):
         habit.pause = habit.last_pause = min(4 * habit.last_pause or 1, _LONGEST_PAUSE)
         return None
     x, habit.steps = solved
     habit.last_pause //= 2
-    if left:
+    if put_back:
         put_back(guess)
     elif guess.program.can_repeat:
         workspace.leave(key, guess, [*guess.program.arrays, *guess.rounds.arrays])

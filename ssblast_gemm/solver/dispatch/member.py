@@ -75,7 +75,7 @@ class Member:
         self._may_match = not problem.is_positive
         with watch.phase("survey"):
             if make.takes_work_array(likely) and not (earlier or matrix.spread):
-                self.work = make.new_work(matrix, likely, matrix.passes)
+                self.work = make.new_work(matrix, likely)
             scale = (
                 equilibrate.equilibrate_positive if problem.is_positive else equilibrate.equilibrate
             )

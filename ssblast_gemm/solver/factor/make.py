@@ -12,7 +12,6 @@ from ssblast_gemm.solver.factor.factors import Factors
 from ssblast_gemm.solver.factor.library import LibraryCholesky, LibraryLu, LibraryQr
 from ssblast_gemm.solver.matrix.equilibrate import Scaling
 from ssblast_gemm.solver.matrix.matrix import Matrix
-from ssblast_gemm.solver.matrix.passes import Passes
 from ssblast_gemm.solver.matrix.scaled import take_hermitian_part
 from ssblast_gemm.solver.planning.costs import Approach, Profile
 from ssblast_gemm.solver.planning.methods import QR
@@ -35,12 +34,12 @@ def work_layout(matrix: Matrix, approach: Approach) -> tuple[int, torch.dtype]:
     return round_up(matrix.n, blocked.panel_columns(dtype) if approach.is_blocked else 1), dtype
 
 
-def new_work(matrix: Matrix, approach: Approach, passes: Passes) -> torch.Tensor:
+def new_work(matrix: Matrix, approach: Approach) -> torch.Tensor:
     """Returns a work array that is empty but for its padding, which is a part of the identity."""
     n, size = matrix.n, work_layout(matrix, approach)[0]
     work = matrix.allocate(size, size, approach.precision)
     if size > n:
-        passes.pad(work, n)
+        matrix.passes.pad(work, n)
     return work
 
 
@@ -85,7 +84,7 @@ def factor(
     if not takes_work_array(rung.approach):
         return _factor_in_float64(matrix, scaling, rung)
     if work is None:
-        work = new_work(matrix, rung.approach, matrix.passes)
+        work = new_work(matrix, rung.approach)
         matrix.passes.fill(scaling.scaled, work)
     if profile.is_asymmetric and method.is_hermitian:
         take_hermitian_part(work)

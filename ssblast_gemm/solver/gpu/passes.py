@@ -83,16 +83,12 @@ class GpuPasses(Passes):
             if self._record is not None:
                 self._record.append(launch)
 
-    def _zeros(
-        self, like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype
-    ) -> torch.Tensor:
-        """Returns zeros that a launch of ours has written, so that it can be repeated."""
-        zeros = like.new_empty(shape, dtype=dtype)
-        arguments = params.ScratchParams(zeros.data_ptr(), 0, zeros.nbytes // 4)
-        self._launch(
-            sources.kernel("prepare_scratch"), arguments, ceil_div(arguments.count, sources.THREADS)
-        )
-        return zeros
+    def _zeroed(self, array: torch.Tensor) -> torch.Tensor:
+        """Fills an array with zeros by a launch of ours, so that it can be repeated."""
+        arguments = params.ScratchParams(array.data_ptr(), 0, array.nbytes // 4)
+        blocks = ceil_div(arguments.count, sources.THREADS)
+        self._launch(sources.kernel("prepare_scratch"), arguments, blocks)
+        return array
 
     def _scan(
         self,
@@ -171,18 +167,21 @@ class GpuPasses(Passes):
     def survey(
         self, scaled: Scaled, exponents: torch.Tensor, work: torch.Tensor | None
     ) -> tuple[Survey, torch.Tensor]:
-        summary, row_sums = self.queue_survey(scaled, exponents, work)
-        return Survey(*summary.tolist()), row_sums
+        found = scaled.rows.new_empty((SURVEYED, exponents.shape[1]))
+        return Survey(*self.queue_survey(scaled, exponents, work, found).tolist()), found[0]
 
     def queue_survey(
-        self, scaled: Scaled, exponents: torch.Tensor, work: torch.Tensor | None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Does what ``survey`` does, but leaves its figures on the device."""
+        self,
+        scaled: Scaled,
+        exponents: torch.Tensor,
+        work: torch.Tensor | None,
+        found: torch.Tensor,
+    ) -> torch.Tensor:
+        """Queues a survey, and returns its summary. ``found`` takes what ``measure`` finds."""
         summary = scaled.rows.new_empty(len(Survey._fields))
-        found = self._zeros(summary, (SURVEYED, exponents.shape[1]), torch.float64)
-        arguments = self._survey(scaled, 0, found, work, exponents, summary)
+        arguments = self._survey(scaled, 0, self._zeroed(found), work, exponents, summary)
         self._launch(sources.kernel("summarize_survey", self._float32), arguments, 1)
-        return summary, found[0]
+        return summary
 
     def pad(self, work: torch.Tensor, n: int) -> None:
         arguments = params.PaddingParams(work.data_ptr(), n, len(work))
@@ -217,7 +216,7 @@ class GpuPasses(Passes):
         return Scaled(matrix, *scales.unbind())
 
     def asymmetry(self, matrix: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        largest = self._zeros(weights, (), torch.float32)
+        largest = self._zeroed(weights.new_empty((), dtype=torch.float32))
         arguments = params.AsymmetryParams(
             *params.addresses(matrix, weights, largest), matrix.stride(0), len(matrix)
         )
