@@ -94,3 +94,9 @@ def test_a_numpy_matrix_that_is_singular_in_float32_gets_scipys_warning(n, dtype
             assert call().dtype == dtype
     assert linalg.solve(a, b.astype(complex)).dtype == complex
     assert_allclose(linalg.inv(np.diag([1, 1e30]).astype(dtype)), np.diag([1, 1e-30]), rtol=1e-7)
+
+
+def test_scales_that_span_more_than_float64_does():
+    core, units = np.array([[2.0, 1], [1, 2]]), np.array([1e-80, 1e82])
+    inverse = linalg.inv(core * units * units[:, None], assume_a="pos")
+    assert_allclose(inverse, np.linalg.inv(core) / units / units[:, None], rtol=1e-14)

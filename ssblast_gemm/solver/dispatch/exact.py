@@ -185,7 +185,8 @@ def _is_beyond_doubt(dispatcher: Dispatcher, inverse: torch.Tensor) -> bool:
         found.append(correction.abs().amax() / x.abs().amax())
     norm, *corrections = torch.stack(found).tolist()
     # An error may fall where the scales are largest.
-    condition, unit = norm * survey.norm, 2.0 ** (sum(exponents[1::2]) - sum(exponents[::2]))
+    spread = survey.highest_row - survey.lowest_row + survey.highest_column - survey.lowest_column
+    condition, unit = norm * survey.norm, 2.0 ** min(spread, 1023)
     error = unit * LIMITS.probe_safety * (UNIT_ROUNDOFF * condition + sum(corrections))
     limits = dispatcher.limits._replace(condition=dispatcher.limits.condition / 2)
     return not judge(Figures(condition, forward_error=error), limits)
