@@ -114,7 +114,8 @@ class Launch:
         return values, values.pop(_PROGRAMMATIC_STREAM_SERIALIZATION, None) is not None
 
     def __call__(self, stream: int) -> None:
-        kernel, config = self.kernel, _on_stream(self._config, stream) if stream else self._config
+        kernel = self.kernel
+        config = _on_stream(self._config, stream) if stream else self._config
         arguments = config, kernel.handle, self.arguments, None
         if status := kernel.context.call("cuLaunchKernelEx", *arguments):
             checked(f"launching {kernel.name}", status)

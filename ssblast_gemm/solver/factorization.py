@@ -206,12 +206,14 @@ class Factorization:
             return pickling.state_of(solver.stacks(matrix, checks=True), matrix, solver.request)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        (given, self._options), self._group = pickling.restored(state), None
+        given, self._options = pickling.restored(state)
+        self._group = None
         solver = Solver(validate.check_request(given, *self._options), Keeps.FOR_CALLER)
         self._state = _State(given, validate.check_matrix(given), solver)
 
     def __repr__(self) -> str:
-        (*leading, _, n), members = self._state.matrix.shape, self._state.solver.members
+        *leading, _, n = self._state.matrix.shape
+        members = self._state.solver.members
         stack = f" for a batch of shape {tuple(leading)}" if leading else ""
         shared = f", shared by {self._group.ranks.count} rank(s)" if self._group else ""
         where = f"on {members.device}" if members else "to be made"

@@ -305,12 +305,14 @@ def _left_on_host(kept_fraction: float, device: torch.device) -> str:
 
 def reason_for(ladder: Ladder) -> str:
     """Says why the plan chose its first attempt."""
-    ((device, problem, profile, *_), rung), asked = ladder.start, ladder.asked
+    (device, problem, profile, *_), rung = ladder.start
+    asked = ladder.asked
     if asked:
         is_emulated = asked.storage and device.kernel_problem
         emulated = f"; its rounding is emulated on the CPU, as {device.kernel_problem}"
         return f"{asked.name} was asked for{emulated if is_emulated else ''}"
-    first, library = rung.precision, "cuSOLVER" if device.is_gpu else "LAPACK"
+    first = rung.precision
+    library = "cuSOLVER" if device.is_gpu else "LAPACK"
     library = "the blocked algorithm" if rung.is_blocked else library
     if first is FP64:
         reason = (

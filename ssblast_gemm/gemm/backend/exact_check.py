@@ -82,7 +82,8 @@ def cases(device: int, types: Types) -> Iterator[Case]:
 
 def main() -> int:
     """Checks the device and types that the command line names, and returns the exit status."""
-    index, (dtype, out, scales_along_k, features) = sys.argv[-2], json.loads(sys.argv[-1])
+    index = sys.argv[-2]
+    dtype, out, scales_along_k, features = json.loads(sys.argv[-1])
     types = Types(dtype, out, scales_along_k, Features(*features))
     if (memory := memory_of(int(index))).type == "cuda":
         torch.cuda.set_device(memory)

@@ -86,7 +86,8 @@ class Draws:
 
         The members of a stack lie below each other, each starting on a chunk of block scales.
         """
-        (m, n, k), features = shape, types.features
+        m, n, k = shape
+        features = types.features
         sides, elements = sides_of(types.dtype), elements_of(types.dtype)
 
         def draw(side: int, rows: int, is_stacked: bool, transposed: bool) -> ExactOperand:
@@ -154,7 +155,8 @@ class ExactProduct:
         features: Features = PLAIN,
     ) -> None:
         """Sets up the product. ``c`` views a larger tensor, whose other elements are guards."""
-        (self.a, self.b), self.c = operands, c
+        self.a, self.b = operands
+        self.c = c
         m, n, k = self.a.rows, self.b.rows, self.a.shape[2]
         draws, bias, stack = Draws("cpu"), Bias(), Stack()
         self.before = draws.integers(-9, 9, *c.shape).double()
@@ -207,7 +209,8 @@ class ExactProduct:
                 self._apply(window, result, slack)
             # Only the smooth activations have any slack. Rounding keeps the order of values.
             self._limits[windows] = [self._amid_guards(result + sign * slack) for sign in (-1, 1)]
-        (least, most), found = self._limits[windows], self._arena.cpu()
+        least, most = self._limits[windows]
+        found = self._arena.cpu()
         return int((~((least <= found) & (found <= most))).sum())
 
     def _apply(self, window: Window, result: Tensor, slack: Tensor) -> None:

@@ -78,7 +78,8 @@ class WindowedGemm:
 
     def _is_aligned(self, window: Window) -> bool:
         """Tells whether TMA keeps within the window. It knows only the edges of the matrices."""
-        whole, (rows, columns, inner) = self._desc, window
+        whole = self._desc
+        rows, columns, inner = window
         return (
             (rows.start | columns.start) % self._start_multiple == 0
             and inner.start % self._k_multiple == 0

@@ -172,7 +172,8 @@ def encode_fp8(
     block: Block,
 ) -> Launch:
     """Prepares the launch that rounds values to fp8. It writes the scales only of `OWN_BLOCK`."""
-    k, scale_rows = values.shape[1], block[0] if block else 1
+    k = values.shape[1]
+    scale_rows = block[0] if block else 1
     if block == OWN_BLOCK:
         k, scale_rows = round_up(k, SCALE_BLOCK), 0
     source = encode_fp8_source(element, input_type, scale_rows)

@@ -200,7 +200,8 @@ def _check_nvfp4_range(values: Tensor, codes: Tensor, scales: Tensor) -> None:
 
 
 def _empty_codes(values: Tensor, name: str) -> tuple[Tensor, Tensor]:
-    fmt, (rows, k) = DTYPES[name], values.shape
+    fmt = DTYPES[name]
+    rows, k = values.shape
     scales_per_row = ceil_div(k, fmt.block) if fmt.block else 0
     return (
         values.new_empty((rows, fmt.columns(k)), dtype=fmt.a),

@@ -65,7 +65,8 @@ class TensorMapDesc(NamedTuple):
     @property
     def is_small(self) -> bool:
         """Tells whether the map needs bit 85 cleared."""
-        (columns, rows), (count, stride) = self.sizes, self.layers or (1, 0)
+        columns, rows = self.sizes
+        count, stride = self.layers or (1, 0)
         last_row = (count - 1) * stride + (rows - 1) * self.pitch
         return last_row + columns * self.data_type.bits // 8 < _SMALL_SPAN
 

@@ -46,7 +46,8 @@ def _tf32_product(a: Tensor, b: Tensor, out: Tensor) -> None:
 def cublas_call(name: str, sample: Sample, out: Tensor) -> Callable[[], object] | None:
     """Makes a call of the same product in cuBLAS, with the same sums and output, if it has one."""
     a, b = sample.a, sample.b.T
-    (m, k), n = a.shape, b.shape[1]
+    m, k = a.shape
+    n = b.shape[1]
     capability = torch.cuda.get_device_capability(a.device)
     if name == "f16" or (name == "bf16" and capability >= (8, 0)):
         if out.dtype == a.dtype:

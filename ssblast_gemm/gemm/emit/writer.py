@@ -61,7 +61,8 @@ def emit_kernel(
         found = check_shapes(a, b, fmt)
         if any(given not in (None, size) for given, size in zip(shape, found, strict=True)):
             raise ValueError(f"the operands have (m, n, k) = {found}, but {shape} was passed")
-        shape, device = found, a.device.index if a.is_cuda else None
+        shape = found
+        device = a.device.index if a.is_cuda else None
     m, n, k = (_checked_size(size, name) for size, name in zip(shape, "mnk", strict=True))
     if m * n > _MAX_OUTPUT_ELEMENTS:
         raise ValueError(f"an output of {m} x {n} elements fits on no GPU")
@@ -104,7 +105,8 @@ def _checked_size(size: int | None, argument: str) -> int:
         raise ValueError("without operands, pass m, n and k")
     if not hasattr(size, "__index__"):
         raise TypeError(f"{argument} must be an integer, not {size!r}")
-    size, least = operator.index(size), 0 if argument == "k" else 1
+    size = operator.index(size)
+    least = 0 if argument == "k" else 1
     if not least <= size <= MAX_SIZE:
         raise ValueError(f"{argument} must be from {least} to {MAX_SIZE}, not {size}")
     return size

@@ -79,7 +79,8 @@ class MmaSync(Family):
         # Both keep a second register for each sum.
         large = _PROMOTED_TILES if is_promoted(types.dtype) or is_digits else _WIDE_TILES
         tiles = _TURING_TILES if self.generation < 80 else (*large, *_SMALL_TILES)
-        row_bytes, splits = 128 // stage_planes(types.dtype), 1 if is_digits else _MAX_SPLITS
+        row_bytes = 128 // stage_planes(types.dtype)
+        splits = 1 if is_digits else _MAX_SPLITS
         kernels = self._tiled(tiles, row_bytes, splits)
         return tuple(kernel for kernel in kernels if kernel.tile_n >= 64 or not is_digits)
 

@@ -62,7 +62,8 @@ def microscale_map(
 
 def output_map(desc: GemmDesc, c: Output, box_rows: int, warp_columns: int) -> TensorMapDesc:
     """Describes C for the swizzled boxes in which a warp stages its columns of a tile."""
-    size, row_bytes = OUTPUT_BYTES[desc.out], 64 if desc.output_bytes(warp_columns) % 128 else 128
+    size = OUTPUT_BYTES[desc.out]
+    row_bytes = 64 if desc.output_bytes(warp_columns) % 128 else 128
     sizes, pitch = (desc.output_bytes(desc.n) // size, desc.m), c.row_stride * size
     box, layers = (row_bytes // size, box_rows), _layers(desc, c.member_stride * size, pitch)
     return TensorMapDesc(DATA_TYPES[desc.out], c.address, sizes, pitch, box, row_bytes, layers)

@@ -209,7 +209,8 @@ def unblock_scales(blocked: torch.Tensor, rows: int, columns: int) -> torch.Tens
 
 def block_counts(values: torch.Tensor, block: Block) -> tuple[int, int]:
     """Counts the blocks down and across a matrix."""
-    (rows, k), (height, width) = values.shape, block or (None, None)
+    rows, k = values.shape
+    height, width = block or (None, None)
     return ceil_div(rows, height) if height else 1, ceil_div(k, width) if width else 1
 
 
@@ -218,7 +219,8 @@ def float_scales(values: torch.Tensor, element: str, block: Block) -> torch.Tens
 
     The result is 2-D. A scale is at least the least normal number, and NaN unless it is finite.
     """
-    (height, width), (down, across) = block or (None, None), block_counts(values, block)
+    height, width = block or (None, None)
+    down, across = block_counts(values, block)
     if values.numel() == 0:
         return values.new_ones((down, across), dtype=torch.float32)
     blocks = _padded(values, width or 1, height or 1).reshape(

@@ -95,7 +95,8 @@ class _Side(NamedTuple):
         With `may_transpose`, a 16-bit operand whose columns are contiguous counts as transposed.
         """
         matrix, size = self.matrix, self.matrix.itemsize
-        rows, (row_stride, column_stride) = matrix.shape[-2], matrix.stride()[-2:]
+        rows = matrix.shape[-2]
+        row_stride, column_stride = matrix.stride()[-2:]
         operand = Operand(0, 0, Scale.of(self.scale, rows))
         if k == 0:
             return operand

@@ -41,10 +41,8 @@ def check_product(call: Call) -> Product:
     _check_epilogue(call.bias, call.activation, b)
 
     integer = out_dtype is torch.int32
-    alpha, beta = (
-        check_factor(call.alpha, "alpha", integer),
-        check_factor(call.beta, "beta", integer),
-    )
+    alpha = check_factor(call.alpha, "alpha", integer)
+    beta = check_factor(call.beta, "beta", integer)
     if beta != 0 and call.out is None:
         raise ValueError("beta multiplies out, so pass out= too")
     scales = dict.fromkeys(("sfa", "sfb", "scale_a", "scale_b"))
@@ -122,7 +120,8 @@ def check_shapes(a: Tensor, b: Tensor, fmt: Format, *, stacked: bool = False) ->
     expected = "expected a of shape (M, K) and b of shape (N, K)"
     if min(a.ndim, b.ndim) < 2 or (not stacked and max(a.ndim, b.ndim) > 2):
         raise ShapeError(f"{expected}, not {shapes}")
-    (m, a_columns), (n, b_columns) = a.shape[-2:], b.shape[-2:]
+    m, a_columns = a.shape[-2:]
+    n, b_columns = b.shape[-2:]
     k = fmt.k_of(a_columns)
     if fmt.weights and fmt.weights.bits < 8:
         if b_columns != fmt.weights.columns(k):

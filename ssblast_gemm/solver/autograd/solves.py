@@ -95,7 +95,9 @@ class Solve(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor | None, ...]:
-        (a, x, *b), op, by_a = ctx.saved_tensors, ctx.request.op, ctx.needs_input_grad[0]
+        a, x, *b = ctx.saved_tensors
+        op = ctx.request.op
+        by_a = ctx.needs_input_grad[0]
         is_lost, for_a, for_b = x[..., :1, :].isnan(), None, None
         solved = _propagate(a, upstream, is_lost, ctx, _ADJOINT[op], by_a)
         if by_a:

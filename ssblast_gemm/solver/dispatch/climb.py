@@ -55,7 +55,8 @@ class Dispatcher:
     def solve(self, b: torch.Tensor) -> Answer:
         """Solves for each row of b, which may have any strides."""
         b = b if b.device == self.matrix.device else b.to(self.matrix.device)
-        (count, n), size = b.shape, b.nbytes
+        count, n = b.shape
+        size = b.nbytes
         slab = min(max(n * n, _SLAB_BYTES[b.is_cuda]), _LARGEST_SLAB)
         needed = min(costs.BASIS_BYTES, 128 * (size + 16 * n)) + 8 * min(slab, size) + size
         self.matrix.leave_room(needed + costs.scratch_bytes(n, b.is_complex()))
@@ -116,10 +117,8 @@ class Dispatcher:
                 _check_right_side(b)
             elif is_first and iterate.x is not None and not member.ladder.ended:
                 guess.note(member, request, solution.refined.steps)
-            has_failed, may_escalate = (
-                bool(solution.refined.failure),
-                request.fallback and not request.tol,
-            )
+            has_failed = bool(solution.refined.failure)
+            may_escalate = request.fallback and not request.tol
             if rung.is_final(solution.verdict.code, has_failed, may_escalate):
                 return self._answer(solution, factored)
             verdict = solution.refined.failure or solution.verdict

@@ -144,7 +144,8 @@ def invert(dispatcher: Dispatcher) -> Answer:
 
 def _try_tiles(member: Member) -> None:
     """Takes Cholesky's factor from one launch, where that suits A and finds no fault."""
-    (entries, scales, _), situation = member.scaling.scaled, member.ladder.situation
+    entries, scales, _ = member.scaling.scaled
+    situation = member.ladder.situation
     is_declared = situation.problem.is_positive and not (
         situation.is_guessed or member.matrix.spread
     )

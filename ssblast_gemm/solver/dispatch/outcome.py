@@ -76,7 +76,8 @@ class Outcome:
         is_lost = code.is_lost(request.gives_nan)
         is_lost |= request.wants_codes and code is not Code.CHANGED
         if answer.x is None and not is_lost:
-            first, is_torch = copies[0] if copies else 0, request.kind == "torch"
+            first = copies[0] if copies else 0
+            is_torch = request.kind == "torch"
             raise report.error(answer.verdict, self.layout, index, first, is_torch) from None
         self.status.note(answer.verdict, is_lost, [index] * len(copies or [0]), copies)
         if is_lost and not (copies or request.wants_codes):

@@ -27,7 +27,8 @@ def _sweep(x: torch.Tensor) -> list[slice]:
 def invert_upper(upper: torch.Tensor, subtract: Subtract, is_rough: bool = False) -> torch.Tensor:
     """Solves X U = I. What is below U's diagonal is not read."""
     x = torch.eye(len(upper), dtype=upper.dtype, device=upper.device)
-    runs, solve = _strips(x, _NARROW) if is_rough else _sweep(x), torch.linalg.solve_triangular
+    runs = _strips(x, _NARROW) if is_rough else _sweep(x)
+    solve = torch.linalg.solve_triangular
     side = runs[0].stop
     blocks = diagonal_blocks(upper, side)
     inverses = solve(blocks, x[:side, :side], upper=True).unbind() if is_rough else ()

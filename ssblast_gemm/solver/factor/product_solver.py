@@ -33,7 +33,8 @@ def diagonal_blocks(matrices: torch.Tensor, side: int) -> torch.Tensor:
 
 def _inverted_blocks(work: torch.Tensor, of_panels: torch.Tensor) -> torch.Tensor:
     """Inverts the diagonal blocks of L and of Uᵀ, by doubling their panels' inverses."""
-    (panels, _, side, _), whole = of_panels.shape, len(work) // _BLOCK
+    panels, _, side, _ = of_panels.shape
+    whole = len(work) // _BLOCK
     shape = 2, ceil_div(len(work), _BLOCK), _BLOCK, _BLOCK
     blocks, inverses = work.new_zeros(shape), work.new_zeros(shape)
     blocks[0, :whole] = diagonal_blocks(work, _BLOCK)

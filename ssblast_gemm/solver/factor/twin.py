@@ -29,7 +29,8 @@ def _pivot_sizes(entries: torch.Tensor) -> torch.Tensor:
 
 def _shortlist(panel: torch.Tensor) -> list[int]:
     """Lists the row of each column's largest entry, and rows of large norm; two for a column."""
-    (count, width), sizes = panel.shape, _pivot_sizes(panel)
+    count, width = panel.shape
+    sizes = _pivot_sizes(panel)
     if count <= 2 * width:
         return list(range(count))
     winners, norms = sizes.argmax(0).tolist(), torch.linalg.vector_norm(sizes, dim=1).tolist()

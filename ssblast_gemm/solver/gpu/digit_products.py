@@ -33,7 +33,8 @@ def subtract_in_digits(
     The GEMM kernels that run become keys of ``names``.
     """
     assert digits.storage is not None
-    planes, (count, width) = digits.storage.planes, out.shape
+    planes = digits.storage.planes
+    count, width = out.shape
     kernels = UpdateKernels(device, digits.storage.dtype, "f64", False)
     for k in range(0, left.shape[1], _SIDE):
         inner = slice(k, k + _SIDE)

@@ -277,11 +277,9 @@ class GpuOperations:
         share, below = self.share, j + self.panel
         if below == self._size:
             return []
-        block, right, is_hermitian = (
-            share.block_at(j),
-            share.local(below),
-            self._method.is_hermitian,
-        )
+        block = share.block_at(j)
+        right = share.local(below)
+        is_hermitian = self._method.is_hermitian
         corner, corner_pitch = self._corner(j), self._pitch
         if not block.here:
             corner = self._corners(block)[(j - block.columns.start) // self.panel].data_ptr()
@@ -331,7 +329,8 @@ class GpuOperations:
         return round_up(1 + int(operations / per_column), 128)
 
     def evidence(self, end: int, row_sums: torch.Tensor | None) -> torch.Tensor:
-        found, last_row = self.work.new_empty(1 + end), 0 if row_sums is None else len(row_sums) - 1
+        found = self.work.new_empty(1 + end)
+        last_row = 0 if row_sums is None else len(row_sums) - 1
         arrays = *params.addresses(self.work, self.order, row_sums), self._alarm, found.data_ptr()
         arguments = params.EvidenceParams(*arrays, self._pitch, end, last_row)
         blocks = 1 + end // sources.THREADS

@@ -151,7 +151,8 @@ class GpuPasses(Passes):
         *for_summary: torch.Tensor | None,
     ) -> Structure:
         """Queues the pass, and returns its arguments."""
-        (rows, n), pitch = scaled.matrix.shape, scaled.matrix.stride(0)
+        rows, n = scaled.matrix.shape
+        pitch = scaled.matrix.stride(0)
         arrays = params.addresses(*scaled, work, found, *for_summary)
         pitches = pitch, 0 if work is None else work.stride(0)
         arguments = params.SurveyParams(*arrays, *pitches, n, first_row, rows)
@@ -191,7 +192,8 @@ class GpuPasses(Passes):
         self.measure(scaled, 0, scaled.rows.new_zeros((SURVEYED, scaled.matrix.shape[1])), work)
 
     def fill_transposed(self, strip: Scaled, places: torch.Tensor, work: torch.Tensor) -> None:
-        (rows, n), side = strip.matrix.shape, sources.transposed_tile(work.dtype)
+        rows, n = strip.matrix.shape
+        side = sources.transposed_tile(work.dtype)
         arrays = params.addresses(*strip, places, work)
         arguments = params.TransposeParams(*arrays, strip.matrix.stride(0), work.stride(0), rows, n)
         grid = ceil_div(n, side), ceil_div(rows, side)
@@ -253,7 +255,8 @@ class GpuPasses(Passes):
         transposed: bool,
         digits: Precision,
     ) -> torch.Tensor:
-        n, matrix = b.shape[1], scaled.matrix if transposed else scaled.matrix.T
+        n = b.shape[1]
+        matrix = scaled.matrix if transposed else scaled.matrix.T
         out = torch.nn.functional.pad(b, (0, n % 2))
         subtract_in_digits(self._device, digits, out, vectors, matrix, scaled.oriented(transposed))
         return out[:, :n].contiguous()
@@ -267,7 +270,8 @@ class GpuPasses(Passes):
         checksums: torch.Tensor | None = None,
     ) -> list[torch.Tensor]:
         vectors = vectors.contiguous()
-        (count, terms), n = vectors.shape, scaled.matrix.shape[transposed]
+        count, terms = vectors.shape
+        n = scaled.matrix.shape[transposed]
         together = vectors_in_pass(count, self._is_complex) if with_magnitudes else 2
         grid = _, splits, _ = product_grid(self._device, terms, n, transposed, count, together)
         results = [vectors.new_empty((splits * count, n))]

@@ -254,7 +254,8 @@ def panel_heights(work: torch.dtype) -> tuple[int, ...]:
 @functools.cache
 def panel(work: torch.dtype, rows: int, in_cluster: bool) -> Kernel:
     """Returns the panel whose threads hold ``rows`` rows of a strip, in at most 128 registers."""
-    strip, team = min(32, 128 // rows) * 4 // work.itemsize, "Cluster" if in_cluster else "Grid"
+    strip = min(32, 128 // rows) * 4 // work.itemsize
+    team = "Cluster" if in_cluster else "Grid"
     variant = {f"{rows}x{strip}_{team.lower()}": f"{rows}, {strip}, solver::{team}Team"}
     function = Function("panel", "factor_panel", params.PanelParams, resident=1)
     return function.kernel(work, 48 << 10, **variant)
@@ -273,7 +274,8 @@ def tile_lines(work: torch.dtype, storage: Storage | None) -> tuple[int, ...]:
 
 def line_tile_bytes(work: torch.dtype, lines: int) -> int:
     """Returns the size of lines.cuh's LineTile, with the larger kind of triangle."""
-    columns, chunks = panel_columns(work), 4 if work == torch.float32 else 8
+    columns = panel_columns(work)
+    chunks = 4 if work == torch.float32 else 8
     triangle = chunks * (chunks + 1) // 2 * (columns // chunks) ** 2
     return (triangle + lines * (columns + 1)) * work.itemsize
 

@@ -97,7 +97,8 @@ def _launch(
     near, far = sorted(right.stride())
     if near != 1 or far % 2 or right.data_ptr() % 16:
         right = _new(right, *right.shape).copy_(right)
-    (lines, n), is_large = x.shape, min(x.shape) >= _LARGE
+    lines, n = x.shape
+    is_large = min(x.shape) >= _LARGE
     height = 128 if is_large or task == "factor" else 64
     # A group's blocks share lines while they keep in step. Those that wait for each other drift
     # apart, unless they start together as a cluster.

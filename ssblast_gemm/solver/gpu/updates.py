@@ -185,11 +185,10 @@ class PackedUpdates(Updates):
         return self._rings[0].words(row)
 
     def targets(self, j: int) -> tuple[Structure, Structure]:
-        share, (lower, upper) = self._share, self._rings
-        below, along_k = (
-            j + share.panel,
-            (share.packed_at(j) * self._reals, share.panel * self._reals),
-        )
+        share = self._share
+        lower, upper = self._rings
+        below = j + share.panel
+        along_k = share.packed_at(j) * self._reals, share.panel * self._reals
         beside = below if self._is_hermitian else share.local(below)
         return lower.target(below, *along_k), upper.target(beside, *along_k)
 
@@ -198,7 +197,8 @@ class PackedUpdates(Updates):
         return range(first_k, first_k + round_up(len(inner) * self._reals, K_STEP))
 
     def parcel(self, block: Block, scratch: torch.Tensor) -> list[torch.Tensor]:
-        (lower, upper), k = self._rings, self._in_ring(block.columns)
+        lower, upper = self._rings
+        k = self._in_ring(block.columns)
         parcel = lower.parcel(scratch, block.columns.start, k)
         if self._is_hermitian and not self._is_one_array:
             parcel += upper.parcel(scratch, block.columns.stop * self._reals, k)

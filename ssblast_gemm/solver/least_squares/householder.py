@@ -38,7 +38,8 @@ def singular_values(square: torch.Tensor) -> torch.Tensor:
 
 def svd_by_eigenvalues(square: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Returns U, σ and Vᴴ. The vectors of a σ at the level of rounding mean nothing."""
-    n, (values, vectors) = len(square), torch.linalg.eigh(_augmented(square))
+    n = len(square)
+    values, vectors = torch.linalg.eigh(_augmented(square))
     vectors = vectors[:, n:].flip(1) * math.sqrt(2)
     return vectors[n:], (values.flip(0) - values)[:n] / 2, vectors[:n].mH
 
@@ -121,7 +122,8 @@ class Householder(Triangle):
 
     def solution(self, b: torch.Tensor, is_adjoint: bool) -> torch.Tensor:
         """Returns the shortest x that minimises ‖b − Âx‖, or ‖b − Âᴴx‖."""
-        (packed, weights), n = self._reflectors, len(self.upper)
+        packed, weights = self._reflectors
+        n = len(self.upper)
         if is_adjoint:
             x = packed.new_zeros((len(packed), len(b)))
             x[:n] = self._solve_square(b.T, True)

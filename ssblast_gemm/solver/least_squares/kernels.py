@@ -73,7 +73,9 @@ def sweep(
     r: torch.Tensor,
 ) -> torch.Tensor:
     """Writes c − Ây to r, which has c's strides, and returns Âᴴr. Â is the scaled strip."""
-    (rows, n), count, team = strip.shape, len(y), _team(strip)
+    rows, n = strip.shape
+    count = len(y)
+    team = _team(strip)
     teams = sources.WIDE_THREADS // team
     blocks = min(gpu.sm_count, ceil_div(rows, 8 * teams))
     sums = y.new_empty((blocks * teams, count, n))

@@ -48,7 +48,8 @@ _LIMITS = LIMITS._replace(backward_error=LIMITS.least_squares_error)
 
 def choose_tall_route(request: Request, a: torch.Tensor, problem: Problem) -> Route:
     """Chooses the device for A, or for each matrix of a stack."""
-    (n, m), device = sorted(a.shape[-2:]), request.route.device
+    n, m = sorted(a.shape[-2:])
+    device = request.route.device
     if device is None and a.is_cpu:
         device, problem = CPU, problem._replace(n=n)
         if m * n >= _FEWEST_ENTRIES_FOR_GPU and gpu_count():

@@ -120,7 +120,9 @@ def refine(
         y[count] = estimates.probe(matrix.n, matrix.dtype, matrix.device)[0]
     least = sizes = np.full(count, np.inf)
     best, history, is_settled = None, [], np.zeros(count, bool)
-    probe, measured, due = math.sqrt(matrix.n), -1, 0 if is_exact else 1
+    probe = math.sqrt(matrix.n)
+    measured = -1
+    due = 0 if is_exact else 1
     for step in range(patience.steps + 1):
         r, s = matrix.sweep(c, y)
         x = (r if is_adjoint else y)[:count]
@@ -178,7 +180,8 @@ def truncated(
 ) -> Refined:
     """Solves at a deficient rank, and estimates the backward error for the matrix of that rank."""
     assert factors.svd is not None
-    x, (_, values, right) = factors.solution(b, is_adjoint).contiguous(), factors.svd
+    x = factors.solution(b, is_adjoint).contiguous()
+    _, values, right = factors.svd
     if is_adjoint:
         r = b - matrix.sweep(x, torch.zeros_like(b))[1]
         gradient = r @ right.conj() * values

@@ -53,7 +53,8 @@ class TallMatrix:
         #: The GPU whose kernels run, or None for their twins.
         self.gpu = None if self.info.kernel_problem else device.index or 0
         self.is_transposed = len(given) < given.shape[1]
-        entries, self.host_rows = given.T if self.is_transposed else given, None
+        entries = given.T if self.is_transposed else given
+        self.host_rows = None
         self.m, self.n = m, n = entries.shape
         size = m * n * self.dtype.itemsize
         needed = working_bytes(m, n, columns, self.dtype.itemsize)

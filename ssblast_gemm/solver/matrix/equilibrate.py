@@ -107,7 +107,8 @@ def scales_due(survey: Survey, n: int, is_positive: bool) -> Scales | None:
 def _copy_at_scale(matrix: torch.Tensor, passes: Passes, exponents: torch.Tensor) -> Scaled:
     dtype = wide_dtype(matrix)
     with MemoryGuard("a rescaled copy of A", matrix.numel() * dtype.itemsize, matrix.device):
-        copy, (down, across) = matrix.new_empty(matrix.shape, dtype=dtype), exponents
+        copy = matrix.new_empty(matrix.shape, dtype=dtype)
+        down, across = exponents
         for rows, chunk in passes.chunks(matrix):
             target = copy[rows.start - passes.first_row :][: len(chunk)]
             target.copy_(times_power_of_two(chunk, down[rows, None] + across))
@@ -127,7 +128,8 @@ def equilibrate(matrix: torch.Tensor, passes: Passes, work: torch.Tensor | None)
     """Scales rows by their maxima; then, if the columns are uneven, both by their 1-norms."""
     # A leading diagonal spares the pass that would find the maxima.
     if guess := passes.guess_row_scales(matrix):
-        (scaled, exponents), (survey, row_sums) = guess, passes.survey(*guess, work)
+        scaled, exponents = guess
+        survey, row_sums = passes.survey(*guess, work)
     if not (guess and survey.largest < 2):
         scaled, exponents, survey, row_sums = passes.scale_and_survey(matrix, work)
     if not math.isfinite(survey.norm):

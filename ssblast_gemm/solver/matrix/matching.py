@@ -45,7 +45,8 @@ def matching_exponents(
 
 def _largest_entries(matrix: torch.Tensor, passes: Passes, exponents: torch.Tensor) -> np.ndarray:
     """Lists rows, columns and scaled exponents of nonzero entries, in the order of the rows."""
-    n, (down, across) = matrix.shape[1], exponents
+    n = matrix.shape[1]
+    down, across = exponents
     kept = min(n, max(_MOST_ENTRIES // n, _FEWEST_IN_ROW))
     found = exponents.new_zeros((2, n, kept))
     for rows, chunk in passes.chunks(matrix):

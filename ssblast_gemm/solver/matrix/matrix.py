@@ -53,7 +53,8 @@ class Matrix:
         self.bars = ProgressBars(spread is None or spread.ranks.rank == 0)
         #: Whether ``entries`` is the transpose of A.
         self.is_transposed = not spread and self.n >= _SMALLEST_TRANSPOSED and given.stride(0) == 1
-        entries, self.host_rows = given.T if self.is_transposed else given, None
+        entries = given.T if self.is_transposed else given
+        self.host_rows = None
         is_usable = is_plain(entries, device) and entries.stride(1) == 1
         if route.stays_on_host or (
             not is_usable and leaves_no_room(entries, device, problem, precision)

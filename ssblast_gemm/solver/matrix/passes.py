@@ -222,7 +222,8 @@ class Passes:
         ``found`` gets the rows' 1-norms; their off-diagonal 2-norms and maxima; the columns' maxima
         so far; the diagonal's magnitudes; and the rows' 1-norms without the column scales.
         """
-        matrix, (count, n) = strip.matrix, strip.matrix.shape
+        matrix = strip.matrix
+        count, n = strip.matrix.shape
         own = found[:, first_row : first_row + count]
         for rows in row_chunks(matrix):
             chunk = strip.write_to(self._temporary(matrix[rows], matrix.dtype), rows)
@@ -347,7 +348,8 @@ class Passes:
         self, scaled: Scaled, vectors: torch.Tensor, transposed: bool, is_rough: bool
     ) -> torch.Tensor:
         """Returns |A||x| alone, for an A that is all on the device. Short vectors end in zeros."""
-        terms, (matrix, down, across) = vectors.shape[1], scaled
+        terms = vectors.shape[1]
+        matrix, down, across = scaled
         if transposed:
             scaled = Scaled(matrix[:terms], down[:terms], across)
         else:

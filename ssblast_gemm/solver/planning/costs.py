@@ -180,7 +180,8 @@ def factor_seconds(device: DeviceInfo, problem: Problem, approach: Approach) -> 
             latency = n * (8e-9 if precision.is_wide else 5e-9)
         latency *= 1 if pivots else 0.15
         return operations / (rate.fp64 if precision.is_wide else rate.fp32) + n * latency
-    columns, storage = 64 if precision.is_wide else 128, precision.storage
+    columns = 64 if precision.is_wide else 128
+    storage = precision.storage
     # Borders, swaps and the updates within a block.
     column = (0.45e-6 if not precision.is_wide else 1.1e-6 if storage else 0.7e-6) * reals
     # Cholesky has one side to solve for and to pack.

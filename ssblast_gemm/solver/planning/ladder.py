@@ -63,7 +63,8 @@ class Ladder(NamedTuple):
 
     def inheriting(self, earlier: Ladder) -> Ladder:
         """Tries an earlier matrix's factors first, for as long as new ones would take."""
-        (device, problem, *_), old = self.situation, earlier.rung
+        device, problem, *_ = self.situation
+        old = earlier.rung
         affordable = costs.factor_seconds(device, problem, self.rung.approach)
         steps = round(affordable / costs.step_seconds(device, problem, old.approach))
         patience = Patience(min(steps + _STEPS_ON_NEW_FACTORS, 200), grace=4)
@@ -112,7 +113,8 @@ class Ladder(NamedTuple):
 
         It also returns the rungs of better factors, if going without has cost as much as they do.
         """
-        rung, (device, problem, *_) = self.rung, self.situation
+        rung = self.rung
+        device, problem, *_ = self.situation
         if rung.is_inherited:
             cost = costs.factor_seconds(device, problem, self.rungs[1].approach)
             return self, self.rungs[1:] if self.overspent >= cost else ()
@@ -125,7 +127,8 @@ class Ladder(NamedTuple):
 
     def after_steps(self, columns: int, steps: int) -> Ladder:
         """Counts the time that an earlier matrix's factors have cost in one solve."""
-        (device, problem, profile, *_), (old, new, *_) = self._with(columns), self.rungs
+        device, problem, profile, *_ = self._with(columns)
+        old, new, *_ = self.rungs
         spent = (steps + 1) * costs.step_seconds(device, problem, old.approach)
         extra = spent - costs.refinement_seconds(device, problem, new.approach, profile)
         return self._replace(overspent=self.overspent + max(extra, 0))
@@ -137,7 +140,8 @@ class Ladder(NamedTuple):
         self, columns: int, tol: float | None, wants_estimates: bool, may_use_digits: bool
     ) -> Schedule:
         """Plans refinement on the present rung. ``columns`` counts the probe if it goes along."""
-        rung, (device, problem, profile, is_guessed, _) = self.rung, self._with(columns)
+        rung = self.rung
+        device, problem, profile, is_guessed, _ = self._with(columns)
         precision, approach, is_own = rung.precision, rung.approach, not rung.is_inherited
         is_proven = is_guessed or (is_own and precision is FP64)
         takes_digits = is_own and may_use_digits

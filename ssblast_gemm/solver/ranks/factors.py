@@ -134,7 +134,8 @@ class SharedFactors(Factors):
         self, b: torch.Tensor, block: Block, is_upper: bool, transposed: bool
     ) -> torch.Tensor:
         corner = self._work[as_slice(block.columns), as_slice(block.here)].to(b.dtype)
-        corner, upper = corner if transposed else corner.T, is_upper == transposed
+        corner = corner if transposed else corner.T
+        upper = is_upper == transposed
         solve = torch.linalg.solve_triangular
         return solve(corner, b, upper=upper, left=False, unitriangular=not is_upper)
 

@@ -50,7 +50,8 @@ def factor_across_ranks(
 ) -> Factors:
     """Factors by the blocked algorithm, on all ranks together. Each raises the same Breakdown."""
     assert matrix.spread is not None
-    (ranks, rows, info), dtype = matrix.spread, matrix.work_dtype(rung.precision)
+    ranks, rows, info = matrix.spread
+    dtype = matrix.work_dtype(rung.precision)
     block = twin_block(dtype) if info.kernel_problem else gpu_block(matrix.n, dtype, rung.precision)
     if ranks.count > 1:
         block = narrowed_block(block, matrix.n, dtype, rung.precision, rung.method)

@@ -65,7 +65,9 @@ def refine_on_host(
     factored: Factored, system: System, b: torch.Tensor, schedule: Schedule, _: Limits
 ) -> Iterate:
     """Runs the host's loop, on any kind of matrix and factors."""
-    (vectors, shifts), condition, sure_steps = system.scale(b), factored.condition, 0
+    vectors, shifts = system.scale(b)
+    condition = factored.condition
+    sure_steps = 0
     if condition is None:
         vectors = torch.cat([vectors, probe(system.n, b.dtype, b.device)])
     elif schedule.run > 1 and not schedule.tol:

@@ -39,7 +39,8 @@ def extended_residual(
     bits = (52 - n.bit_length()) // 2
     leading, sizes = _leading(vectors, bits), vectors.abs()
     trailing = vectors - leading
-    (exact, rest), magnitudes = b.new_zeros((2, *b.shape)), sizes.new_zeros(b.shape)
+    exact, rest = b.new_zeros((2, *b.shape))
+    magnitudes = sizes.new_zeros(b.shape)
     for inputs, outputs, entries in passes.tiles(scaled, transposed):
         # The parts of a row must have the same last place, for their sum to be exact too.
         head = _leading(entries, bits, None if entries.shape[1] == n else largest)

@@ -368,7 +368,8 @@ def why_unfinished(
     ``figures`` are each column's error, its goal and its componentwise error. ``setback`` is what
     has cut GMRES short.
     """
-    (errors, goals, componentwise), own = figures, slice(len(figures[0]) - has_probe)
+    errors, goals, componentwise = figures
+    own = slice(len(figures[0]) - has_probe)
     missed = ~(errors <= goals)
     if has_probe:
         has_passed = not missed[-1] and probe_chance <= LIMITS.probe_limit

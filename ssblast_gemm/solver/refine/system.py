@@ -53,7 +53,8 @@ class System:
         self.scaled, self._passes, self._largest = matrix.scaled, passes, matrix.profile.largest
         self.dtype = wide_dtype(matrix.scaled.matrix)
         self.n, self.has_extended_residual = matrix.exponents.shape[1], matrix.profile.is_sparse
-        survey, (rows, columns) = matrix.survey, matrix.exponents.unbind()
+        survey = matrix.survey
+        rows, columns = matrix.exponents.unbind()
         row_range = int(survey.lowest_row), int(survey.highest_row)
         column_range = int(survey.lowest_column), int(survey.highest_column)
         if transposed:

@@ -87,7 +87,9 @@ def _launch_for(
     limits: Limits,
 ) -> _Launch:
     """Takes b's shape, A's and b's strides, and whether A is complex, positive and kept."""
-    (is_complex, is_positive, keeps), (of_a, of_b), index = kind, strides, device.index or 0
+    is_complex, is_positive, keeps = kind
+    of_a, of_b = strides
+    index = device.index or 0
     members, n, columns = shape if len(shape) == 3 else (1, *shape, 1)[:3]
     problem = Problem(n, columns, is_complex, is_positive)
     plan = arrange(describe_gpu(index), problem, members, keeps)
@@ -143,7 +145,8 @@ class KernelStack(Stack):
         a, is_factored = self.matrices, bool(self._kept)
         device, kind = a.device, (a.is_complex(), self.is_positive, self.keeps)
         known = _launch_for(device, b.shape, (a.stride(), b.stride()), kind, limits)
-        (plan, members, arguments, launch), index = known, device.index or 0
+        plan, members, arguments, launch = known
+        index = device.index or 0
         if self.keeps and not is_factored and plan.groups > 1:
             # Several teams will read each member's factors, so one makes them first.
             unfit = self.solve(

@@ -35,7 +35,8 @@ def note_hopeless(
     status.note(_not_finite(Code.A_NOT_FINITE, matrices[is_bad.argmax()]), True, members[is_bad])
     if n > _LARGEST_ORDER:
         return is_bad
-    stack, test = matrices.numpy(force=True), _is_indefinite if is_positive else _is_singular
+    stack = matrices.numpy(force=True)
+    test = _is_indefinite if is_positive else _is_singular
     with np.errstate(all="ignore"):
         marks = [test(stack[run]) for run in chunks(len(stack), n, 1)]
     is_hopeless = ~is_bad & np.concatenate(marks)

@@ -56,7 +56,8 @@ class SmallFactors:
         first = self._first
         x, codes, figures = found = first.solve(b, transposed, limits, wants_figures)
         if not self.is_factored:
-            self.is_factored, self._unfit = first.keeps, codes if first.keeps else None
+            self.is_factored = first.keeps
+            self._unfit = codes if first.keeps else None
         elif self._unfit is not None:  # kept factors are not judged again
             codes = self._unfit if codes is None else np.maximum(codes, self._unfit)
         if codes is None:

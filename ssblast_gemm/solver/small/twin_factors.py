@@ -80,7 +80,8 @@ class _SingleFactors:
     """The factors of a stack of one matrix."""
 
     def __init__(self, matrices: np.ndarray, is_positive: bool) -> None:
-        self._letter, self._pivots = "z" if matrices.dtype.kind == "c" else "d", None
+        self._letter = "z" if matrices.dtype.kind == "c" else "d"
+        self._pivots = None
         if is_positive:
             self._factors, info = getattr(lapack, self._letter + "potrf")(matrices[0])
         else:
