@@ -74,9 +74,8 @@ class Layout(NamedTuple):
         x = self.stacked(x.conj().resolve_conj() if conjugates else x)
         x = self._unfolded(x, self.width * (1 + splits))
         if lost is not None and has_lost:
-            x = x.masked_fill(
-                self.spread(torch.from_numpy(lost)).to(x.device)[..., None, None], torch.nan
-            )
+            marks = self.spread(torch.from_numpy(lost)).to(x.device)
+            x = x.masked_fill(marks[..., None, None], torch.nan)
         x = torch.complex(*x.tensor_split(2, dim=-1)) if splits else x
         return x[..., 0] if self.is_vector else x
 
@@ -102,11 +101,9 @@ class Layout(NamedTuple):
 
     def indices(self, marks: np.ndarray) -> tuple[Index, ...]:
         """Lists where the marked copies of the members are in x, in order."""
-        return (
-            tuple(map(_plain, self.spread(torch.from_numpy(marks)).nonzero().tolist()))
-            if self.shape
-            else ()
-        )
+        if not self.shape:
+            return ()
+        return tuple(map(_plain, self.spread(torch.from_numpy(marks)).nonzero().tolist()))
 
 
 def _plain(index: list[int]) -> Index:

@@ -179,22 +179,18 @@ class Dispatcher:
         with self._watch.phase("condition"):
             condition = factored.condition.full
         matrix, refined = self.matrix, solution.refined
-        kept = matrix.of_each_rank(
-            "the report", matrix.host_rows.kept_fraction if matrix.host_rows else 2
-        )
+        own_fraction = matrix.host_rows.kept_fraction if matrix.host_rows else None
+        fractions = matrix.of_each_rank("the report", own_fraction)
+        errors = {"backward_error": refined.backward_error, "forward_error": solution.forward_error}
         described = report.of_ladder(
             self.member.ladder,
             refined.failure,
             matrix.device,
-            Figures(
-                condition,
-                backward_error=refined.backward_error,
-                forward_error=solution.forward_error,
-            ),
+            Figures(condition, **errors),
             refined.history,
             tuple(self.member.kernels),
             factored.factors.shed_to,
-            min(kept) if min(kept) <= 1 else None,
+            min((each for each in fractions if each is not None), default=None),
         )
         return Answer(solution.x, solution.verdict, described)
 
@@ -204,10 +200,8 @@ class Dispatcher:
         If it is not, the answer stands, and A goes back to the scales that it had.
         """
         member, before = self.member, (self.member.scaling, self.member.ladder)
-        if (
-            answer.verdict.code in (Code.FINE, Code.NOT_CONVERGED)
-            or member.ladder.rung.precision is not FP64
-        ):
+        is_doubted = answer.verdict.code not in (Code.FINE, Code.NOT_CONVERGED)
+        if not is_doubted or member.ladder.rung.precision is not FP64:
             return answer
         with self._watch.phase("survey"):
             if not member.match(answer.verdict):

@@ -51,15 +51,13 @@ def faithful_factors(
                 factors.check()
             except Breakdown as breakdown:
                 error = dispatcher.after_breakdown(breakdown.verdict, breakdown.pivots)
-                if error and not (
-                    error.verdict.code is Code.SINGULAR and _match(member, error.verdict)
-                ):
+                is_singular = breakdown.verdict.code is Code.SINGULAR
+                if error and not (is_singular and _match(member, breakdown.verdict)):
                     raise
                 continue
             if is_faithful:
-                if not (
-                    _has_small_pivot(member, factors) and _match(member, Verdict(Cause.SMALL_PIVOT))
-                ):
+                is_suspect = _has_small_pivot(member, factors)
+                if not (is_suspect and _match(member, Verdict(Cause.SMALL_PIVOT))):
                     return factors, None
                 del factors
                 continue
@@ -121,7 +119,8 @@ def invert(dispatcher: Dispatcher) -> Answer:
         return Answer(inverse if matrix.is_transposed else inverse.T)
 
     probe, solved, verdict = estimates.probe(matrix.n, matrix.dtype, matrix.device), [], FINE
-    for dispatcher.transposed in (False, True):
+    for transposed in (False, True):
+        dispatcher.transposed = transposed
         x, verdict, _ = dispatcher.solve(probe)
         if x is None:
             return Answer(None, verdict)
@@ -146,11 +145,10 @@ def _try_tiles(member: Member) -> None:
     """Takes Cholesky's factor from one launch, where that suits A and finds no fault."""
     entries, scales, _ = member.scaling.scaled
     situation = member.ladder.situation
-    is_declared = situation.problem.is_positive and not (
-        situation.is_guessed or member.matrix.spread
-    )
+    is_declared = situation.problem.is_positive and not situation.is_guessed
     is_hermitian = member.scaling.asymmetry <= LIMITS.rounded_asymmetry
-    if is_declared and is_hermitian and (gpu := tiles.gpu_for(entries)) is not None:
+    is_served = is_declared and is_hermitian and not member.matrix.spread
+    if is_served and (gpu := tiles.gpu_for(entries)) is not None:
         member.work = None
         lower, is_finite = tiles.cholesky(gpu, entries, checks_all=False)
         factors = LibraryCholesky(lower.mul_(scales[:, None]), is_factored=True)

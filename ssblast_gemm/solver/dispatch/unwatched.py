@@ -135,12 +135,10 @@ class UnwatchedFactors:
             codes = codes if self._unfit is None else codes.maximum(self._unfit)
         else:
             pairs = zip(self._members, columns, strict=True)
-            rows, each = zip(
-                *(member.solve(own.T, op in "TH") for member, own in pairs), strict=True
-            )
-            x, codes = (
-                (rows[0][None], each[0]) if len(rows) == 1 else (torch.stack(rows), torch.cat(each))
-            )
+            solved = [member.solve(own.T, op in "TH") for member, own in pairs]
+            rows, each = zip(*solved, strict=True)
+            x = rows[0][None] if len(rows) == 1 else torch.stack(rows)
+            codes = each[0] if len(rows) == 1 else torch.cat(each)
             x = x.mT
         codes = layout.spread(codes.int()[:, None].expand(-1, layout.copies))
         if is_bad is not None:

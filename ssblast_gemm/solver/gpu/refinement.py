@@ -83,25 +83,23 @@ def _refined(columns: list[Any], rounds: Rounds, system: System, is_fine: bool) 
         figures = errors, goals, relative
         failure = why_unfinished(system, shape.schedule, figures, shape.has_probe, chance, setback)
     kept = [(c.error, c.last_correction, c.sensitivity, c.unit, c.smallest_terms) for c in own]
-    errors, corrections, *bounds = np.array(kept).reshape(-1, 5).T
+    errors, corrections, sensitivity, unit, smallest_terms = np.array(kept).reshape(-1, 5).T
     history: list[float] = []
     if shape.schedule.wants_estimates:
         # One that is done keeps its error, while the others go on.
         found = rounds.history()[: shape.columns, :steps]
         is_open = np.arange(found.shape[1]) < np.array([c.steps for c in own])[:, None]
         history = np.where(is_open, found, errors[:, None]).max(0, initial=0).tolist()
-    error, correction = float(errors.max(initial=0)), float(corrections.max(initial=0))
-    sensitivity, unit, smallest = bounds
     return Refined(
-        rounds.y,
-        error,
-        steps,
-        history,
-        correction,
-        failure,
-        sensitivity,
-        unit,
-        smallest,
-        size,
-        chance,
+        y=rounds.y,
+        backward_error=float(errors.max(initial=0)),
+        steps=steps,
+        history=history,
+        last_correction=float(corrections.max(initial=0)),
+        failure=failure,
+        sensitivity=sensitivity,
+        unit=unit,
+        smallest_terms=smallest_terms,
+        probe_size=size,
+        probe_chance=chance,
     )

@@ -73,9 +73,8 @@ def refine_on_host(
     elif schedule.run > 1 and not schedule.tol:
         sure_steps = factored.fewest_steps - 1
     known = condition is None, sure_steps, condition.rough_inverse_norm if condition else 0.0
-    return Iterate(
-        vectors, shifts, Refinement(system, factored.factors, vectors, schedule, *known).run()
-    )
+    refinement = Refinement(system, factored.factors, vectors, schedule, *known)
+    return Iterate(vectors, shifts, refinement.run())
 
 
 def refine(
@@ -204,9 +203,8 @@ def _forward_error(
     if not is_wanted.any():
         return 0.0, 0.0
     chosen = torch.from_numpy(is_wanted.nonzero()[0]).to(refined.y.device)
-    log_units = iterate.shifts[chosen, 0] - torch.from_numpy(np.log2(of_x[is_wanted])).to(
-        chosen.device
-    )
+    log_sizes = torch.from_numpy(np.log2(of_x[is_wanted])).to(chosen.device)
+    log_units = iterate.shifts[chosen, 0] - log_sizes
     errors = forward_errors(
         system, factored.factors, refined.y[chosen], iterate.b[chosen], log_units, checks_rows
     )

@@ -116,11 +116,8 @@ class Refinement:
         slab = min(BASIS_BYTES // (system.n * b.itemsize * 2 * _SHORTEST_CYCLE), 1024)
         if count > max(slab, 1) and not schedule.is_plain:
             return self._run_in_slabs(max(slab, 1))
-        y = (
-            factors.solve(b, system.transposed)
-            if schedule.is_plain and count
-            else torch.zeros_like(b)
-        )
+        starts_at_zero = not (schedule.is_plain and count)
+        y = torch.zeros_like(b) if starts_at_zero else factors.solve(b, system.transposed)
         active, probe_size = np.arange(count), None
         if self._has_probe and schedule.is_exact:
             # Float64 factors are judged by their condition estimate, not by the probe's residual.
@@ -170,24 +167,29 @@ class Refinement:
             active = active[goes_on]
             if len(active):
                 residual = residual[_selection(goes_on.nonzero()[0], b.device)]
-        wanted, chance = slice(count - self._has_probe), 0.0
+        return self._result(y, probe_size)
+
+    def _result(self, y: torch.Tensor, probe_size: torch.Tensor | None) -> Refined:
+        """``probe_size`` is the largest entry of the probe's solution, unless that was refined."""
+        system, kept = self._system, self._kept
+        wanted, chance, size = slice(len(y) - self._has_probe), 0.0, math.nan
         if self._has_probe:
-            chance = self._error[-1] + UNIT_ROUNDOFF * system.norm * self._kept.solution_largest[-1]
-        figures = self._error, self._goal, self._kept.componentwise
-        if probe_size is None and self._has_probe:
-            probe_size = self._kept.solution_largest[-1]
+            chance = self._error[-1] + UNIT_ROUNDOFF * system.norm * kept.solution_largest[-1]
+            size = float(kept.solution_largest[-1] if probe_size is None else probe_size)
+        figures = self._error, self._goal, kept.componentwise
+        has_probe, setback = self._has_probe, self._failure
         return Refined(
-            y,
-            float(self._error[wanted].max(initial=0)),
-            self._steps,
-            self._history,
-            float(self._last_correction[wanted].max(initial=0)),
-            why_unfinished(system, schedule, figures, self._has_probe, chance, self._failure),
-            self._kept.sensitivity[wanted],
-            self._kept.unit[wanted],
-            self._kept.smallest_terms[wanted],
-            math.nan if probe_size is None else float(probe_size),
-            float(chance),
+            y=y,
+            backward_error=float(self._error[wanted].max(initial=0)),
+            steps=self._steps,
+            history=self._history,
+            last_correction=float(self._last_correction[wanted].max(initial=0)),
+            failure=why_unfinished(system, self._schedule, figures, has_probe, chance, setback),
+            sensitivity=kept.sensitivity[wanted],
+            unit=kept.unit[wanted],
+            smallest_terms=kept.smallest_terms[wanted],
+            probe_size=size,
+            probe_chance=float(chance),
         )
 
     def _run_in_slabs(self, slab: int) -> Refined:
@@ -195,9 +197,8 @@ class Refinement:
         done: list[Refined] = []
         for some in reversed(self._b.tensor_split(math.ceil(len(self._b) / slab))):
             known = self._has_probe and not done, self._sure_steps
-            done.insert(
-                0, Refinement(self._system, self._factors, some, self._schedule, *known).run()
-            )
+            refinement = Refinement(self._system, self._factors, some, self._schedule, *known)
+            done.insert(0, refinement.run())
             if done[0].failure:
                 return done[0]
         return done[-1]._replace(
@@ -212,9 +213,8 @@ class Refinement:
         )
 
     def _errors_of_first(self, y: torch.Tensor, b: torch.Tensor) -> Errors:
-        return self._system.errors(
-            *self._system.residual(y, b, self._system.has_moderate_columns), y, b, y
-        )
+        residual, magnitudes = self._system.residual(y, b, self._system.has_moderate_columns)
+        return self._system.errors(residual, magnitudes, y, b, y)
 
     def _second_step(
         self, y: torch.Tensor, b: torch.Tensor, residual: torch.Tensor, with_probe: torch.Tensor
@@ -325,23 +325,20 @@ class Refinement:
         meets, met = error <= goal, old_error <= goal
 
         # An extended residual has more to give than the backward error shows, so it is used once.
-        polishes = componentwise > (
-            0 if self._system.has_extended_residual else _COMPONENTWISE_GOAL
-        )
+        first_goal = 0 if self._system.has_extended_residual else _COMPONENTWISE_GOAL
+        polishes = componentwise > first_goal
         accepted = error < old_error
         if met.any():
             is_no_worse = componentwise <= np.maximum(old_componentwise, _COMPONENTWISE_GOAL)
-            halves = (componentwise > _COMPONENTWISE_GOAL) & (
-                componentwise <= old_componentwise / 2
-            )
+            halves = componentwise <= old_componentwise / 2
+            halves &= componentwise > _COMPONENTWISE_GOAL
             accepted, polishes = np.where(met, [meets & is_no_worse, halves], [accepted, polishes])
             self._last_correction[active[met]] = np.fmax(errors.correction[met], 0)
         # Where A is singular to working precision, x may grow at each step, and so flatter every
         # backward error. A large step must therefore halve the residual itself.
         if (is_large := errors.correction > LIMITS.correction).any():
-            halves = (errors.given_residual <= self._kept.given_residual[active] / 2) & (
-                errors.residual_norm <= self._kept.residual_norm[active] / 2
-            )
+            halves = errors.given_residual <= self._kept.given_residual[active] / 2
+            halves &= errors.residual_norm <= self._kept.residual_norm[active] / 2
             accepted &= halves | ~is_large
         polishes &= ~is_probe & (self._schedule.tol is None)
         may_give_way = self._schedule.is_plain and not self._schedule.is_exact
@@ -378,11 +375,9 @@ def why_unfinished(
         if setback or not missed[own].any():
             return setback or Verdict(Cause.PROBE_STALLED)
         worst = errors[own].max()
-        return (
-            Verdict(Cause.NOT_FINITE)
-            if math.isinf(worst)
-            else Verdict(Cause.STALLED, (worst, goals[0]))
-        )
+        if math.isinf(worst):
+            return Verdict(Cause.NOT_FINITE)
+        return Verdict(Cause.STALLED, (worst, goals[0]))
     # Under uneven column scales, the largest entries of x may be the smallest of y, and only the
     # componentwise error speaks for those.
     if schedule.tol or schedule.is_exact or system.column_span <= math.log2(LIMITS.even_scales):
@@ -390,8 +385,5 @@ def why_unfinished(
     if setback and system.has_extended_residual:
         return setback
     worst = componentwise[own].max(initial=0)
-    return (
-        Verdict(Cause.STALLED_COMPONENTWISE, (worst,))
-        if worst > LIMITS.componentwise_error
-        else None
-    )
+    has_stalled = worst > LIMITS.componentwise_error
+    return Verdict(Cause.STALLED_COMPONENTWISE, (worst,)) if has_stalled else None

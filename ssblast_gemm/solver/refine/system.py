@@ -183,14 +183,15 @@ class System:
             doubt = r + 2 * UNIT_ROUNDOFF * self.norm * x
             sensitivity = np.where(doubt == 0, 0.0, doubt / sizes.given_solution)
             unit = x / sizes.given_solution
-        norms = given_r, sizes.residual_norm, sizes.solution_norm, x
-        figures = (
-            normwise,
-            sizes.componentwise,
-            *norms,
-            step,
-            sensitivity,
-            unit,
-            sizes.smallest_terms,
+        return Errors(
+            normwise=normwise,
+            componentwise=sizes.componentwise,
+            given_residual=given_r,
+            residual_norm=sizes.residual_norm,
+            solution_norm=sizes.solution_norm,
+            solution_largest=x,
+            correction=step,
+            sensitivity=sensitivity,
+            unit=unit,
+            smallest_terms=sizes.smallest_terms,
         )
-        return Errors(*figures)

@@ -149,15 +149,12 @@ class KernelStack(Stack):
         index = device.index or 0
         if self.keeps and not is_factored and plan.groups > 1:
             # Several teams will read each member's factors, so one makes them first.
-            unfit = self.solve(
-                b[..., None][..., :0] if b.ndim == 1 else b[..., :0], False, limits, False
-            ).codes
+            no_columns = (b[:, None] if b.ndim == 1 else b)[..., :0]
+            unfit = self.solve(no_columns, False, limits, False).codes
             found = self.solve(b, transposed, limits, wants_figures)
-            if unfit is None:
-                return found
-            return found._replace(
-                codes=unfit if found.codes is None else np.maximum(unfit, found.codes)
-            )
+            if unfit is None or found.codes is None:
+                return found if unfit is None else found._replace(codes=unfit)
+            return found._replace(codes=np.maximum(unfit, found.codes))
 
         p, codes = SmallParams.from_buffer_copy(arguments), on_device or _host_codes()
         x = torch.empty_like(b, memory_format=torch.contiguous_format)
