@@ -41,6 +41,7 @@ def without_dispatcher():
         ("scaled", "gen", "fp16x2", 1),
         ("complex", "gen", "fp16x2", 2),
         ("kernel", "pos", "fp64", 1),
+        ("kernel", "pos", "int8x4", 1),
     ],
 )
 def test_a_like_matrix_is_solved_with_one_wait(blocked, family, assume_a, precision, columns):

@@ -71,7 +71,8 @@ def _first_attempt(
     ladder = Ladder.planned(situation, asked)
     if situation.profile.is_sparse or not ladder.rung.is_blocked:
         return None
-    return ladder.rung, ladder.schedule(situation.problem.columns + 1, tol, False, True)
+    schedule = ladder.schedule(situation.problem.columns + 1, tol, False, True)
+    return ladder.rung, schedule.with_probe()
 
 
 def note(member: Member, request: Request, steps: int) -> None:

@@ -38,6 +38,14 @@ class Schedule(NamedTuple):
     roundoff: float = FP64.roundoff
     expected_steps: int = 2
 
+    def with_gmres(self) -> Schedule:
+        """Returns the schedule with GMRES in place of plain refinement, unless that is exact."""
+        return self if self.is_exact else self._replace(is_plain=False)
+
+    def with_probe(self) -> Schedule:
+        """Returns the schedule for a solve with the probe. Only GMRES can show definiteness."""
+        return self.with_gmres() if self.checks_definiteness else self
+
 
 class Ladder(NamedTuple):
     """The attempts that are planned for a matrix, and those that have ended."""

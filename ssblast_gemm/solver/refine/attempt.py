@@ -90,12 +90,11 @@ def refine(
     Plain refinement gives way to GMRES where it fails.
     """
     factors, has_probe = factored.factors, factored.condition is None
-    needs_gmres = factored.needs_gmres or (has_probe and schedule.checks_definiteness)
-    if needs_gmres and not schedule.is_exact:
-        schedule = schedule._replace(is_plain=False)
+    schedule = schedule.with_probe() if has_probe else schedule
+    schedule = schedule.with_gmres() if factored.needs_gmres else schedule
     iterate = refiner(factored, system, b, schedule, limits)
     if iterate.refined.failure and schedule.is_plain and not schedule.is_exact:
-        schedule = schedule._replace(is_plain=False)
+        schedule = schedule.with_gmres()
         iterate = refiner(factored, system, b, schedule, limits)
         factored.needs_gmres = not iterate.refined.failure
 
@@ -118,7 +117,7 @@ def _probe_further(
     system: System, factors: Factors, chance: float, schedule: Schedule
 ) -> Verdict | None:
     """Draws more probes where rounding keeps one residual from proving enough."""
-    number, schedule = 0, schedule._replace(is_plain=False)
+    number, schedule = 0, schedule.with_gmres()
     while chance > LIMITS.singular_chance:
         number += 1
         another = probe(system.n, system.dtype, system.exponents.rows.device, number)
