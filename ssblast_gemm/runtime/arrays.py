@@ -132,7 +132,7 @@ def upload(matrix: torch.Tensor, device: torch.device, dtype: torch.dtype) -> to
     if matrix.is_pinned():
         return result.copy_(matrix)
     rows = max(1, min(_STAGING_BYTES // result[0].nbytes, (len(matrix) + 1) // 2))
-    buffers = torch.empty((2, rows, matrix.shape[1]), dtype=dtype, pin_memory=True)
+    buffers = torch.empty((2, rows, matrix.shape[1]), dtype=dtype, device=CPU, pin_memory=True)
     emptied = [torch.cuda.Event(), torch.cuda.Event()]
     stream = torch.cuda.current_stream(device)
     for turn, (source, target) in enumerate(
@@ -153,7 +153,7 @@ def download(source: torch.Tensor, target: torch.Tensor) -> None:
         target.copy_(source)
         return
     length = _STAGING_BYTES // source.itemsize
-    buffer = torch.empty(length, dtype=source.dtype, pin_memory=True)
+    buffer = torch.empty(length, dtype=source.dtype, device=CPU, pin_memory=True)
     pieces = (each.view(-1).split(length) for each in (source, target))
     for piece, place in zip(*pieces, strict=True):
         place.copy_(buffer[: len(piece)].copy_(piece))

@@ -192,7 +192,8 @@ class Factorization:
                 arguments.check_same(self._group.ranks, "slogdet", {"atol": atol})
             _check_parameter(state)
             sign, logarithm = Slogdet.apply(matrix, solver, atol)
-            kind = solver.request.kind
+            if (kind := solver.request.kind) == "torch":
+                return sign, logarithm
             return as_kind(sign, kind)[()], as_kind(logarithm, kind)[()]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -69,23 +69,23 @@ class Solver:
         watch = Stopwatch() if request.wants_report else UNTIMED
         with self._lock:
             if request.wants_codes and (unwatched := self._unwatched_for(a, layout, request)):
-                return unwatched.solve(b.detach(), layout, request.op)
+                x, codes = unwatched.solve(b.detach(), layout, request.op)
+                return _for_caller(x, a), _for_caller(codes, a)
             members = self.members or self._begin(a, layout.columns, watch)
             b = b.detach() if self._keeps else b
             columns = layout.fold(b, members.dtype, members.device, request.op)
             found = members.solve_small(columns, request, watch)
             found = found or members.solve_by_guess(columns, request)
             if found and found.codes is None and not (request.wants_codes or request.wants_report):
-                x = layout.unfold(found.x, b, request.op)
-                return x if x.device == a.device else x.to(a.device), None
+                return _for_caller(layout.unfold(found.x, b, request.op), a), None
 
             columns = layout.stacked(columns)
             count, _, width = columns.shape
             like = columns.new_empty(()).expand(count, applied.shape[-1], width)
             outcome = Outcome(layout, request, like)
             remaining, columns = members.sort_out(columns, found, outcome)
-            for index in remaining:
-                with outcome.catching_breakdown(index):
+            for index in remaining:  # a figure may underflow, whatever the caller has told NumPy
+                with outcome.catching_breakdown(index), np.errstate(under="ignore"):
                     solve = members.solver_of(index, width, request, watch)
                     for copies in outcome.runs():
                         rows = columns[index, :, outcome.columns_of(copies)].T
@@ -93,9 +93,9 @@ class Solver:
             members.lost += outcome.lost_members
             if not request.refines:
                 members.note_stream()
-        x = layout.unfold(outcome.solutions(), b, request.op, outcome.status.lost).to(a.device)
+        x = _for_caller(layout.unfold(outcome.solutions(), b, request.op, outcome.status.lost), a)
         if request.wants_codes:
-            return x, outcome.codes().to(a.device)
+            return x, _for_caller(outcome.codes(), a)
         report.warn_of(outcome.status, layout)
         return x, outcome.report(watch) if request.wants_report else None
 
@@ -172,7 +172,7 @@ class Solver:
                     is_passed_on[checked.declined] = True
                 remaining = is_passed_on.nonzero()[0]
             for index in remaining.tolist():
-                with outcome.catching_breakdown(index):
+                with outcome.catching_breakdown(index), np.errstate(under="ignore"):
                     answer = exact.invert(members.dispatcher(index, n, request))
                     outcome.take(index, answer, range(1))
             members.lost += outcome.lost_members
@@ -202,6 +202,12 @@ class Solver:
         given = a.detach().reshape(-1, *a.shape[-2:]).split([len(each) for each in stacks])
         if not all(map(_are_equal, stacks, given)):
             raise report.error(Verdict(Code.CHANGED))
+
+
+def _for_caller(result: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
+    """Returns a result on A's device, and not as a view, in which torch refuses some changes."""
+    result = result if result.device == a.device else result.to(a.device)
+    return result.detach() if result._is_view() else result
 
 
 def _are_equal(ours: torch.Tensor, theirs: torch.Tensor) -> bool:

@@ -10,6 +10,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -47,6 +48,7 @@ SETTINGS = {
         torch.get_default_dtype, torch.set_default_dtype, torch.float64
     ),
     "default device": torch.device,
+    "another default device": lambda _: torch.device("meta"),
     "inference mode": lambda _: torch.inference_mode(),
 }
 
@@ -60,6 +62,39 @@ def test_the_callers_settings_neither_matter_nor_change(device, name, precision)
         x = sg.solve(a, b, precision=precision)
     assert torch.equal(x, expected)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.gpu
+def test_a_large_host_array_crosses_under_a_default_gpu():
+    a, b = (each.numpy() for each in system("gaussian", 3000, "cpu"))
+    with torch.device("cuda"):
+        x = sg.solve(a, b, device="cuda")
+    assert np.array_equal(x, sg.solve(a, b, device="cuda"))
+
+
+def test_numpy_may_be_told_to_raise_on_underflow():
+    growing = np.eye(40) - np.tril(np.ones((40, 40)), -1)
+    growing[:, -1] = 1
+    b, units = np.random.default_rng(0).standard_normal((40, 3)), np.array([1e-200, 1e200])
+    calls = (
+        lambda: sg.solve(growing, b, precision="fp16x2"),
+        lambda: sg.lstsq(b[:, :2] * units, b[:, 2]),
+    )
+    for call in calls:
+        with np.errstate(all="raise"):
+            x = call()
+        assert np.array_equal(x, call())
+
+
+@pytest.mark.parametrize("n", [5, 700])
+def test_results_may_be_changed_in_place_as_torchs_may(device, n):
+    a, b = system("gaussian", n, device)
+    with torch.no_grad():
+        factors = sg.factorize(a)
+        results = [sg.solve(a, b), sg.solve_ex(a, b)[0], sg.lstsq(a, b), factors.solve(b)]
+        results += factors.precondition(b), *factors.slogdet()
+    for result in results:
+        assert result.mul_(torch.tensor(2.0, requires_grad=True)).requires_grad
 
 
 def test_inside_a_compiled_function(device):

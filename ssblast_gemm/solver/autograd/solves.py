@@ -82,9 +82,7 @@ class Solve(torch.autograd.Function):
     def forward(a: Tensor, b: Tensor, solver: Solver, request: Request) -> _Result:
         if torch._C._functorch.is_legacy_batchedtensor(b):
             return _solve_vectorized(a, b, solver, request)
-        x, report = solver.solve(a, b, request)
-        # Forward mode cannot give a tangent to a view of something that it has not seen.
-        return x.detach(), report
+        return solver.solve(a, b, request)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], result: _Result) -> None:

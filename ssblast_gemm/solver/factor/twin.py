@@ -72,7 +72,7 @@ class TwinOperations:
         self.panel = panel_columns(work.dtype)
         self.share = job.share or whole_share(len(work), self.panel, twin_block(work.dtype))
         self._lower = UnpackedLower(work, self.share)
-        self.order, self._scales = torch.arange(len(work)), outer_scales(job)
+        self.order, self._scales = torch.arange(len(work), device=work.device), outer_scales(job)
         self.shortlists, self._alarm = job.method.searches, 0
 
     def use_precision(self, precision: Precision) -> None:
@@ -115,8 +115,8 @@ class TwinOperations:
         self._factored, self._rows = found or _factor_rows(panel, list(range(len(panel))))
 
     def swap_rows(self, j: int) -> None:
-        rows = torch.tensor(self._rows)
-        moved = (rows != torch.arange(len(rows))).nonzero()[:, 0]
+        rows = self.order.new_tensor(self._rows)
+        moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero()[:, 0]
         for array in (self.work, self.order, self._lower.received):
             if array is not None:
                 array[j:][moved] = array[j:][rows[moved]]
