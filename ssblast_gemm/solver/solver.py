@@ -84,7 +84,9 @@ class Solver:
             like = columns.new_empty(()).expand(count, applied.shape[-1], width)
             outcome = Outcome(layout, request, like)
             remaining, columns = members.sort_out(columns, found, outcome)
-            for index in remaining:  # a figure may underflow, whatever the caller has told NumPy
+            for index in remaining:
+                solve = None  # which frees the last member's factors, unless they are kept
+                # A figure may underflow, whatever the caller has told NumPy.
                 with outcome.catching_breakdown(index), np.errstate(under="ignore"):
                     solve = members.solver_of(index, width, request, watch)
                     for copies in outcome.runs():

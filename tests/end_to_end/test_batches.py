@@ -1,6 +1,8 @@
 """Batches through solve() and factorize(): shapes, hard members, reports and gradients."""
 
+import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,7 +15,7 @@ from scipy.linalg import LinAlgWarning
 from torch.autograd import gradcheck, gradgradcheck
 
 import ssblast_gemm as sg
-from ssblast_gemm.solver.dispatch.member import place
+from ssblast_gemm.solver.dispatch.member import Member, place
 from ssblast_gemm.solver.small import route
 from tests.support.batches import assert_each_meets_contract, matrices, stack, with_condition
 from tests.support.systems import M, V, normal
@@ -383,3 +385,23 @@ def test_one_b_that_overflows_spoils_no_other(device, scale):
         x = sg.solve(a, b, singular="nan")
     assert x[3].isnan().all()
     torch.testing.assert_close(x[[0, 1, 2, 4]], expected[[0, 1, 2, 4]])
+
+
+def test_a_members_factors_are_freed_before_the_next_are_made(device, monkeypatch):
+    made, alive, start = [], [], Member.__init__
+
+    def counting(member, *given):
+        alive.append(sum(each() is not None for each in made))
+        made.append(weakref.ref(member))
+        start(member, *given)
+
+    monkeypatch.setattr(Member, "__init__", counting)
+    a = torch.randn(4, 40, 40, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    a[1], a[2, 0, 0] = 0, torch.nan
+    gc.disable()
+    try:
+        with pytest.warns(LinAlgWarning, match="2 of 4"):
+            sg.solve(a.to(device), a[0, 0].to(device), precision="fp16x2", singular="nan")
+    finally:
+        gc.enable()
+    assert alive == [0] * 4
