@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import torch
+from numpy.linalg import LinAlgError
 from torch import Tensor
 
 from ssblast_gemm.runtime.arrays import wide_dtype
@@ -50,13 +51,32 @@ class Det(torch.autograd.Function):
 
 
 def cofactors_of(a: Tensor, determinant: Tensor, solver: Solver) -> Tensor:
-    size = determinant.abs()
-    if not any_marked(~((size >= 2.0**-1022) & (size < torch.inf))):
-        quiet = dataclasses.replace(solver.request, gives_nan=True, warns=False)
-        transposed = Invert.apply(a, solver, quiet).mT
-        if not any_marked(~((a * transposed).abs().sum(-1).mean(-1) <= _LARGEST_CONDITION)):
-            return determinant[..., None, None] * transposed
-    return Cofactors.apply(a.to(wide_dtype(a)))
+    """Takes each member's cofactors from its inverse where that serves, and else from its SVD."""
+    size, quiet = determinant.abs(), dataclasses.replace(solver.request, warns=False)
+    serves = (size >= 2.0**-1022) & (size < torch.inf)
+    if not any_marked(~serves):
+        inverse = Invert.apply(a, solver, quiet.for_codes())  # which is NaN if it is in any doubt
+        if not any_marked(~_is_well_posed(a, inverse)):
+            return determinant[..., None, None] * inverse.mT
+
+    def inverse_of(marks: Tensor, request: Request) -> Tensor:
+        marked = a.where(marks[..., None, None], torch.eye(a.shape[-1], device=a.device))
+        return Invert.apply(marked, Solver(request, Keeps.ONE_CALL), request)
+
+    by_svd = Cofactors.apply(a.to(wide_dtype(a)))
+    try:
+        serves = serves & _is_well_posed(a, inverse_of(serves, quiet))
+    except LinAlgError:  # an inverse overflows
+        return by_svd
+    # An SVD is accurate only in norm, so even a doubtful inverse is better. It gives its warning.
+    by_inverse = (
+        determinant.where(serves, 0)[..., None, None] * inverse_of(serves, solver.request).mT
+    )
+    return by_inverse.where(serves[..., None, None], by_svd)
+
+
+def _is_well_posed(a: Tensor, inverse: Tensor) -> Tensor:
+    return (a * inverse.mT).abs().sum(-1).mean(-1) <= _LARGEST_CONDITION
 
 
 class Cofactors(torch.autograd.Function):

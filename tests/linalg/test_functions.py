@@ -162,3 +162,12 @@ def test_jax_is_not_imported_for_other_arrays():
         ).strip()
         == b"False"
     )
+
+
+def test_the_gradient_of_det_is_exact_for_a_triangle_with_two_tiny_singular_values():
+    steps = np.eye(70) - np.triu(np.ones((70, 70)), 1)
+    a = scipy.linalg.block_diag(steps, steps)
+    leaf = torch.tensor(np.array([a, 0 * a]), requires_grad=True)
+    with pytest.warns(linalg.LinAlgWarning, match="member 0: A is singular to working precision"):
+        linalg.det(leaf).sum().backward()
+    assert_allclose(leaf.grad, [scipy.linalg.solve_triangular(a, np.eye(140)).T, 0 * a], rtol=1e-13)
