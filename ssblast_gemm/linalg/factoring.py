@@ -73,10 +73,10 @@ def lu_solve(
     if _refines(lu_and_piv, b):
         return lu_and_piv._refined(b, op)
     lu, piv = _pair(lu_and_piv, "lu, piv")
-    if is_traced_by_jax(lu, piv, b):
-        return traced().lu_solve(lu, piv, b, op)
     with on_callers_stream(lu, b):
-        return _solved("lu", lu, b, LuFactors(_pivots(piv, lu)), False, op)
+        if not is_traced_by_jax(lu, piv, b):
+            return _solved("lu", lu, b, LuFactors(_pivots(piv, lu)), False, op)
+        return traced().lu_solve(lu, piv if is_traced_by_jax(piv) else _pivots(piv, lu), b, op)
 
 
 def _pivots(piv: Any, lu: Any) -> Any:

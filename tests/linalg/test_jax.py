@@ -176,3 +176,37 @@ def test_a_float64_constant_is_not_rounded_under_jit(is_complex):
         assert_allclose(jax.jit(lambda b: linalg.solve(a, b))(b), linalg.solve(a, b), rtol=1e-7)
         a, b = jnp.array([[1, 1], [1, 1 + 2.0**-20]]), np.array([1, 1 + 1e-8]) * unit
         assert_allclose(jax.jit(lambda a: linalg.solve(a, b))(a), linalg.solve(a, b), rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "traced",
+    [jax.jit, jax.checkpoint, lambda f: lambda b: jax.lax.map(f, b[None])[0]],
+    ids=["jit", "checkpoint", "scan"],
+)
+@pytest.mark.parametrize(
+    ("function", "gradient"),
+    [
+        (lambda b: linalg.solve(M, b).sum(), [0.1, 0.3]),
+        (lambda b: linalg.lstsq(M, b)[0].sum(), [0.1, 0.3]),
+        (lambda b: linalg.solve_triangular(M, b).sum(), [0.25, 0.25]),
+        (lambda b: gaussian_logpdf(np.diag([2.0, 4.0]), b), [-3, -2]),
+    ],
+)
+def test_the_gradient_of_a_traced_function_with_a_numpy_constant(traced, function, gradient):
+    assert_allclose(jax.grad(traced(function))(jnp.asarray(V, float)), gradient, rtol=1e-14)
+
+
+def test_lstsq_does_not_round_a_float64_constant_under_jit():
+    a = np.array([[1, 1], [1, 1 + 2.0**-30], [0, 0]])
+    with jax.enable_x64(False):
+        b = jnp.array([1.0, 2.0, 3.0])
+        x, _, rank, _ = jax.jit(lambda b: linalg.lstsq(a, b))(b)
+        gradient = jax.grad(lambda b: linalg.lstsq(a, b)[0][1])(b)
+    assert rank == 2
+    assert_allclose(x, [1 - 2**30, 2**30], rtol=1e-5)
+    assert_allclose(gradient, [-(2**30), 2**30, 0], rtol=1e-5)
+
+
+def test_constant_pivots_are_checked_under_jit():
+    with pytest.raises(ValueError, match="torch's counts from 1"):
+        jax.jit(lambda b: linalg.lu_solve((M, np.array([1, 2])), b))(V)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax.experimental.buffer_callback import buffer_callback
+from jax.typing import ArrayLike
 
 from ssblast_gemm.linalg.checks import Failures, check_square
 from ssblast_gemm.linalg.operands import check_fits_float32, operand
@@ -47,15 +48,18 @@ def read(a: Any, structure: str, lower: bool) -> Any:
     return as_read(torch, constant.to(wide_dtype(constant)), structure, lower).numpy(force=True)
 
 
-def words_of(array: Any, dtype: Any) -> jax.Array | None:
-    """Passes a NumPy constant through JAX in any mode, as its float64 values' 32-bit words."""
+def words_of(array: Any, dtype: Any) -> np.ndarray | None:
+    """Passes a NumPy constant through JAX in any mode, as its float64 values' 32-bit words.
+
+    They stay in NumPy, as a derivative's rule may outlive the trace that made them.
+    """
     if not isinstance(array, np.ndarray):
         return None
     wide = np.complex128 if jnp.issubdtype(dtype, jnp.complexfloating) else np.float64
-    return jnp.asarray(np.array(array, wide, order="C").view(np.int32))
+    return np.array(array, wide, order="C").view(np.int32)
 
 
-def callback(work: Work, likes: Sequence[Any], *arrays: jax.Array) -> list[jax.Array]:
+def callback(work: Work, likes: Sequence[Any], *arrays: ArrayLike) -> list[jax.Array]:
     """Calls ``work`` for results with the shapes and types of ``likes``, which are matrices."""
     results = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in likes]
     # With axes of length 1 for what is not mapped, one A with a stack of b is factored once.

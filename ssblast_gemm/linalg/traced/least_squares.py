@@ -1,10 +1,10 @@
 """Least squares under JAX's transforms."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import Array
 
@@ -15,16 +15,22 @@ from ssblast_gemm.linalg.traced.callbacks import (
     matmul,
     result_type,
     where_finite,
+    words_of,
 )
 
 
 def lstsq(a: Any, b: Any, cond: float | None, has_values: bool) -> tuple[Any, ...]:
     a, b = as_array("a", a), as_array("b", b)
     leading, dtype, is_vector = fitting.check_shapes(a, b), result_type(a, b), b.ndim == 1
-    a, b = (jnp.asarray(each, dtype) for each in (a, b[:, None] if is_vector else b))
-    a, b = (jnp.broadcast_to(each, (*leading, *each.shape[-2:])) for each in (a, b))
-    (m, n), rcond = a.shape[-2:], fitting.rcond_of(cond, float(jnp.finfo(dtype).eps))
-    x, ranks = _shortest(rcond, a, b)
+    # As outside a transform, a float64 constant sets the cutoff, in 32-bit mode too.
+    is_wide = any(each.dtype in (np.float64, np.complex128) for each in (a, b))
+    rcond = fitting.rcond_of(cond, float(jnp.finfo(np.float64 if is_wide else dtype).eps))
+    a, b = (
+        (np if isinstance(each, np.ndarray) else jnp).broadcast_to(each, leading + each.shape[-2:])
+        for each in (a, b[:, None] if is_vector else b)
+    )
+    x, ranks = _shortest(rcond, dtype, a, b)
+    a, b, (m, n) = jnp.asarray(a, dtype), jnp.asarray(b, dtype), a.shape[-2:]
     residues = jnp.empty((*leading, 0), a.real.dtype)
     if has_values and m > n:
         misses = b - matmul(a, x)
@@ -34,34 +40,40 @@ def lstsq(a: Any, b: Any, cond: float | None, has_values: bool) -> tuple[Any, ..
     return x[..., 0] if is_vector else x, residues, ranks[..., 0, 0].astype(int), values
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _shortest(rcond: float, a: Array, b: Array) -> tuple[Array, Array]:
+def _shortest(rcond: float, dtype: Any, a: Any, b: Any) -> list[Array]:
     """Returns the shortest x of least residual, and each rank as a matrix of one entry."""
-    n = a.shape[-1]
+    (*leading, m, n), constants = a.shape, (words_of(a, dtype), words_of(b, dtype))
+    constant_a = a if isinstance(a, np.ndarray) else None
+    like_x = jax.ShapeDtypeStruct((*leading, n, b.shape[-1]), dtype)
+    likes = [like_x, jax.ShapeDtypeStruct((*leading, 1, 1), jnp.finfo(dtype).dtype)]
 
-    def work(both: torch.Tensor) -> list[torch.Tensor]:
+    def of_both(both: torch.Tensor) -> list[torch.Tensor]:
         x, ranks, _ = fitting.solution_of(both[..., :n], both[..., n:], rcond, False)
         return [x, ranks.to(x.device, torch.float64)[..., None, None]]
 
-    like_x = jax.ShapeDtypeStruct((*a.shape[:-2], n, b.shape[-1]), a.dtype)
-    likes = [like_x, jax.ShapeDtypeStruct((*a.shape[:-2], 1, 1), a.real.dtype)]
-    x, ranks = callback(functools.partial(where_finite, work), likes, jnp.concatenate([a, b], -1))
-    return x, ranks
+    def work(*arrays: torch.Tensor) -> Any:
+        shape = torch.broadcast_shapes(*(each.shape[:-1] for each in arrays))
+        return where_finite(of_both, torch.cat([each.expand(*shape, -1) for each in arrays], -1))
 
+    @jax.custom_jvp
+    def solution(*arrays: Array) -> list[Array]:
+        exact = (x if words is None else words for x, words in zip(arrays, constants, strict=True))
+        return callback(work, likes, *exact)
 
-@_shortest.defjvp
-def _(rcond: float, primals: Any, tangents: Any) -> Any:
-    """Follows Golub and Pereyra's derivative of the pseudoinverse, at a constant rank."""
-    (a, b), (of_a, of_b) = primals, tangents
-    x, ranks = _shortest(rcond, a, b)
-    is_tall = a.shape[-2] > a.shape[-1]
-    wide = a.mT if is_tall else a  # which needs the smaller identity
-    identity = jnp.eye(wide.shape[-2], dtype=a.dtype)
-    identity = jnp.broadcast_to(identity, (*a.shape[:-2], *identity.shape))
-    inverse = _shortest(rcond, wide, identity)[0]
-    inverse = inverse.mT if is_tall else inverse
-    adjoint, of_adjoint = inverse.mT.conj(), of_a.mT.conj()
-    tilt = matmul(adjoint, matmul(of_adjoint, b - matmul(a, x)))
-    turn = matmul(of_adjoint, matmul(adjoint, x))
-    of_x = turn + matmul(inverse, of_b - matmul(of_a, x) + tilt - matmul(a, turn))
-    return (x, ranks), (of_x, jnp.zeros_like(ranks))
+    @solution.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        """Follows Golub and Pereyra's derivative of the pseudoinverse, at a constant rank."""
+        (a, b), (of_a, of_b), (x, ranks) = primals, tangents, solution(*primals)
+        # A wide matrix needs the smaller identity.
+        wide = a if constant_a is None else constant_a
+        wide = wide.swapaxes(-1, -2) if m > n else wide
+        identity = jnp.broadcast_to(jnp.eye(min(m, n)), (*leading, min(m, n), min(m, n)))
+        inverse = _shortest(rcond, dtype, wide, identity)[0]
+        inverse = inverse.mT if m > n else inverse
+        adjoint, of_adjoint = inverse.mT.conj(), of_a.mT.conj()
+        tilt = matmul(adjoint, matmul(of_adjoint, b - matmul(a, x)))
+        turn = matmul(of_adjoint, matmul(adjoint, x))
+        of_x = turn + matmul(inverse, of_b - matmul(of_a, x) + tilt - matmul(a, turn))
+        return [x, ranks], [of_x, jnp.zeros_like(ranks)]
+
+    return solution(jnp.asarray(a, dtype), jnp.asarray(b, dtype))

@@ -40,12 +40,12 @@ def solve(a: Any, b: Any, structure: str, lower: bool, transposed: bool) -> Arra
 
 
 def solvers_of(
-    structure: str, transposed: bool, estimates: bool, exact_a: Array | None = None
+    structure: str, transposed: bool, estimates: bool, exact_a: np.ndarray | None = None
 ) -> tuple[Callable[..., Array], Callable[[Array, Array], Array]]:
     """Returns a solve that is a bare callback, and one that JAX knows to be linear in b."""
 
     def solved(
-        a: Array, b: Array, exact_b: Array | None = None, transposes: bool = transposed
+        a: Array, b: Array, exact_b: np.ndarray | None = None, transposes: bool = transposed
     ) -> Array:
         result = torch.from_numpy(np.empty(0, b.dtype)).dtype
 
