@@ -106,16 +106,16 @@ def _real(values: Tensor) -> Tensor:
 
 class _Opaque(torch.autograd.Function):
     @staticmethod
-    def forward(function: Callable[..., Tensor], *matrices: Tensor) -> Tensor:
-        return function(*matrices)
+    def forward(check: Callable[..., None], *matrices: Tensor) -> None:
+        check(*matrices)
 
     @staticmethod
     def setup_context(*_: Any) -> None:
         """Saves nothing, as the arguments are detached."""
 
     @staticmethod
-    def vmap(_: Any, axes: Any, function: Callable[..., Tensor], *matrices: Tensor) -> Any:
-        return _Opaque.apply(function, *stacked(axes[1:], *matrices)), 0
+    def vmap(_: Any, axes: Any, check: Callable[..., None], *matrices: Tensor) -> Any:
+        return _Opaque.apply(check, *stacked(axes[1:], *matrices)), None
 
 
 def stacked(axes: tuple[int | None, ...], *matrices: Tensor) -> list[Tensor]:
@@ -126,7 +126,7 @@ def stacked(axes: tuple[int | None, ...], *matrices: Tensor) -> list[Tensor]:
     return [each[(slice(None), *[None] * (ndim - each.ndim))] for each in moved]
 
 
-def opaquely(function: Callable[..., Tensor], *matrices: Tensor) -> Tensor:
-    """Calls a function on the values of stacks of matrices, which ``torch.func`` would hide."""
-    detached = (each.detach() for each in matrices)
-    return _Opaque.apply(function, *detached) if is_transforming() else function(*detached)
+def check_values(check: Callable[..., None], *matrices: Tensor) -> None:
+    """Runs a check on the values of stacks of matrices, which ``torch.func`` would hide."""
+    apply = _Opaque.apply if is_transforming() else _Opaque.forward
+    apply(check, *(each.detach() for each in matrices))

@@ -103,7 +103,7 @@ class Factors:
             return self._plain
         a, lower, result, held = self._matrix, self._lower, self._result, self._held
         # The pair is kept, so its gradient must not depend on the mode of its first use.
-        with isolated(a), torch.set_grad_enabled(a.requires_grad):
+        with isolated(a), torch.inference_mode(False), torch.enable_grad():
             if held:
                 # The caller's pivots are a copy, as LAPACK would read wherever those point.
                 factors = torch.from_numpy(held.array)

@@ -102,10 +102,15 @@ class Result(NamedTuple):
     def exactly(self, tensor: torch.Tensor) -> Any:
         """Converts a tensor, and keeps its type."""
         tensor = tensor.to(self.device)
-        if self.kind == "jax":
-            with (jax := sys.modules["jax"]).ensure_compile_time_eval():
-                return jax.dlpack.from_dlpack(tensor.detach().contiguous())
-        result = as_kind(tensor, self.kind)  # type: ignore[arg-type]
+        if self.kind == "torch":
+            return tensor
+        # No argument was a tensor, so to a torch.func transform this is a constant.
+        with torch._C._DisableFuncTorch():
+            tensor = torch.func.debug_unwrap(tensor)
+            if self.kind == "jax":
+                with (jax := sys.modules["jax"]).ensure_compile_time_eval():
+                    return jax.dlpack.from_dlpack(tensor.detach().contiguous())
+            result = as_kind(tensor, self.kind)  # type: ignore[arg-type]
         return result[()] if isinstance(result, np.ndarray) and result.ndim == 0 else result
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ssblast_gemm.detect import gpu_count
-from ssblast_gemm.linalg.checks import Failures, opaquely, refuse_nan, sum_is_finite
+from ssblast_gemm.linalg.checks import Failures, check_values, refuse_nan, sum_is_finite
 from ssblast_gemm.linalg.placing import device_for, placed
 from ssblast_gemm.linalg.triangles import Diagonal, Triangle
 from ssblast_gemm.runtime.arrays import wide_dtype
@@ -61,7 +61,7 @@ def substitute(a: Tensor, b: Tensor, form: Triangle, checks: Checks, op: str = "
         return layout.unfold(x, b, op, lost)
     x = layout.unfold(x, b, op)
     columnwise = (each[..., None] if b.ndim == 1 else each for each in (b, x))
-    opaquely(functools.partial(_judge_unfolded, form, checks, op), a, *columnwise)
+    check_values(functools.partial(_judge_unfolded, form, checks, op), a, *columnwise)
     return x
 
 
@@ -119,11 +119,10 @@ def _folded(layout: Layout, a: Tensor, b: Tensor, op: str) -> tuple[Tensor, Tens
 
 def _judge_unfolded(
     form: Triangle, checks: Checks, op: str, a: Tensor, b: Tensor, x: Tensor
-) -> Tensor:
+) -> None:
     b = b.expand(x.shape).to(x.device, x.dtype)
     layout = layout_of(a.shape, b.shape)
     _judged(layout, form, checks, op, *_folded(layout, a, b, op), _folded(layout, a, x, op)[1])
-    return x.new_empty(len(x))
 
 
 def _judged(

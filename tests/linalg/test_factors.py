@@ -182,6 +182,11 @@ def test_derivatives_and_vmap(function, is_complex):
     mapped = torch.vmap(function, (0, None))(torch.stack([a, 2 * a]), b)
     torch.testing.assert_close(mapped[1], function(2 * a, b))
 
+    table = torch.vmap(torch.vmap(function, (0, None)), (None, 0))(a[None], b[None])
+    torch.testing.assert_close(table[0, 0], function(a, b))
+    gradients = (torch.autograd.grad(x.real.sum(), a)[0] for x in (table, function(a, b)))
+    torch.testing.assert_close(*gradients)
+
 
 @pytest.mark.parametrize("assume_a", ["lower triangular", "upper triangular", "diagonal"])
 def test_a_triangle_is_solved_whatever_its_units(device, assume_a):
@@ -208,10 +213,16 @@ def test_a_triangles_x_that_underflows_warns_in_solve(assume_a):
     assert not linalg.solve(M, 0 * V, assume_a=assume_a).any()
 
 
-def test_a_pair_that_was_first_used_without_gradients_still_has_one():
+def test_numpy_factors_are_constants_to_torch_func():
+    gradient = torch.func.grad(lambda b: linalg.lu_solve(tuple(linalg.lu_factor(M)), b).sum())
+    assert_allclose(gradient(torch.ones(2).double()), [0.1, 0.3], rtol=1e-14)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_pair_that_was_first_used_without_gradients_still_has_one(mode):
     a = torch.tensor([[4.0]], requires_grad=True)
     factors = linalg.cho_factor(a)
-    with torch.no_grad():
+    with mode():
         assert factors[0] == 2
     assert torch.autograd.grad(factors[0], a)[0] == 0.25
 
