@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import argparse
 import atexit
+import builtins
+import io
 import os
+import pkgutil
 import runpy
 import sys
+import types
+from pathlib import Path
 
 from ssblast_gemm.accel import accelerate
 
@@ -30,13 +35,27 @@ def main() -> None:
     if options.profile:
         atexit.register(print, log, file=sys.stderr)
     sys.argv[:] = options.program
-    if options.is_module:
-        runpy.run_module(program, run_name="__main__", alter_sys=True)
+    _run_as_main(program, options.is_module)
+
+
+def _run_as_main(program: str, is_module: bool) -> None:
+    # runpy's public functions would take ``__main__`` away from late threads and exit handlers.
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    names, path = vars(sys.modules["__main__"]), os.path.abspath(program)
+    names["__builtins__"] = builtins
+    if is_module:
+        runpy._run_module_as_main(program)  # type: ignore[attr-defined]
         return
-    if not getattr(sys.flags, "safe_path", False):
+    has_folder = not getattr(sys.flags, "safe_path", False)
+    if pkgutil.get_importer(path):  # a folder or a zip file
+        sys.path[:has_folder] = [path]
+        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+        return
+    if has_folder:
         sys.path[0] = os.path.dirname(os.path.realpath(program))
-    # An absolute __file__, as Python gives a script, outlasts a change of directory.
-    runpy.run_path(os.path.abspath(program), run_name="__main__")
+    names["__file__"], source = path, Path(path).read_bytes()
+    code = pkgutil.read_code(io.BytesIO(source)) or compile(source, path, "exec", dont_inherit=True)
+    exec(code, names)
 
 
 if __name__ == "__main__":

@@ -276,3 +276,21 @@ def test_the_command_runs_a_script_as_python_does(tmp_path):
     assert row.split()[:2] == ["numpy.linalg.solve", "2"]
     if not gpu_count():
         assert ran.stderr.count("RuntimeWarning") == 1 and row.endswith("no usable GPU")
+
+
+AT_EXIT = """
+import atexit, pickle, sys
+class Model: ...
+atexit.register(lambda: print(sys.argv, sys.path[0], pickle.dumps(Model())))
+"""
+
+
+@pytest.mark.parametrize("program", [["folder/__main__.py"], ["folder"], ["-m", "folder"]])
+def test_the_program_is_still_the_main_module_at_exit(tmp_path, program):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/__main__.py").write_text(AT_EXIT)
+    plain, accelerated = (
+        subprocess.check_output([sys.executable, *options, *program], cwd=tmp_path)
+        for options in ([], ["-m", "ssblast_gemm.accel", "--always"])
+    )
+    assert accelerated == plain and b"Model" in plain
