@@ -15,6 +15,7 @@ from ssblast_gemm.accel import log
 from ssblast_gemm.accel.gain import Size, Work, gains, their_seconds
 from ssblast_gemm.accel.log import Left
 from ssblast_gemm.detect import describe_cpu, describe_gpu, gpu_count, gpu_problem
+from ssblast_gemm.linalg.operands import unviewed
 from ssblast_gemm.runtime.arrays import as_tensor, download, upload
 from ssblast_gemm.runtime.tracking import is_tracked, is_transforming
 from ssblast_gemm.runtime.warning import warn_once
@@ -152,7 +153,7 @@ class Call:
         stored = (result.mT if is_transposed else result).contiguous()
         if self._is_torch:
             stored = stored.to(self._home)
-            return stored.mT if is_transposed else stored
+            return unviewed(stored.mT if is_transposed else stored)
         array = into if is_in_place else np.empty(result.shape, dtype, order)
         download(stored, torch.from_numpy(array.T if is_transposed else array))
         return array if array.ndim else array[()]

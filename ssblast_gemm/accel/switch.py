@@ -157,7 +157,7 @@ def _stand_in(name: str, serve: Function, original: Function) -> StandIn:
             return left.args[0], None
         except (LinAlgError, LinAlgWarning):
             return log.SINGULAR, None
-        except ValueError:
+        except (ValueError, TypeError):
             return log.REFUSED, None
         except MemoryError:
             return log.NO_ROOM, None

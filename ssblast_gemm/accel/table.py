@@ -245,6 +245,7 @@ def _fitted(call: Call, work: Work, a: Any, b: Any, cond: Any, driver: str | Non
     """Returns SciPy's four results, if a is tall and has full rank."""
     call.admit(work, a, b, is_tall=True)
     _leave_if(a.ndim > 2 or b.ndim > 2)
+    _leave_if(cond is not None and cond >= 1)  # which each of LAPACK's drivers reads in its own way
     operands = call.moved(a), call.moved(b)
     _leave_if(is_tracked(*operands), log.GRADIENT)
     x, residues, rank, values = linalg.lstsq(*operands, cond, lapack_driver=driver)
@@ -285,7 +286,7 @@ def _torch_lstsq(call: Call, /, input: Any, b: Any, rcond: Any = None) -> Any:
     if input.is_cuda:  # its driver gives residuals, and the CPU's gives the rank
         rest = (b - input @ x).abs().square().sum(0).reshape(-1), none.long(), none
     else:
-        rest = none, input.new_tensor(rank, dtype=torch.int64), none
+        rest = none, none.new_tensor(rank, dtype=torch.int64), none
     return torch.return_types.linalg_lstsq((x, *rest))  # type: ignore[attr-defined]
 
 

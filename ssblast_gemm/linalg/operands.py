@@ -11,7 +11,7 @@ import torch
 from scipy.linalg import LinAlgWarning
 
 from ssblast_gemm.runtime.arrays import array_kind, as_kind, on_stream_of
-from ssblast_gemm.runtime.tracking import any_marked
+from ssblast_gemm.runtime.tracking import any_marked, is_tracked
 from ssblast_gemm.runtime.warning import warn
 from ssblast_gemm.solver import validate
 
@@ -103,7 +103,7 @@ class Result(NamedTuple):
         """Converts a tensor, and keeps its type."""
         tensor = tensor.to(self.device)
         if self.kind == "torch":
-            return tensor
+            return unviewed(tensor)
         # No argument was a tensor, so to a torch.func transform this is a constant.
         with torch._C._DisableFuncTorch():
             tensor = torch.func.debug_unwrap(tensor)
@@ -112,6 +112,11 @@ class Result(NamedTuple):
                     return jax.dlpack.from_dlpack(tensor.detach().contiguous())
             result = as_kind(tensor, self.kind)  # type: ignore[arg-type]
         return result[()] if isinstance(result, np.ndarray) and result.ndim == 0 else result
+
+
+def unviewed(result: torch.Tensor) -> torch.Tensor:
+    """Hides that a result is a view, for which torch would refuse some changes in place."""
+    return result if is_tracked(result) else result.detach()
 
 
 def check_fits_float32(x: torch.Tensor, rounded: torch.Tensor, axis: int | None) -> None:

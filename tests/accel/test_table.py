@@ -151,6 +151,8 @@ TENSORS = torch.tensor(A), torch.tensor(B)
         ("scipy.linalg.solve_triangular", (ONES - np.eye(N), B), {}, "singular"),
         ("torch.linalg.inv", (torch.tensor(ONES),), {}, "singular"),
         ("numpy.linalg.lstsq", (np.ones((2 * N, N)), np.ones(2 * N), None), {}, "singular"),
+        ("torch.linalg.lstsq", (torch.eye(2 * N, N), torch.ones(2 * N), 1.0), {}, "options"),
+        ("scipy.linalg.cho_solve", ((A, "L"), B), {}, "refused"),
         ("numpy.linalg.solve", (NAN, B), {}, "NaN"),
         ("scipy.linalg.solve", (NAN, B), {}, "NaN"),
         ("numpy.linalg.solve", (A, B[1:]), {}, "refused"),
@@ -202,3 +204,19 @@ def test_first_and_second_derivatives_are_torchs(name, device):
     with accelerate(always=True) as log:
         assert_same(derivatives(), expected, 1e-12)
     assert bool(log.taken) == (name not in ("cholesky", "lstsq"))
+
+
+def test_torchs_lstsq_takes_a_lazy_conjugate():
+    a = torch.tensor(random((3 * N, N), np.complex128)).conj()
+    with accelerate(always=True) as log:
+        found = torch.linalg.lstsq(a, a[:, :1])
+    assert log.taken and found.rank == N
+    torch.testing.assert_close(found.solution, torch.eye(N, 1, dtype=a.dtype))
+
+
+def test_a_result_without_a_gradient_may_be_changed_in_place():
+    scale = torch.tensor(2.0, requires_grad=True)
+    with accelerate(always=True) as log, torch.no_grad():
+        inverse = torch.linalg.inv(torch.eye(N) / 2)
+    inverse.mul_(scale).sum().backward()
+    assert log.taken and scale.grad == 2 * N
