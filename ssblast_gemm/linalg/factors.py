@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from scipy.linalg import get_lapack_funcs
 
@@ -92,7 +93,7 @@ class Factors:
             _, self._matrix, solver = factors._state
             self._lower = bool(self._lower) if solver.request.is_positive else None
         else:
-            self._matrix = torch.as_tensor(state.get("matrix", ())).reshape(state["shape"])
+            self._matrix = torch.from_numpy(np.reshape(state.get("matrix", ()), state["shape"]))
         kind, home = state["kind"], pickling.nearest_device(state["home"])
         is_here = kind in sys.modules and (kind != "cupy" or home.type == "cuda")
         self._result = Result(kind if is_here else "numpy", home, state["dtype"])

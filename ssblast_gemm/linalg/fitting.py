@@ -61,5 +61,5 @@ def solution_of(
     if values is not None and not members:  # under vmap, another solver has them
         ranks = (values > rcond * values[..., :1]).sum(-1)
     else:
-        ranks = torch.tensor([member.rank for member in members]).view(a.shape[:-2])
+        ranks = torch.tensor([member.rank for member in members], device="cpu").view(a.shape[:-2])
     return x, ranks, values if has_values else None

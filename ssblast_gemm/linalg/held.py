@@ -39,7 +39,7 @@ class HeldFactors(Factors):
         # Its Cholesky is quicker for the upper triangle of a column-major array.
         self.array, columns = work if lower else work.T, torch.from_numpy(work.T)
         torch.from_numpy(self.array).copy_(torch.from_numpy(self.matrix))
-        info = torch.empty((), dtype=torch.int32)
+        info = torch.empty((), dtype=torch.int32, device=CPU)
         if lower is None:
             swaps = info.new_empty(len(a))
             torch.linalg.lu_factor_ex(columns, out=(columns, swaps, info))

@@ -100,7 +100,7 @@ class LuFactors(Triangle):
         return a
 
     def by_torch(self, a: Tensor, b: Tensor, transposed: bool) -> Tensor:
-        swaps = torch.as_tensor(self._pivots + 1).to(a.device, torch.int32).reshape(a.shape[:2])
+        swaps = torch.as_tensor(self._pivots + 1, device=a.device).int().reshape(a.shape[:2])
         if is_transforming():  # vmap's rule for lu_solve gives a wrong x for such stacks
             rows, lower = torch.lu_unpack(a.detach(), swaps, False)[0], Triangle(True, True)
             if transposed:

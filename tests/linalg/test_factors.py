@@ -274,3 +274,15 @@ def test_a_large_lu_factor_still_speaks_at_once():
     a[3, 140] = np.inf
     with pytest.raises(ValueError, match="Inf"):
         linalg.lu_factor(a)
+
+
+@pytest.mark.parametrize("n", [4, 200])
+def test_torchs_default_device_does_not_reach_numpy_input(n):
+    a = positive_definite(n)
+    with torch.device("meta"):
+        solved = [
+            linalg.lu_solve(tuple(linalg.lu_factor(a + 0j)), a[:, 0]),
+            linalg.cho_solve(linalg.cho_factor(a), a[:, 0]),
+            linalg.lstsq(a[None], a[:, 0])[0][0],
+        ]
+    assert_allclose(solved, [np.eye(n)[0]] * 3, atol=1e-12)
