@@ -337,8 +337,8 @@ def test_a_misspelt_column_of_b_is_not_taken_for_labels(read, text):
 def test_b_of_the_wrong_length(read):
     with pytest.raises(FileError, match="b must have 3 rows"):
         read("5.5\n6\n", rows=3)
-    with pytest.raises(FileError, match=r"b must have 3 rows.*line 1, .NA., was skipped"):
-        read("NA\n5.5\n6\n", rows=3)
+    with pytest.raises(FileError, match=r"b must have 3 rows.*line 1, .tbd., was skipped"):
+        read("tbd\n5.5\n6\n", rows=3)
 
 
 PROPERTY = settings(

@@ -36,6 +36,8 @@ def test_any_shape_from_any_file(cli, a, name, save):
         "0,1\n1.5,2.5\n3.5,4.25\n5.5,7.5\n",
         "name,0,1\np,1.5,2.5\nq,3.5,4.25\nr,5.5,7.5\n",
         '"u" "v"\n"1" 1.5 2.5\n"2" 3.5 4.25\n"3" 5.5 7.5\n',
+        '"u" "v"\n"3" 1.5 2.5\n"7" 3.5 4.25\n"8" 5.5 7.5\n',
+        "        u     v\n2001  1.5  2.50\n2002  3.5  4.25\n2003  5.5  7.50\n",
         "id;u;v\n1;1,5;2,5\n2;3,5;4,25\n3;5,5;7,5\n",
         "3 2\n1.5 2.5\n3.5 4.25\n5.5 7.5\n",
         "[[1.5, 2.5], [3.5, 4.25], [5.5, 7.5]]",
@@ -53,6 +55,7 @@ def test_headers_and_labels_are_not_data(read, text):
         ("1 1\n2 1\n3 1\n", [[1, 1], [2, 1], [3, 1]], "first column as data"),
         ("0 1\n0.5 1\n2 1\n", [[0, 1], [0.5, 1], [2, 1]], "line 1 as data"),
         ("t one\n1 1\n2 1\n3 1\n", [[1, 1], [2, 1], [3, 1]], ""),
+        ("Design\n5 1\n2 1\n3 1\n", [[5, 1], [2, 1], [3, 1]], ""),
         ("p 1 2\nq 3 4\nr 5 7\n", [[1, 2], [3, 4], [5, 7]], "row labels"),
     ],
 )
@@ -62,6 +65,12 @@ def test_numbers_that_may_be_data_are_data(cli, folder, text, expected, note):
     document = json.loads(cli.succeeds("lstsq A.csv b.npy --json")[0])
     assert_allclose(document["x"], np.linalg.pinv(expected) @ B, rtol=1e-12, atol=1e-14)
     assert note in " ".join(document["notes"])
+
+
+@pytest.mark.parametrize("text", ["u,v\nNA,NA\n1,2.5\n3,4\n", "u,v\n1,2.5\n3,4\nNA,NA\n"])
+def test_a_row_of_missing_values_is_no_header_or_footnote(read, text):
+    with pytest.raises(ValueError, match="column 1: 'NA' is not a number"):
+        read(text, is_square=False)
 
 
 def test_one_column_with_decimal_commas(read):

@@ -72,6 +72,7 @@ def read_delimited(lines: Sequence[Line], request: Request) -> np.ndarray:
     """Reads A or b from a table of text, which may have comments, titles and labels."""
     kept = (line for line in lines if line.text.strip(",; \t") and not _COMMENT.match(line.text))
     factor, lines = printed.split_factor(printed.unwrap(map(_without_remark, kept)))
+    printed.check_bracket_lines(lines)
     values = _read_table(lines, request)
     if factor is None:
         return values

@@ -25,13 +25,17 @@ def is_name(field: str) -> bool:
     return bool(_NAME.match(field)) and not is_number(field)
 
 
+def is_missing(field: str) -> bool:
+    return field.strip().lower() in _MISSING
+
+
 def is_row_name(field: str) -> bool:
-    return is_name(field) and field.strip().lower() not in _MISSING
+    return is_name(field) and not is_missing(field)
 
 
 def is_label(cell: str) -> bool:
     """Tells a row label, such as p, 1st, 0-4 or 01 Farming, from a value such as 5% or NA."""
-    if is_number(cell) or cell.lower() in _MISSING or _NEVER_A_LABEL.search(cell):
+    if is_number(cell) or is_missing(cell) or _NEVER_A_LABEL.search(cell):
         return False
     parts = (part for part in _DECORATION.split(cell) if not is_number(part))
     return bool(_DATE_OR_INTERVAL.search(cell) or any(map(_LETTER_OR_RANGE.search, parts)))

@@ -12,11 +12,15 @@ from ssblast_gemm.cli.files.text import Line, excerpt
 _BLOCK_HEADING = re.compile(r"\s*(?:Columns? \d+(?: (?:through|and) \d+)?:?\s*|(?:\[,\d+\]\s*)+)")
 # R prints [1,] before a matrix's row, and [1] before each line of a vector.
 _POSITION = re.compile(r"\s*\[\d+(?P<comma>,?)\](?= +[-\w])")
-_SPARSE_ENTRY = re.compile(r"\s*\(\d+, ?\d+\)\s+-?\d")
+_SPARSE_ENTRY = re.compile(r"\s*\(\d+, ?\d+\)\s+(?:-?\d|\([^,]*j\))")
 _FACTOR = re.compile(r"\s*(?:\w+ *= *)?(\d+(?:\.\d*)?(?:[eE][-+]?\d+)?)\s*\*\s*")
 _ROW = re.compile(r"\s*[-+.\d]+(?![-+.\d×x])")  # and not the title "2×2 single matrix"
-_OPENING = re.compile(r"\s*(?:\w+\s*=\s*)?(?:[\w.]+\()?(?=[\[{][\s\[{]*(?:[-+.(\d]|$))")
-_ENDING = re.compile(r"(?:(?:,\s*\w+=.*)?\))?[;\s]*")
+# Any other function, such as inv or transpose, would change the numbers.
+_CONSTRUCTOR = r"(?:[\w.]*(?i:array|matrix|vector|tensor)\()?"
+_OPENING = re.compile(rf"\s*(?:\w+\s*=\s*)?{_CONSTRUCTOR}(?=[\[{{][\s\[{{]*(?:[-+.(\d]|$))")
+_ENDING = re.compile(r"(?:(?:,\s*\w+=[^()]*)?\))?[;\s]*")
+_ONLY_OPENS = re.compile(rf"(?:.*[=:] *)?{_CONSTRUCTOR}[\[\]{{}}, ]*")
+_ONLY_CLOSES = re.compile(rf"[\[\]{{}}, ]*?{_ENDING.pattern}")
 _INNERMOST = re.compile(r"\[([^\[\]]*)\]")
 _SQUARE = str.maketrans("{}", "[]")
 # NumPy pads a real part so that the signs line up: 3. +0.5j.
@@ -52,6 +56,20 @@ def split_factor(lines: Sequence[Line]) -> tuple[float | None, Sequence[Line]]:
         if _ROW.match(line.text):
             break
     return None, lines
+
+
+def check_bracket_lines(lines: Iterable[Line]) -> None:
+    """Refuses arithmetic beside a bracket, as in 2 * [ or ]', which would pass for a title."""
+    has_opened = False
+    for number, text in lines:
+        if (text := text.strip()).endswith(("[", "{", "(")):
+            pattern, has_opened = _ONLY_OPENS, True
+        elif has_opened and text.startswith(("]", "}", ")")):
+            pattern = _ONLY_CLOSES
+        else:
+            continue
+        if not pattern.fullmatch(text):
+            raise FileError(f"line {number}: {excerpt(text)} is not evaluated; save its result")
 
 
 def find_brackets(lines: Sequence[Line]) -> list[Line]:

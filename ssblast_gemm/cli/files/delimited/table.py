@@ -11,6 +11,7 @@ import numpy as np
 from ssblast_gemm.cli.files.delimited.labels import (
     INDEX_HEADINGS,
     is_label,
+    is_missing,
     is_name,
     is_numbering,
     is_row_name,
@@ -53,6 +54,7 @@ class Table:
         self._lines, self._split, self._request = deque(lines), split, request
         self._margin = 0
         self._heading: list[str] = []
+        self._is_heading_set_off = False
         self._last_skipped: Line | None = None
         self._footnotes: list[int] = []
         self._doubt = ""
@@ -123,6 +125,7 @@ class Table:
         least = max(0, len(self._lines) - _MOST_TEXT_LINES)
         while len(self._lines) > least and is_text(fields := self._fields(self._lines[0])):
             self._heading, self._last_skipped = fields, self._lines.popleft()
+            self._is_heading_set_off = self._last_skipped.text[0] in ' "'
         while len(self._lines) > least and is_text(self._fields(self._lines[-1])):
             self._last_skipped = self._lines.pop()
             self._footnotes.append(self._last_skipped.number)
@@ -132,6 +135,8 @@ class Table:
 
     def _is_text(self, fields: list[str]) -> bool:
         """Tells whether a line has no number, or starts with a word and is not as wide as a row."""
+        if len(fields) == self._width and all(map(is_missing, fields)):
+            return False
         first = next(filter(str.strip, fields), "")
         return (len(fields) != self._width and is_name(first)) or not _has_number(fields)
 
@@ -220,7 +225,10 @@ class Table:
             return True
         numbers = sum(map(is_number, cells))
         cannot_be_data = fits and (numbers < count if counts else not (numbers or request.rows))
-        if cannot_be_data or sum(map(is_label, cells)) > numbers:
+        # R and pandas leave the labels without a heading, and quote or indent the other headings.
+        is_unheaded = self._is_heading_set_off and len(self._heading) == self._width - 1
+        is_unheaded = is_unheaded and fits and len(set(filter(str.isdecimal, cells))) == count > 1
+        if cannot_be_data or (is_unheaded and not counts) or sum(map(is_label, cells)) > numbers:
             request.notes.append("took the first column as row labels")
             return True
         if count == 1 or not counts or not fits:
