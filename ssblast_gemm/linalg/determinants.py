@@ -11,6 +11,7 @@ from ssblast_gemm.runtime.arrays import wide_dtype
 from ssblast_gemm.runtime.tracking import any_marked, save, saved_for_jvp
 from ssblast_gemm.solver.autograd.determinants import Invert
 from ssblast_gemm.solver.factor.determinant import Determinant
+from ssblast_gemm.solver.guards import public_call
 from ssblast_gemm.solver.members import Keeps
 from ssblast_gemm.solver.small.library import ScaledStack
 from ssblast_gemm.solver.solver import Solver
@@ -34,6 +35,7 @@ class Det(torch.autograd.Function):
         save(ctx, a, determinant)
 
     @staticmethod
+    @public_call  # as a compiled training step may run the backward pass too
     def backward(ctx: Any, weight: Tensor) -> tuple[Tensor, None]:
         a, determinant = ctx.saved_tensors
         cofactors = cofactors_of(a, determinant, ctx.solver)
@@ -108,6 +110,7 @@ class Cofactors(torch.autograd.Function):
         save(ctx, *inputs)
 
     @staticmethod
+    @public_call
     def backward(ctx: Any, upstream: Tensor) -> Tensor:
         # The determinant's Hessian is symmetric.
         return _change_of_cofactors(ctx.saved_tensors[0], upstream.conj()).conj()

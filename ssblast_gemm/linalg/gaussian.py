@@ -88,6 +88,7 @@ class _LogDensity(torch.autograd.Function):
         save(ctx, *inputs[:2], *outputs[1:])
 
     @staticmethod
+    @public_call  # as a compiled training step may run the backward pass too
     def backward(ctx: Any, weight: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         if weight is None:
             return None, None, None

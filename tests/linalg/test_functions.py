@@ -2,6 +2,7 @@ import copy
 import pickle
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import scipy.linalg
 import torch
 from numpy.testing import assert_allclose
 
-from ssblast_gemm import linalg
+from ssblast_gemm import gaussian_logpdf, linalg
 from tests.support.systems import M, V, assert_contract, normal, positive_definite
 
 
@@ -171,3 +172,17 @@ def test_the_gradient_of_det_is_exact_for_a_triangle_with_two_tiny_singular_valu
     with pytest.warns(linalg.LinAlgWarning, match="member 0: A is singular to working precision"):
         linalg.det(leaf).sum().backward()
     assert_allclose(leaf.grad, [scipy.linalg.solve_triangular(a, np.eye(140)).T, 0 * a], rtol=1e-13)
+
+
+@pytest.mark.parametrize("function", [linalg.det, lambda a: gaussian_logpdf(a, a[0])])
+def test_torch_compile_stays_out_of_a_backward_pass(function):
+    def step(a):
+        return torch.autograd.grad(function(a), a)
+
+    a, graphs = torch.tensor(positive_definite(4), requires_grad=True), []
+    torch.compiler.reset()
+    compiled = torch.compile(step, backend=lambda graph, _: graphs.append(graph) or graph)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Dynamo's own
+        torch.testing.assert_close(compiled(a), step(a), rtol=0, atol=0)
+    assert len(graphs) <= 1
