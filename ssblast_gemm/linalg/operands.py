@@ -142,8 +142,11 @@ def matrix_operand(a: Any) -> tuple[torch.Tensor, Result]:
 def system(name: str, a: Any, b: Any) -> tuple[torch.Tensor, torch.Tensor, Result]:
     """Returns a matrix of that name and its right-hand side as tensors, and what x is to be."""
     (matrix, of_a), (right_side, of_b) = operand(name, a), operand("b", b)
+    # torch would not notice a change to another library's array before the backward pass.
     if of_a.kind != "torch" and right_side.requires_grad:
-        matrix = matrix.clone()  # torch would not notice a change before the backward pass
+        matrix = matrix.clone()
+    if of_b.kind != "torch" and matrix.requires_grad:
+        right_side = right_side.clone()
     return matrix, right_side, of_a.joined(of_b)
 
 

@@ -186,3 +186,17 @@ def test_torch_compile_stays_out_of_a_backward_pass(function):
         warnings.simplefilter("ignore")  # Dynamo's own
         torch.testing.assert_close(compiled(a), step(a), rtol=0, atol=0)
     assert len(graphs) <= 1
+
+
+@pytest.mark.parametrize(
+    ("function", "a", "expected"),
+    [
+        (lambda a, b: linalg.lstsq(a, b)[0], [[1.0], [1.0]], [[-4], [-3]]),
+        (lambda a, b: linalg.solve(a, b, assume_a="diagonal"), np.eye(2), np.diag([-6, -8])),
+    ],
+)
+def test_a_numpy_b_may_be_refilled_before_the_backward_pass(function, a, expected):
+    a, b = torch.tensor(a, dtype=torch.float64, requires_grad=True), np.array([6.0, 8.0])
+    x = function(a, b)
+    b[:] = 0
+    assert_allclose(torch.autograd.grad(x.sum(), a)[0], expected, rtol=1e-14)
