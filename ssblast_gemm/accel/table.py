@@ -100,9 +100,11 @@ def _scipy_inv(
     assume_a: str | None = None,
     lower: bool = False,
 ) -> Any:
-    matrix = call.take(_INVERSE._replace(is_positive=_is_positive(assume_a)), a)
+    call.admit(_INVERSE._replace(is_positive=_is_positive(assume_a)), a)
+    # Only as a NumPy array is it judged in float32's precision, as SciPy judges it.
+    matrix = a if a.real.itemsize == 4 else call.moved(a)
     inverse = linalg.inv(matrix, check_finite=check_finite, assume_a=assume_a, lower=lower)
-    return call.give(inverse, _SOLUTION_ORDER, overwritten(a, overwrite_a))
+    return call.give(as_tensor(inverse), _SOLUTION_ORDER, overwritten(a, overwrite_a))
 
 
 def _torch_inv(call: Call, /, A: Any) -> Any:

@@ -145,6 +145,7 @@ TENSORS = torch.tensor(A), torch.tensor(B)
         ("numpy.linalg.solve", (ONES, B), {}, "singular"),
         ("numpy.linalg.solve", (HILBERT, HILBERT[0]), {}, "singular"),
         ("scipy.linalg.solve", (HILBERT, HILBERT[0]), {}, "singular"),
+        ("scipy.linalg.inv", (HILBERT[:7, :7].astype(np.float32),), {}, "singular"),
         ("scipy.linalg.lu_factor", (ONES,), {}, "singular"),
         ("scipy.linalg.lapack.dgesv", (ONES, B), {}, "singular"),
         ("scipy.linalg.cholesky", (-np.asfortranarray(ONES),), {"overwrite_a": True}, "definite"),
