@@ -33,7 +33,7 @@ def rcond_of(cond: Any, eps: float) -> float:
 
 
 def solution_of(
-    a: torch.Tensor, b: torch.Tensor, rcond: float, has_values: bool
+    a: torch.Tensor, b: torch.Tensor, rcond: float, has_values: bool, gives_nan: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """Returns x, and the ranks and singular values of a's own members."""
     if not a.numel():
@@ -45,21 +45,25 @@ def solution_of(
             x.real.new_empty((*shape, min(a.shape[-2:]))),
         )
     # Only float64 factors give the singular values.
-    request = validate.Request(FP64 if has_values else None, is_least_squares=True, rcond=rcond)
+    request = validate.Request(
+        FP64 if has_values else None, gives_nan=gives_nan, is_least_squares=True, rcond=rcond
+    )
     solver = Solver(request, Keeps.FOR_DERIVATIVES)
     with isolated(a):
         if is_tracked(a, b):
             x = tracked_solve(solver, a, b, request)[0]
         else:
             x = solver.solve(a, b, request)[0]
-        members, values = solver.members.tall.values() if solver.members else (), None
+        members, values = solver.members.tall if solver.members else {}, None
         if is_transforming() or (has_values and is_tracked(a)):
             values = torch.linalg.svdvals(a.to(wide_dtype(a)))
         elif has_values:
-            values = torch.stack([member.singular_values() for member in members])
+            values = torch.stack([member.singular_values() for member in members.values()])
             values = values.view(*a.shape[:-2], -1).to(a.device)
     if values is not None and not members:  # under vmap, another solver has them
         ranks = (values > rcond * values[..., :1]).sum(-1)
     else:
-        ranks = torch.tensor([member.rank for member in members], device="cpu").view(a.shape[:-2])
+        count = math.prod(a.shape[:-2])  # of which those that get NaN may not have been factored
+        found = [members[index].rank if index in members else 0 for index in range(count)]
+        ranks = torch.tensor(found, device="cpu").view(a.shape[:-2])
     return x, ranks, values if has_values else None

@@ -200,3 +200,8 @@ def test_a_numpy_b_may_be_refilled_before_the_backward_pass(function, a, expecte
     x = function(a, b)
     b[:] = 0
     assert_allclose(torch.autograd.grad(x.sum(), a)[0], expected, rtol=1e-14)
+
+
+def test_lstsq_fits_boolean_labels():
+    x, residues, _, _ = linalg.lstsq(np.ones((4, 1)), np.array([True, False, True, False]))
+    assert_allclose([x[0], residues], [0.5, 1], rtol=1e-15)

@@ -210,3 +210,11 @@ def test_lstsq_does_not_round_a_float64_constant_under_jit():
 def test_constant_pivots_are_checked_under_jit():
     with pytest.raises(ValueError, match="torch's counts from 1"):
         jax.jit(lambda b: linalg.lu_solve((M, np.array([1, 2])), b))(V)
+
+
+def test_a_right_hand_side_that_fails_in_lstsq_spoils_no_other():
+    a, b = np.eye(3, 2) * 1e-300, np.array([[1.0, 2, 3], [1e30, 0, 0], [np.nan, 0, 0]])
+    with pytest.warns(linalg.LinAlgWarning, match="NaN"):
+        x, _, rank, _ = jax.tree.map(np.asarray, jax.jit(jax.vmap(linalg.lstsq, (None, 0)))(a, b))
+    assert_allclose(x, [[1e300, 2e300], [np.nan] * 2, [np.nan] * 2], rtol=1e-15)
+    assert rank[0] == 2

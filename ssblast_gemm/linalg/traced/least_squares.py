@@ -9,14 +9,7 @@ import torch
 from jax import Array
 
 from ssblast_gemm.linalg import fitting
-from ssblast_gemm.linalg.traced.callbacks import (
-    as_array,
-    callback,
-    matmul,
-    result_type,
-    where_finite,
-    words_of,
-)
+from ssblast_gemm.linalg.traced.callbacks import as_array, callback, matmul, result_type, words_of
 
 
 def lstsq(a: Any, b: Any, cond: float | None, has_values: bool) -> tuple[Any, ...]:
@@ -47,13 +40,9 @@ def _shortest(rcond: float, dtype: Any, a: Any, b: Any) -> list[Array]:
     like_x = jax.ShapeDtypeStruct((*leading, n, b.shape[-1]), dtype)
     likes = [like_x, jax.ShapeDtypeStruct((*leading, 1, 1), jnp.finfo(dtype).dtype)]
 
-    def of_both(both: torch.Tensor) -> list[torch.Tensor]:
-        x, ranks, _ = fitting.solution_of(both[..., :n], both[..., n:], rcond, False)
+    def work(a: torch.Tensor, b: torch.Tensor) -> list[torch.Tensor]:
+        x, ranks, _ = fitting.solution_of(a, b, rcond, False, gives_nan=True)
         return [x, ranks.to(x.device, torch.float64)[..., None, None]]
-
-    def work(*arrays: torch.Tensor) -> Any:
-        shape = torch.broadcast_shapes(*(each.shape[:-1] for each in arrays))
-        return where_finite(of_both, torch.cat([each.expand(*shape, -1) for each in arrays], -1))
 
     @jax.custom_jvp
     def solution(*arrays: Array) -> list[Array]:
