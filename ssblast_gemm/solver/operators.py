@@ -13,7 +13,7 @@ from torch.masked import MaskedTensor
 from ssblast_gemm.runtime.arrays import is_sharded
 from ssblast_gemm.runtime.tracking import is_transforming
 from ssblast_gemm.solver import validate
-from ssblast_gemm.solver.autograd.solves import Solve
+from ssblast_gemm.solver.autograd.solves import gradients
 from ssblast_gemm.solver.broadcast import layout_of
 from ssblast_gemm.solver.guards import isolated, public_call
 from ssblast_gemm.solver.members import Keeps
@@ -60,7 +60,7 @@ def _define(name: str, wants_codes: bool) -> Any:
         ctx.save_for_backward(a, output[0])
 
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *Solve.backward(ctx, upstream, None)[:2], *[None] * 7
+        return *gradients(ctx, upstream), *[None] * 7
 
     # A first call allocates lasting constants, which the compiler's own graph pools do not allow.
     tags = (torch.Tag.cudagraph_unsafe,)

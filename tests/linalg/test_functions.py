@@ -10,7 +10,7 @@ import scipy.linalg
 import torch
 from numpy.testing import assert_allclose
 
-from ssblast_gemm import gaussian_logpdf, linalg
+from ssblast_gemm import gaussian_logpdf, linalg, lstsq
 from tests.support.systems import M, V, assert_contract, normal, positive_definite
 
 
@@ -174,7 +174,16 @@ def test_the_gradient_of_det_is_exact_for_a_triangle_with_two_tiny_singular_valu
     assert_allclose(leaf.grad, [scipy.linalg.solve_triangular(a, np.eye(140)).T, 0 * a], rtol=1e-13)
 
 
-@pytest.mark.parametrize("function", [linalg.det, lambda a: gaussian_logpdf(a, a[0])])
+@pytest.mark.parametrize(
+    "function",
+    [
+        linalg.det,
+        lambda a: gaussian_logpdf(a, a[0]),
+        lambda a: linalg.slogdet(a)[1],
+        lambda a: linalg.solve(a, a[0]).sum(),
+        lambda a: lstsq(a, a[0]).sum(),
+    ],
+)
 def test_torch_compile_stays_out_of_a_backward_pass(function):
     def step(a):
         return torch.autograd.grad(function(a), a)
@@ -185,12 +194,14 @@ def test_torch_compile_stays_out_of_a_backward_pass(function):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Dynamo's own
         torch.testing.assert_close(compiled(a), step(a), rtol=0, atol=0)
-    assert len(graphs) <= 1
+    assert len(graphs) <= 2  # the function's own operations, before our call and after it
 
 
 @pytest.mark.parametrize(
     ("function", "a", "expected"),
     [
+        (lstsq, [[1.0], [1.0]], [[-4], [-3]]),
+        (lambda a, b: lstsq(a, torch.from_numpy(b)), [[1.0], [1.0]], [[-4], [-3]]),
         (lambda a, b: linalg.lstsq(a, b)[0], [[1.0], [1.0]], [[-4], [-3]]),
         (lambda a, b: linalg.solve(a, b, assume_a="diagonal"), np.eye(2), np.diag([-6, -8])),
     ],

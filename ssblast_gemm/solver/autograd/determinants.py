@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ssblast_gemm.runtime.tracking import any_marked, save, saved_for_jvp
+from ssblast_gemm.solver.guards import public_call
 from ssblast_gemm.solver.members import Keeps
 from ssblast_gemm.solver.solver import Solver
 from ssblast_gemm.solver.validate import Request
@@ -70,6 +71,7 @@ class Slogdet(torch.autograd.Function):
         save(ctx, a, outputs[0])
 
     @staticmethod
+    @public_call  # as a compiled training step may run the backward pass too
     def backward(ctx: Any, of_sign: Tensor, weight: Tensor) -> tuple[Tensor, None, None]:
         a, sign = ctx.saved_tensors
         if a.is_complex():

@@ -15,6 +15,7 @@ from ssblast_gemm.runtime.tracking import (
 )
 from ssblast_gemm.runtime.warning import warn
 from ssblast_gemm.solver.broadcast import layout_of
+from ssblast_gemm.solver.guards import public_call
 from ssblast_gemm.solver.report import SolveReport
 from ssblast_gemm.solver.solver import Solver
 from ssblast_gemm.solver.validate import Request
@@ -36,6 +37,8 @@ def tracked_solve(solver: Solver, a: Tensor, b: Tensor, request: Request) -> _Re
             f"b has a gradient, but x is a {request.kind} array as A is, so the gradient is "
             "dropped; pass torch.as_tensor(A) to keep it, or b.detach()"
         )
+    if a.requires_grad and a.shape[-1] != a.shape[-2]:
+        b = b.clone()  # A's gradient reads it, and torch cannot see another library change it
     x, report = Solve.apply(a, b if b.ndim > 1 else b[:, None], solver, request)
     return x if b.ndim > 1 else x[..., 0], report
 
@@ -92,27 +95,9 @@ class Solve(torch.autograd.Function):
         save(ctx, a, result[0], *[b] * (a.shape[-1] != a.shape[-2]))
 
     @staticmethod
+    @public_call  # as a compiled training step may run the backward pass too
     def backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor | None, ...]:
-        a, x, *b = ctx.saved_tensors
-        op = ctx.request.op
-        by_a = ctx.needs_input_grad[0]
-        is_lost, for_a, for_b = x[..., :1, :].isnan(), None, None
-        solved = _propagate(a, upstream, is_lost, ctx, _ADJOINT[op], by_a)
-        if by_a:
-            product = _outer_products(solved, torch.where(is_lost, 0, x), a.shape)
-            if b:
-                matrix = _applied(op, a.to(x.dtype))
-                if matrix.shape[-2] > matrix.shape[-1]:
-                    left = b[0].to(x.device, x.dtype) - matrix @ x
-                    right = _propagate(a, solved, is_lost, ctx, op, by_a)
-                else:
-                    left = _propagate(a, x, is_lost, ctx, _ADJOINT[op], by_a)
-                    right = upstream - matrix.mH @ solved
-                product = product - _outer_products(left, right, a.shape)
-            for_a = _like(_applied(op, -product), a.shape, a.dtype, a.device)
-        if ctx.needs_input_grad[1]:
-            for_b = _like(solved, *ctx.of_b)
-        return for_a, for_b, None, None
+        return *gradients(ctx, upstream), None, None
 
     @staticmethod
     def jvp(ctx: Any, of_a: Tensor, of_b: Tensor, *_: None) -> tuple[Tensor, None]:
@@ -140,6 +125,30 @@ class Solve(torch.autograd.Function):
         a, b = _stacked(a, axes[0], ndim), _stacked(b, axes[1], ndim)
         solver = solver if axes[0] is None else solver.of_stack(a.shape)
         return Solve.apply(a, b, solver, request), (0, 0 if request.wants_codes else None)
+
+
+def gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """Returns the gradients of a solve for A and for b, given the gradient for x."""
+    a, x, *b = ctx.saved_tensors
+    op = ctx.request.op
+    by_a = ctx.needs_input_grad[0]
+    is_lost, for_a, for_b = x[..., :1, :].isnan(), None, None
+    solved = _propagate(a, upstream, is_lost, ctx, _ADJOINT[op], by_a)
+    if by_a:
+        product = _outer_products(solved, torch.where(is_lost, 0, x), a.shape)
+        if b:
+            matrix = _applied(op, a.to(x.dtype))
+            if matrix.shape[-2] > matrix.shape[-1]:
+                left = b[0].to(x.device, x.dtype) - matrix @ x
+                right = _propagate(a, solved, is_lost, ctx, op, by_a)
+            else:
+                left = _propagate(a, x, is_lost, ctx, _ADJOINT[op], by_a)
+                right = upstream - matrix.mH @ solved
+            product = product - _outer_products(left, right, a.shape)
+        for_a = _like(_applied(op, -product), a.shape, a.dtype, a.device)
+    if ctx.needs_input_grad[1]:
+        for_b = _like(solved, *ctx.of_b)
+    return for_a, for_b
 
 
 def _outer_products(left: Tensor, right: Tensor, a_shape: torch.Size) -> Tensor:
