@@ -86,12 +86,14 @@ class Solver:
             remaining, columns = members.sort_out(columns, found, outcome)
             for index in remaining:
                 solve = None  # which frees the last member's factors, unless they are kept
-                # A figure may underflow, whatever the caller has told NumPy.
-                with outcome.catching_breakdown(index), np.errstate(under="ignore"):
-                    solve = members.solver_of(index, width, request, watch)
-                    for copies in outcome.runs():
-                        rows = columns[index, :, outcome.columns_of(copies)].T
-                        outcome.take(index, solve(rows), copies)
+                try:
+                    with np.errstate(under="ignore"):  # whatever the caller has told NumPy
+                        solve = members.solver_of(index, width, request, watch)
+                        for copies in outcome.runs():
+                            rows = columns[index, :, outcome.columns_of(copies)].T
+                            outcome.take(index, solve(rows), copies)
+                except Breakdown as breakdown:
+                    outcome.give_up(index, breakdown.verdict)
             members.lost += outcome.lost_members
             if not request.refines:
                 members.note_stream()
@@ -174,9 +176,12 @@ class Solver:
                     is_passed_on[checked.declined] = True
                 remaining = is_passed_on.nonzero()[0]
             for index in remaining.tolist():
-                with outcome.catching_breakdown(index), np.errstate(under="ignore"):
-                    answer = exact.invert(members.dispatcher(index, n, request))
+                try:
+                    with np.errstate(under="ignore"):
+                        answer = exact.invert(members.dispatcher(index, n, request))
                     outcome.take(index, answer, range(1))
+                except Breakdown as breakdown:
+                    outcome.give_up(index, breakdown.verdict)
             members.lost += outcome.lost_members
         if request.warns:
             report.warn_of(outcome.status, layout)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from ssblast_gemm.runtime.stopwatch import Stopwatch
 from ssblast_gemm.solver import report
 from ssblast_gemm.solver.broadcast import Layout
 from ssblast_gemm.solver.report import SolveReport
-from ssblast_gemm.solver.status import FINE, Breakdown, Code, Status, Verdict
+from ssblast_gemm.solver.status import FINE, Code, Status, Verdict
 from ssblast_gemm.solver.validate import Request
 
 
@@ -48,13 +47,9 @@ class Outcome:
         width = self._like.shape[2] // max(self.layout.copies, 1)
         return slice(copies.start * width, copies.stop * width)
 
-    @contextlib.contextmanager
-    def catching_breakdown(self, index: int) -> Iterator[None]:
-        """Makes a Breakdown in the block that member's verdict."""
-        try:
-            yield
-        except Breakdown as breakdown:
-            self._note(index, Answer(None, breakdown.verdict), None)
+    def give_up(self, index: int, verdict: Verdict) -> None:
+        """Takes the verdict of a member that has broken down, and so has no x."""
+        self._note(index, Answer(None, verdict), None)
 
     def take(self, index: int, answer: Answer, copies: range) -> None:
         """Takes the answer for a run of a member's copies."""
