@@ -14,6 +14,7 @@ from benchmarks.families import make
 from ssblast_gemm.runtime import forget_launches, pinned, workspace
 from ssblast_gemm.solver.dispatch.member import Member
 from ssblast_gemm.solver.gpu.program import Program
+from tests.support.systems import assert_contract
 
 N = 100
 
@@ -87,6 +88,26 @@ def test_neighbouring_orders_share_the_launches_that_factor(
         with mock.patch.object(Program, "__init__", side_effect=AssertionError):
             for index in [*range(1, len(orders)), -1, 0]:
                 assert outcome(*systems[index], **options) == expected[index]
+
+
+@pytest.mark.parametrize(
+    ("family", "assume_a", "precision"),
+    [("gaussian", "gen", "fp64"), ("kernel", "pos", "fp64"), ("complex", "gen", "fp16x2")],
+)
+def test_orders_that_end_in_different_panels_share_a_work_array(
+    blocked, family, assume_a, precision
+):
+    options = {"precision": precision, "assume_a": assume_a, "device": blocked}
+    whole = make(family, 590, blocked.device)
+    larger, smaller = ((whole[:n, :n].clone(), whole[0, :n].clone()) for n in (590, 513))
+    expected = outcome(*smaller, **options)
+    forget_launches()
+    with mock.patch.object(workspace, "borrow", wraps=workspace.borrow) as borrow:
+        x = sg.solve(*larger, **options)
+        with without_dispatcher():
+            assert outcome(*smaller, **options) == expected
+    assert {each.args[1] for each in borrow.mock_calls if each.args[0] == "work"} == {(768, 768)}
+    assert_contract(*(each.cpu().numpy() for each in (larger[0], x, larger[1])))
 
 
 def unlike(kind, a):

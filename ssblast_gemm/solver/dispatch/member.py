@@ -179,7 +179,8 @@ class Member:
         work, self.work, approach = self.work, None, self.ladder.rung.approach
         if work is None or not make.takes_work_array(approach):
             return None
-        return work if (len(work), work.dtype) == make.work_layout(self.matrix, approach) else None
+        size, _, dtype = make.work_layout(self.matrix, approach)
+        return work if (len(work), work.dtype) == (size, dtype) else None
 
     def operations(self, work: torch.Tensor, job: Job) -> make.Operations:
         """Returns the blocked algorithm's steps on this member's device."""

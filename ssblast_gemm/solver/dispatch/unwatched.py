@@ -79,7 +79,7 @@ class _BlockedMember:
                 self._matrix.entries,
                 Shape(len(some), True, transposed, False, self._schedule, limits),
                 work=factors.work.data_ptr(),
-                work_pitch=len(factors.work),
+                work_pitch=factors.work.stride(0),
                 is_work_wide=factors.real_bytes == 8,
                 largest_exponent=self._limit,
             )

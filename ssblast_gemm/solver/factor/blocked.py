@@ -75,6 +75,8 @@ class Job(NamedTuple):
     standby: tuple[Precision, ...] = ()
     tries_shortlists: bool = True
     looks: Looks = Looks.AT_ONCE
+    #: Where A's last panel ends, if the work array is larger. The panels after it are skipped.
+    end: int | None = None
 
 
 class Operations(Protocol):
@@ -270,8 +272,10 @@ class BlockedAlgorithm:
             block = share.blocks[number]
             if block.here:
                 with peers.holding_back():
-                    steps = functools.partial(self._factor_block, block)
-                    self._operations.repeat((number, self._late, self._slice), steps)
+                    stop = min(block.columns.stop, self._job.end or share.size)
+                    panels = range(block.columns.start, stop, share.panel)
+                    steps = functools.partial(self._factor_block, block, panels)
+                    self._operations.repeat((panels, self._late, self._slice), steps)
                 peers.send(block)
                 if self._look:  # only now, so that the GPU has work while the host judges
                     self._judge(self._look)
@@ -300,11 +304,11 @@ class BlockedAlgorithm:
             self._operations.update(range(diagonal, size), run, previous, beside_panel)
             beside_panel = False
 
-    def _factor_block(self, block: Block) -> None:
+    def _factor_block(self, block: Block, panels: range) -> None:
         operations, method, update = self._operations, self._method, self._operations.update
         size, width, panel = self._share.size, self._share.width, self._share.panel
         start, late = block.columns.start, self._late
-        for j, column in zip(block.columns[::panel], block.here[::panel], strict=True):
+        for j, column in zip(panels, block.here[::panel], strict=False):
             own, done, right = range(j, j + panel), range(start, j), range(column + panel, width)
             caught_up, late = late[: self._slice], late[self._slice :]
             update(range(j, size), range(column, column + panel), done)

@@ -1,7 +1,7 @@
 """Makes the factors that a rung of the plan names, by the blocked algorithm or by a library."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -18,6 +18,10 @@ from ssblast_gemm.solver.planning.methods import QR
 from ssblast_gemm.solver.planning.plan import Rung
 from ssblast_gemm.solver.planning.precisions import FP64, Precision
 
+#: At these orders, Python takes longer to prepare a factorization's launches than a GPU to run
+#: them. So the work array grows by this many panels at a time, which is at most a block.
+_ORDERS_THAT_SHARE, _SHARED_PANELS = range(513, 8193), 4
+
 
 class Operations(blocked.Operations, Protocol):
     """A device's operations, which also wrap up their result."""
@@ -28,15 +32,27 @@ class Operations(blocked.Operations, Protocol):
 OperationsFor = Callable[[torch.Tensor, blocked.Job], Operations]
 
 
-def work_layout(matrix: Matrix, approach: Approach) -> tuple[int, torch.dtype]:
-    """Returns the work array's order, which is whole panels for the kernels, and its type."""
-    dtype = matrix.work_dtype(approach.precision)
-    return round_up(matrix.n, blocked.panel_columns(dtype) if approach.is_blocked else 1), dtype
+class WorkLayout(NamedTuple):
+    """The shape and the type of a work array."""
+
+    size: int
+    #: Where A's last panel ends.
+    end: int
+    dtype: torch.dtype
+
+
+def work_layout(matrix: Matrix, approach: Approach) -> WorkLayout:
+    """Pads A to whole panels for the kernels, and further where that lets orders share launches."""
+    n, dtype = matrix.n, matrix.work_dtype(approach.precision)
+    panel = blocked.panel_columns(dtype) if approach.is_blocked else 1
+    is_shared = approach.is_blocked and matrix.borrows and n in _ORDERS_THAT_SHARE
+    size = round_up(n, _SHARED_PANELS * panel if is_shared else panel)
+    return WorkLayout(size, round_up(n, panel), dtype)
 
 
 def new_work(matrix: Matrix, approach: Approach) -> torch.Tensor:
     """Returns a work array that is empty but for its padding, which is a part of the identity."""
-    n, size = matrix.n, work_layout(matrix, approach)[0]
+    n, size = matrix.n, work_layout(matrix, approach).size
     work = matrix.allocate(size, size, approach.precision)
     if size > n:
         matrix.passes.pad(work, n)
@@ -95,7 +111,7 @@ def factor(
         if method.is_hermitian:
             return LibraryCholesky(work.T).transposed()
         return LibraryLu(work.T, profile.largest).transposed()
-    job = job_of(matrix, scaling, rung)
+    job = job_of(matrix, scaling, rung)._replace(end=work_layout(matrix, rung.approach).end)
     operations = operations_for(work, job)
     factors = operations.factors(blocked.BlockedAlgorithm(operations, job).run())
     factors.shed_to = None if operations.precision is job.precision else operations.precision

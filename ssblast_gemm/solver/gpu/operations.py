@@ -340,6 +340,8 @@ class GpuOperations:
         return found
 
     def factors(self, inspection: Inspection) -> GpuFactors:
-        factors = GpuFactors(self._device, self.work, self.order, inspection, self._widens)
+        used = slice(self._job.end)
+        arrays = self.work[used, used], self.order[used]
+        factors = GpuFactors(self._device, *arrays, inspection, self._widens)
         self.steps.append(factors.inversion)
         return factors

@@ -32,13 +32,13 @@ class Program:
         self._device, self._scaling = matrix.gpu, scales
         self._approach = Approach(job.precision, True, job.method.searches)
         self._is_hermitian = job.method.is_hermitian
-        size = work_layout(matrix, self._approach)[0]
+        self._layout = size, end, _ = work_layout(matrix, self._approach)
         self._work = matrix.allocate(size, size, job.precision)
         #: The survey's figures, which begin with the row sums that the looks at the pivots read.
         self._figures = self._work.new_empty(SURVEYED * size, dtype=torch.float64)
         passes = self._survey(matrix)
 
-        job = job._replace(row_sums=self._figures[:size])
+        job = job._replace(row_sums=self._figures[:size], end=end)
         operations = GpuOperations(self._device, self._work, job, {})
         algorithm = BlockedAlgorithm(operations, job)
         last_look = algorithm.run()
@@ -108,7 +108,7 @@ class Program:
 
     def fits(self, matrix: Matrix) -> bool:
         """Tells whether a matrix of the same type is padded to this program's order."""
-        return work_layout(matrix, self._approach)[0] == len(self._work)
+        return work_layout(matrix, self._approach) == self._layout
 
     def repeat_for_neighbour(self, matrix: Matrix) -> None:
         """Queues it all again, for any matrix that fits. Earlier rounds are then of no use."""

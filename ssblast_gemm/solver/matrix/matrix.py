@@ -70,7 +70,7 @@ class Matrix:
         #: What the first check of the entries has found.
         self.checksum: torch.Tensor | None = None
         #: Whether work arrays are borrowed, which lasting factors' should not be.
-        self._borrows = not (problem.is_lasting or spread or self.host_rows)
+        self.borrows = self.is_resident and not problem.is_lasting
         #: Whether every pass crosses the bus, and whether a float64 work array has room.
         self.is_streamed, self.float64_fits = False, True
         if spread or self.host_rows:
@@ -134,7 +134,7 @@ class Matrix:
         purpose = f"the {'float64' if precision.is_wide else 'low-precision'} factorization"
         needed = rows * columns * dtype.itemsize + (scratch if precision.storage else 0)
         with MemoryGuard(purpose, needed, self.device):
-            if self._borrows:
+            if self.borrows:
                 work = workspace.borrow("work", (rows, columns), dtype, self.device)
             else:
                 work = torch.empty((rows, columns), dtype=dtype, device=self.device)
