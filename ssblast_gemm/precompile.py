@@ -77,7 +77,7 @@ def tile_sources() -> list[KernelSource]:
     variants = [("factor", False, False), ("square", False, False)]
     variants += [("invert", False, each) for each in both]
     variants += [("solve", *each) for each in itertools.product(both, both)]
-    found = [tiles.vector_kernel(), tiles.mirror_kernel(), tiles.update_kernel()]
+    found = [tiles.vector_kernel(), tiles.mirror_kernel(), *map(tiles.update_kernel, (32, 64))]
     found += [
         tiles.tile_kernel(task, height, *rest) for task, *rest in variants for height in (64, 128)
     ]

@@ -75,9 +75,9 @@ def mirror_kernel() -> sources.Kernel:
 
 
 @functools.cache
-def update_kernel() -> sources.Kernel:
+def update_kernel(height: int) -> sources.Kernel:
     function = sources.Function("tiles/update", "subtract_tiles", _UpdateParams, _THREADS, 3)
-    return function.kernel(None, 56 << 10)
+    return function.kernel(torch.float64, 56 << 10, **{str(height): height})
 
 
 def _view(matrix: Tensor) -> Structure:
@@ -151,8 +151,10 @@ def prepare_update(gpu: int, out: Tensor, left: Tensor, right: Tensor) -> Launch
     """Prepares out −= left @ right for row-major windows of whole tiles."""
     lines, columns = out.shape
     arguments = _UpdateParams(*map(_view, (out, left, right.T)), lines, columns, len(right))
-    grid = columns // _COLUMNS, lines // _COLUMNS
-    return update_kernel().prepare(gpu, arguments, grid, overlap=True)
+    # A panel has too few tiles for all SMs, so there smaller ones end sooner, with the same sums.
+    height = 32 if lines * columns <= describe_gpu(gpu).sm_count * _COLUMNS**2 else 64
+    grid = columns // _COLUMNS, lines // height
+    return update_kernel(height).prepare(gpu, arguments, grid, overlap=True)
 
 
 def mirror(gpu: int, a: Tensor, is_upper: bool, keeps_faults: bool, out: Tensor) -> None:

@@ -12,16 +12,18 @@ struct UpdateParams {
 };
 
 // The grid is (across, down).
+template <class Field, int kLines>
 __device__ __forceinline__ void subtract_tiles(const UpdateParams& p) {
-  using Product = TileProduct<kTileColumns, false, true>;
-  const int line = blockIdx.y * kTileColumns, column = blockIdx.x * kTileColumns;
+  using Product = TileProduct<kLines, false, true>;
+  using Operands = typename Product::Operands;
+  const int line = blockIdx.y * kLines, column = blockIdx.x * kTileColumns;
   follow_previous_kernel();
   Product product;
-  const auto fetch = [&](Product::Operands& operands, int stage) {
+  const auto fetch = [&](Operands& operands, int stage) {
     operands.left.fetch(p.left, line, p.lines, stage * kStageDepth, p.depth);
     operands.right.fetch(p.right, column, p.columns, stage * kStageDepth, p.depth);
   };
-  product.add(shared_as<Product::Operands[kStages]>(), 0, p.depth / kStageDepth, fetch);
+  product.add(shared_as<Operands[kStages]>(), 0, p.depth / kStageDepth, fetch);
   // Only now, as sums that began with the result would be rounded to its size at every step.
   product.for_each([&](double& sum, int i, int c) { sum = p.result(line + i, column + c) - sum; });
   product.for_each([&](double sum, int i, int c) { p.result(line + i, column + c) = sum; });
