@@ -188,6 +188,16 @@ def test_a_geforce_pivots_in_three_digits_where_they_repay_their_steps(device, n
     assert precisions(device, Problem(n))[0] == expected
 
 
+@pytest.mark.parametrize("n", [600, 1024, 1900])
+def test_a_moderate_covariance_starts_in_float64_on_hopper(n):
+    covariance, problem = Profile(10.0, True), Problem(n, is_positive=True)
+    rung = plan_for(H100, problem, covariance).rung
+    assert (rung.precision, rung.is_blocked) == (FP64, True)
+    assert cholesky_pays(Situation(H100, Problem(n), covariance))
+    assert not cholesky_pays(Situation(H100, Problem(n), DOMINANT))
+    assert plan_for(RTX_4090, problem, covariance).rung.precision is not FP64
+
+
 def test_the_library_has_the_last_word_in_float64():
     rungs = plan_for(H100, precision="fp64").rungs
     assert [rung.is_blocked for rung in rungs] == [True, False, False]

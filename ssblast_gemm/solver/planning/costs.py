@@ -74,8 +74,9 @@ PROGRAM_VECTORS = 4
 _HOST_LOOP_SECONDS = 1.2e-3
 #: Up to this order, one launch of the small route serves better than a program.
 _LARGEST_WITHOUT_PROGRAM = 576
-#: At these orders, Cholesky on float64 tiles beats that launch, and all but ties with fp16x2.
-_ORDERS_OF_FLOAT64_CHOLESKY = range(449, 897)
+#: At these orders, Cholesky on float64 tiles beats that launch. It takes at most a seventh longer
+#: than fp16x2, which on a hard matrix would fail and take five times as long.
+_ORDERS_OF_FLOAT64_CHOLESKY = range(449, 1921)
 _HOST_LINK, _HOST_MEMORY = 25e9, 80e9
 #: The host multiplies its own A with up to this many vectors sooner than it would send it.
 MOST_HOST_VECTORS = 4

@@ -36,6 +36,8 @@ _SMALLEST_WITH_STANDBY = 8192
 _SMALLEST_BLOCKED_FLOAT64 = 768
 #: Below this order a look at the pivots costs more than it can save.
 _SMALLEST_WATCHED = 2048
+#: Up to this coupling, a matrix is not expected to be hard for a low precision.
+_SAFE_COUPLING = 2
 #: From this many right-hand sides in all, more digits may pay on an easy matrix.
 _FEWEST_FOR_DIGITS = 4
 #: Better factors are chosen as if for this many more solves.
@@ -252,8 +254,10 @@ def may_guess(situation: Situation, asked: Precision | None) -> bool:
 @_shared_by_neighbours
 def cholesky_pays(situation: Situation) -> bool:
     """Tells whether Cholesky would save more than checking that A is Hermitian costs."""
-    device, problem, *_ = situation
+    device, problem, profile, *_ = situation
     positive = situation.guessing(True)
+    if costs.prefers_float64(device, positive.problem):
+        return profile.diagonal_leads and profile.coupling > _SAFE_COUPLING
     general, halved = (_seconds(each, _fastest(_paying(each))) for each in (situation, positive))
     check = 2 * costs.step_seconds(device, problem, Approach(FP64, True, False))
     return general - halved > check
@@ -302,7 +306,7 @@ def _rungs(situation: Situation, precision: Precision, is_asked: bool = False) -
     # Go on for as long as starting again in float64 would take.
     step = costs.step_seconds(device, problem, approach)
     steps = round(min(max(_seconds(situation, FP64) / problem.solves / step, 20), 200))
-    is_watched = approach.is_blocked and precision.is_general and profile.coupling > 2
+    is_watched = approach.is_blocked and precision.is_general and profile.coupling > _SAFE_COUPLING
     watch = Watch(problem.n, precision) if is_watched and problem.n >= _SMALLEST_WATCHED else None
     return (rung._replace(patience=Patience(steps, grace=4), watch=watch, sheds_digits=True),)
 
