@@ -230,8 +230,7 @@ def limits_for(
 ) -> Limits:
     """Returns the limits of the accuracy contract, or of ``tol`` in its place.
 
-    With ``is_float32``, A must be regular to float32's precision. With a margin, whatever
-    passes the limits would pass on any route, however its figures are estimated there.
+    With ``is_float32``, A must be regular to float32's precision.
     """
     limits = LIMITS._replace(backward_error=tol or max(math.sqrt(n), 4) * UNIT_ROUNDOFF)
     if tol:
@@ -239,8 +238,11 @@ def limits_for(
     if is_float32:
         rough = 2.0**23 / limits.probe_safety
         limits = limits._replace(condition=2.0**23, rough_condition=rough, regular_condition=rough)
-    if not has_margin:
-        return limits
+    return with_margin(limits) if has_margin else limits
+
+
+def with_margin(limits: Limits) -> Limits:
+    """Tightens limits, so that what passes would pass on any route, however it is estimated."""
     return limits._replace(
         backward_error=limits.backward_error * (1 - 2.0**-15),  # the kernel measures to 19 bits
         forward_error=limits.forward_error / 2,

@@ -85,6 +85,14 @@ def test_in_the_kernels_on_the_emulator(is_small, precision):
             assert_outcome(name, "nan", solve)
 
 
+@cases
+def test_on_blocked_float64_factors_whose_errors_the_device_estimates(blocked, name):
+    def solve(a, b, **options):
+        return sg.solve(a, b, device=blocked, precision="fp64", **options)
+
+    assert_outcome(name, "nan", solve)
+
+
 def deepest_frames(call):
     """Returns the most frames of the package that are on the stack at once."""
     deepest = []

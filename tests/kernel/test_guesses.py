@@ -14,6 +14,7 @@ from benchmarks.families import make
 from ssblast_gemm.runtime import forget_launches, pinned, workspace
 from ssblast_gemm.solver.dispatch.member import Member
 from ssblast_gemm.solver.gpu.program import Program
+from ssblast_gemm.solver.gpu.rounds import Rounds
 from tests.support.systems import assert_contract
 
 N = 100
@@ -108,6 +109,18 @@ def test_orders_that_end_in_different_panels_share_a_work_array(
             assert outcome(*smaller, **options) == expected
     assert {each.args[1] for each in borrow.mock_calls if each.args[0] == "work"} == {(768, 768)}
     assert_contract(*(each.cpu().numpy() for each in (larger[0], x, larger[1])))
+
+
+@pytest.mark.parametrize("family", ["cond1e11", "cond1e12", "cond1e14", "cond1e17"])
+def test_the_device_settles_an_ill_conditioned_solve_as_the_host_would(blocked, family):
+    a, b = make(family, N, blocked.device), make("gaussian", N, blocked.device, 1)[0]
+    with mock.patch.object(Rounds, "estimate"):
+        expected = outcome(a, b, precision="fp64", device=blocked)
+    assert outcome(a, b, precision="fp64", device=blocked) == expected
+    assert bool(expected[1]) == (family == "cond1e17")
+    if family <= "cond1e12":
+        with without_dispatcher():
+            assert outcome(a, b, precision="fp64", device=blocked) == expected
 
 
 def unlike(kind, a):

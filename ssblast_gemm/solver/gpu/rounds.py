@@ -26,7 +26,14 @@ from ssblast_gemm.solver.planning.ladder import Schedule
 from ssblast_gemm.solver.refine.bands import band_limits
 from ssblast_gemm.solver.refine.estimates import largest_of_probe, probe
 from ssblast_gemm.solver.refine.loop import cycle_length
-from ssblast_gemm.solver.status import PACE, UNIT_ROUNDOFF, Limits, rounding_asymmetry
+from ssblast_gemm.solver.status import (
+    PACE,
+    UNIT_ROUNDOFF,
+    Code,
+    Limits,
+    rounding_asymmetry,
+    with_margin,
+)
 
 #: The values of state.cuh's Stage.
 _BEGIN, _TAKE_DIRECTIONS, _ADVANCE = range(3)
@@ -225,12 +232,19 @@ class Rounds:
 
     def finish(self, reading: Any) -> list[Any]:
         """Goes on from a reading until all are done. Returns state.cuh's Column for each."""
-        while True:
-            columns = reading.columns[: self._count]
-            if all(each.phase == _DONE for each in columns):
-                return columns
+        while any(each.phase != _DONE for each in reading.columns[: self._count]):
             Replay(self._round * _LATER_ROUNDS, plain_runs=1)(current_stream(self._device))
             reading = self.read()
+        columns, shape = reading.columns[: self._count], self.shape
+        is_unsure = max(each.code for each in columns) == Code.UNSURE
+        if not (is_unsure and shape.has_probe and shape.schedule.is_exact):
+            return columns
+        # The estimates take the host several times as long, so it gets only the close calls.
+        self._arguments.limits = params.limits_params(with_margin(shape.limits))
+        self.estimate()
+        reading = self.read()
+        self._arguments.limits = params.limits_params(shape.limits)
+        return reading.columns[: self._count]
 
     def move(self, moved: Callable[[Launch], Launch]) -> None:
         """Goes over to another A, given what turns a launch into one that reads it."""

@@ -150,7 +150,8 @@ __device__ __forceinline__ void measure(const Params& p, Column& c) {
   __syncthreads();
   if (!c.is_accepted) return;
   copy_vector(p, own<Wide>(p, p.places.candidate), own_iterate<Wide>(p));
-  for (int i = threadIdx.x; i < p.n && p.work; i += kReducingThreads) {
+  const bool may_be_estimated = p.work || (p.is_exact && p.has_probe);
+  for (int i = threadIdx.x; i < p.n && may_be_estimated; i += kReducingThreads) {
     own<double>(p, p.places.doubts)[i] =
         modulus(residual[i]) + kRoundoff * (magnitudes[i] + modulus(b[i]));
   }
