@@ -22,7 +22,7 @@ from ssblast_gemm.solver.factor.factors import Factors
 from ssblast_gemm.solver.least_squares.member import TallMember, choose_tall_route
 from ssblast_gemm.solver.matrix.matrix import Matrix
 from ssblast_gemm.solver.matrix.placement import CPU, Route, is_plain, wide_copy
-from ssblast_gemm.solver.planning.costs import PROGRAM_VECTORS, Problem
+from ssblast_gemm.solver.planning.costs import MOST_PROGRAM_VECTORS, Problem
 from ssblast_gemm.solver.small import triage
 from ssblast_gemm.solver.small.findings import Findings, report_of
 from ssblast_gemm.solver.small.route import choose_route, is_outgrown
@@ -135,17 +135,17 @@ class Members:
     def solve_by_guess(self, b: torch.Tensor, request: Request) -> Findings | None:
         """Tries for one matrix what has served last time, where a call asks for x alone."""
         asks_more = request.wants_report or request.is_least_squares or not request.refines
-        if asks_more or self.count != 1 or self.small or b.ndim > 2:
+        if asks_more or self.count != 1 or self.small:
             return None
-        if not 0 < (columns := b.numel() // self.problem.n) <= PROGRAM_VECTORS:
+        if not 0 < (columns := b.numel() // self.problem.n) <= MOST_PROGRAM_VECTORS:
             return None
-        rows, x = (b if columns == 1 else b.T).contiguous(), None  # one column lies as a row does
+        rows, x = (b if columns == 1 else b.mT).contiguous(), None  # one column lies as a row does
         if self.blocked:
             x = guess.solve_again(self.blocked[0], request, rows, columns)
         elif not self._keeps and request.op == "N" and columns == self.problem.columns:
             self._placed = place(self._matrix(0), self.route, self.problem, request.precision)
             x = guess.solve(self._placed, self.problem, request, rows)
-        return None if x is None else Findings(x if columns == 1 else x.T, None, None)
+        return None if x is None else Findings(x if columns == 1 else x.mT, None, None)
 
     def sort_out(self, b: torch.Tensor, found: Findings | None, outcome: Outcome) -> _Remaining:
         """Gives the outcome what ``found`` has solved, and the members that are plainly lost."""

@@ -44,6 +44,8 @@ def without_dispatcher():
         ("complex", "gen", "fp16x2", 2),
         ("kernel", "pos", "fp64", 1),
         ("kernel", "pos", "int8x4", 1),
+        ("gaussian", "gen", "fp16x2", 5),
+        ("kernel", "pos", "fp64", 11),
     ],
 )
 def test_a_like_matrix_is_solved_with_one_wait(blocked, family, assume_a, precision, columns):
@@ -121,6 +123,18 @@ def test_the_device_settles_an_ill_conditioned_solve_as_the_host_would(blocked, 
     if family <= "cond1e12":
         with without_dispatcher():
             assert outcome(a, b, precision="fp64", device=blocked) == expected
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((N,), torch.float32), ((N, 2), torch.float16), ((2, N, 1), torch.float64)],
+)
+def test_a_guess_serves_a_b_of_any_type_and_shape(blocked, shape, dtype):
+    a = make("gaussian", N, blocked.device)
+    b = torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(0)).to(a.device)
+    expected = outcome(a, b, precision="fp16x2", device=blocked)
+    with without_dispatcher():
+        assert outcome(a, b, precision="fp16x2", device=blocked) == expected
 
 
 def unlike(kind, a):

@@ -28,10 +28,10 @@ from ssblast_gemm.solver.matrix.equilibrate import Scales
 from ssblast_gemm.solver.matrix.matrix import Matrix
 from ssblast_gemm.solver.matrix.survey import Survey
 from ssblast_gemm.solver.planning import plan
-from ssblast_gemm.solver.planning.costs import PROGRAM_VECTORS, Problem, Profile
+from ssblast_gemm.solver.planning.costs import Problem, Profile, has_few_columns
 from ssblast_gemm.solver.planning.ladder import Ladder, Schedule
 from ssblast_gemm.solver.planning.plan import Rung, Situation
-from ssblast_gemm.solver.planning.precisions import Precision
+from ssblast_gemm.solver.planning.precisions import DIGITS, Precision
 from ssblast_gemm.solver.status import Breakdown, Limits, limits_for, rounding_asymmetry
 from ssblast_gemm.solver.validate import Request
 
@@ -69,10 +69,12 @@ def _first_attempt(
     if looks_hermitian and plan.may_guess(situation, asked) and plan.cholesky_pays(situation):
         situation = situation.guessing(True)
     ladder = Ladder.planned(situation, asked)
-    if situation.profile.is_sparse or not ladder.rung.is_blocked:
+    rung = ladder.rung
+    may_shed = rung.sheds_digits and rung.method.is_hermitian and rung.precision in DIGITS[1:]
+    if situation.profile.is_sparse or not rung.is_blocked or may_shed:
         return None
     schedule = ladder.schedule(situation.problem.columns + 1, tol, False, True)
-    return ladder.rung, schedule.with_probe()
+    return rung, schedule.with_probe()
 
 
 def note(member: Member, request: Request, steps: int) -> None:
@@ -184,7 +186,7 @@ def solve(
     """Solves for the contiguous rows of b. Returns None if there is no guess, or it is wrong."""
     a, gpu, n = matrix.entries, matrix.gpu or 0, problem.n
     habit = _habits.get(kind := _kind(gpu, n, a.dtype, request))
-    is_served = problem.columns < PROGRAM_VECTORS and n <= LARGEST_WITH_LATE_LOOKS
+    is_served = has_few_columns(matrix.info, problem) and n <= LARGEST_WITH_LATE_LOOKS
     if not (habit and is_served and matrix.is_resident) or habit.pause or matrix.is_transposed:
         return None
     planner = _Planner(matrix.info, problem, request)

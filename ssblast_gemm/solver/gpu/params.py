@@ -8,7 +8,7 @@ import torch
 
 from ssblast_gemm.runtime import struct_of
 from ssblast_gemm.solver.matrix.survey import Survey
-from ssblast_gemm.solver.planning.costs import PROGRAM_VECTORS
+from ssblast_gemm.solver.planning.costs import MOST_PROGRAM_VECTORS
 from ssblast_gemm.solver.status import Limits, Pace
 
 
@@ -145,7 +145,7 @@ Reading = struct_of(
     "Reading",
     (c_double * len(Survey._fields), "survey"),
     (c_double, "asymmetry"),
-    (Column * PROGRAM_VECTORS, "columns"),
+    (Column * MOST_PROGRAM_VECTORS, "columns"),
 )
 Demand = struct_of("Demand", (c_int, "solves products estimates"))
 Places = struct_of(

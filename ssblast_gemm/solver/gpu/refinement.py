@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ssblast_gemm.detect import describe_gpu
 from ssblast_gemm.solver.gpu.factors import GpuFactors
 from ssblast_gemm.solver.gpu.rounds import Rounds, Shape
-from ssblast_gemm.solver.planning.costs import PROGRAM_VECTORS
+from ssblast_gemm.solver.planning.costs import FEWEST_PROGRAM_VECTORS, program_vectors
 from ssblast_gemm.solver.planning.ladder import Schedule
 from ssblast_gemm.solver.refine.attempt import Factored, Iterate, refine_on_host
 from ssblast_gemm.solver.refine.loop import Refined, why_unfinished
@@ -27,8 +28,11 @@ def refine_on_device(
     """Refines with one wait, where the device can. The result has x if all of it is fine."""
     factors, condition = factored.factors, factored.condition
     count = b.shape[0] + (condition is None)
-    is_served = 0 < count <= PROGRAM_VECTORS and not system.has_extended_residual
-    if not (is_served and isinstance(factors, GpuFactors)):
+    if (
+        not isinstance(factors, GpuFactors)
+        or not 0 < count <= program_vectors(describe_gpu(factors.device), system.n, b.is_complex())
+        or system.has_extended_residual
+    ):
         return refine_on_host(factored, system, b, schedule, limits)
     check = system.check if system.check and system.check.is_due and count <= 2 else None
     takes_checksum = check is not None
@@ -60,7 +64,8 @@ def refine_on_device(
     worst = max(each.code for each in found)
     # They serve again if they have vouched for x. The probe goes along only once.
     is_lasting = condition and not worst and (earlier is not None) == takes_checksum
-    factored.rounds = rounds if is_lasting else None
+    is_small = schedule.is_plain or count <= FEWEST_PROGRAM_VECTORS  # GMRES's bases are not
+    factored.rounds = rounds if is_lasting and is_small else None
     if worst == Code.CHANGED:
         raise Breakdown(Code.CHANGED)
     if check:  # the device has made the comparison, if there was an earlier checksum

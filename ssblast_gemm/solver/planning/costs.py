@@ -9,6 +9,7 @@ import math
 from typing import NamedTuple
 
 from ssblast_gemm.detect import DeviceInfo, Rates
+from ssblast_gemm.runtime.integers import round_up
 from ssblast_gemm.solver.planning.precisions import DIGITS, FP32, FP64, NARROW_DIGITS, Precision
 
 
@@ -68,8 +69,9 @@ class Approach(NamedTuple):
 
 #: What setting up a blocked factorization takes on the host.
 _BLOCKED_SECONDS = 0.4e-3
-#: More right-hand sides, with the probe, are quicker in the host's loop, which drops those done.
-PROGRAM_VECTORS = 4
+#: The bounds on the vectors that a GPU refines by itself, and the float64 time that a product of A
+#: with them may take. Any more are quicker in the host's loop, which uses the library's products.
+FEWEST_PROGRAM_VECTORS, MOST_PROGRAM_VECTORS, _PROGRAM_PRODUCT_SECONDS = 4, 129, 13e-6
 #: What that loop adds to a solve.
 _HOST_LOOP_SECONDS = 1.2e-3
 #: Up to this order, one launch of the small route serves better than a program.
@@ -119,9 +121,21 @@ def has_float64_tiles(device: DeviceInfo) -> bool:
     return device.capability == (9, 0) and not device.kernel_problem
 
 
+def program_vectors(device: DeviceInfo, n: int, is_complex: bool) -> int:
+    """Returns the most right-hand sides, with the probe, that a GPU refines by itself."""
+    operations = (8 if is_complex else 2) * round_up(n, 128) ** 2
+    affordable = int(_PROGRAM_PRODUCT_SECONDS * rates(device).fp64 / operations)
+    return min(max(affordable, FEWEST_PROGRAM_VECTORS), MOST_PROGRAM_VECTORS)
+
+
+def has_few_columns(device: DeviceInfo, problem: Problem) -> bool:
+    """Tells whether a program can take all of b, and the probe."""
+    return problem.columns < program_vectors(device, problem.n, problem.is_complex)
+
+
 def prefers_float64(device: DeviceInfo, problem: Problem) -> bool:
     """Tells whether blocked Cholesky should be in float64, which no rounding can make fail."""
-    is_small = problem.n in _ORDERS_OF_FLOAT64_CHOLESKY and problem.columns < PROGRAM_VECTORS
+    is_small = problem.n in _ORDERS_OF_FLOAT64_CHOLESKY and has_few_columns(device, problem)
     return is_small and problem.is_positive and not problem.is_complex and has_float64_tiles(device)
 
 
@@ -302,7 +316,7 @@ def suits_program(device: DeviceInfo, problem: Problem) -> bool:
         device.kernel_problem or problem.is_streamed or problem.ranks
     )
     is_large = problem.n > _LARGEST_WITHOUT_PROGRAM or prefers_float64(device, problem)
-    return is_at_hand and is_large and problem.columns < PROGRAM_VECTORS
+    return is_at_hand and is_large and has_few_columns(device, problem)
 
 
 def solve_seconds(

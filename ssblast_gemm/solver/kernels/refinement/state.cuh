@@ -34,7 +34,7 @@ struct Column {
   unsigned code;
 };
 
-constexpr int kSurveyFields = 14, kReadColumns = 4;
+constexpr int kSurveyFields = 14, kReadColumns = 129;
 
 // What the host reads of an attempt, in its own memory.
 struct Reading {
