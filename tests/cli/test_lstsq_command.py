@@ -73,6 +73,10 @@ def test_a_row_of_missing_values_is_no_header_or_footnote(read, text):
         read(text, is_square=False)
 
 
+def test_a_first_row_below_a_header_is_no_second_header(read):
+    assert read("t,cos\n0,1\n0.5,0.87\n1,0.54\n", is_square=False)[0].tolist() == [0, 1]
+
+
 def test_one_column_with_decimal_commas(read):
     assert_array_equal(read("1,5\n2,5\n", is_square=False, decimal=","), [[1.5], [2.5]])
 
