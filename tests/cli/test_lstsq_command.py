@@ -39,6 +39,9 @@ def test_any_shape_from_any_file(cli, a, name, save):
         '"u" "v"\n"3" 1.5 2.5\n"7" 3.5 4.25\n"8" 5.5 7.5\n',
         "        u     v\n2001  1.5  2.50\n2002  3.5  4.25\n2003  5.5  7.50\n",
         "id;u;v\n1;1,5;2,5\n2;3,5;4,25\n3;5,5;7,5\n",
+        ",name,u,v\n7,p,1.5,2.5\n3,q,3.5,4.25\n4,r,5.5,7.5\n",
+        "index,name,u,v\n7,p,1.5,2.5\n3,q,3.5,4.25\n4,r,5.5,7.5\n",
+        "01 Farming 1.5 2.5\n05 Mining 3.5 4.25\n10 Real estate 5.5 7.5\n",
         "3 2\n1.5 2.5\n3.5 4.25\n5.5 7.5\n",
         "[[1.5, 2.5], [3.5, 4.25], [5.5, 7.5]]",
     ],
@@ -75,6 +78,19 @@ def test_a_row_of_missing_values_is_no_header_or_footnote(read, text):
 
 def test_a_first_row_below_a_header_is_no_second_header(read):
     assert read("t,cos\n0,1\n0.5,0.87\n1,0.54\n", is_square=False)[0].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("age,is_m,is_f\n19,True,False\n33,False,True\n28,True,False\n", "as 1 and 0"),
+        ("smokes,age\nTRUE,19\nFALSE,33\nTRUE,28\n", "as 1 and 0"),
+        ("age,sex,bmi\n19,f,27.9\n33,m,22.7\n28,m,33.1\n", "a value and then text"),
+    ],
+)
+def test_a_variable_is_not_dropped_as_a_label(read, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(text, is_square=False)
 
 
 def test_one_column_with_decimal_commas(read):

@@ -95,11 +95,27 @@ class Table:
         values = parse_rows(list(self._lines), self._row, width, decimal, skipped)
         if self._doubt:  # only now, since a table that does not parse has no two readings
             raise AmbiguousIndexError(self._doubt)
+        if not self._request.is_square:
+            self._check_labels(cells)
         remark = ""
         if line := self._last_skipped:
             remark = f"; line {line.number}, {excerpt(line.text)}, was skipped as text"
         self._request.check_shape(values.shape, remark)
         return values, self._labels(cells if has_labels else [], values.shape)
+
+    def _check_labels(self, cells: list[str]) -> None:
+        """Refuses labels that may be variables of a fit, whose shape would not show the loss."""
+        line = self._lines[0]
+        if {"true", "false"} & {field.strip().lower() for field in self._split(line)}:
+            raise FileError(f"line {line.number}: write True and False as 1 and 0, or delete them")
+        heading, *firsts = (cell.split(" ")[0] for cell in (*(self._heading[:1] or "?"), *cells))
+        are_values = all(is_number(first) and not re.match(r"0\d", first) for first in firsts)
+        is_index = is_numbering(firsts) or heading.lower() in INDEX_HEADINGS
+        if self._has_long_labels and are_values and not is_index:
+            raise FileError(
+                f"line {line.number}: {excerpt(cells[0])} may be one label, or a value and then "
+                "text; delete the text, or head the first column 'index'"
+            )
 
     def _is_prefix(self, cells: list[str]) -> bool:
         """Tells whether the first column is only the word in labels such as Node 1 and Node 2."""
