@@ -58,6 +58,8 @@ def test_headers_and_labels_are_not_data(read, text):
         ("1 1\n2 1\n3 1\n", [[1, 1], [2, 1], [3, 1]], "first column as data"),
         ("0 1\n0.5 1\n2 1\n", [[0, 1], [0.5, 1], [2, 1]], "line 1 as data"),
         ("t one\n1 1\n2 1\n3 1\n", [[1, 1], [2, 1], [3, 1]], ""),
+        ("I,one\n1,1\n2,1\n3,1\n", [[1], [1], [1]], "first column as row numbers"),
+        ("id,one\n17,1\n11,1\n12,1\n", [[17, 1], [11, 1], [12, 1]], "first column as data"),
         ("Design\n5 1\n2 1\n3 1\n", [[5, 1], [2, 1], [3, 1]], ""),
         ("p 1 2\nq 3 4\nr 5 7\n", [[1, 2], [3, 4], [5, 7]], "row labels"),
     ],

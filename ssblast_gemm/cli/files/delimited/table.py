@@ -240,6 +240,8 @@ class Table:
         counts = is_numbering(cells) or (len(as_in_a) == count and as_in_a == set(cells))
         heading = self._heading[0].strip().lower() if len(self._heading) == self._width else None
         if heading == "" or (heading in INDEX_HEADINGS and counts):
+            if heading and not request.is_square:  # I may be a current of 1, 2, 3
+                request.notes.append("took the first column as row numbers; to keep it, rename it")
             return True
         numbers = sum(map(is_number, cells))
         cannot_be_data = fits and (numbers < count if counts else not (numbers or request.rows))
@@ -250,6 +252,8 @@ class Table:
             request.notes.append("took the first column as row labels")
             return True
         if count == 1 or not counts or not fits:
+            if fits and heading in INDEX_HEADINGS:
+                request.notes.append("took the first column as data; to drop it, empty its heading")
             return False
         if len(self._heading) != self._width - 1 and not request.is_square:
             if heading is None:
