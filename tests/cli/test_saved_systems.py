@@ -78,8 +78,9 @@ def test_x_follows_the_columns(cli):
     assert "order of the columns" in check(cli, save(",q,p\np,1,4\nq,3,2\n", B), [2, 1])
 
 
-def test_row_numbers_beside_empty_cells_are_not_b(cli):
-    assert "only row numbers" in cli.fails(save(A, '"","x"\n"1",\n"2",\n'))
+@pytest.mark.parametrize("b", ['"","x"\n"1",\n"2",\n', "id,x\n1,\n2,\n"])
+def test_row_numbers_beside_empty_cells_are_not_b(cli, b):
+    assert "only row numbers" in cli.fails(save(A, b))
 
 
 def test_labels_in_a_code_page_stay_apart(cli):

@@ -231,7 +231,8 @@ class Table:
         """Decides whether `cells`, the first column, are labels or data."""
         request, count = self._request, len(cells)
         if self._width == 1:
-            if self._heading[:1] == [""] and count > 1 and is_numbering(cells):
+            is_index = len(self._heading) > 1 and self._heading[0].lower() in INDEX_HEADINGS
+            if is_index and count > 1 and is_numbering(cells):
                 raise FileError("the table holds only row numbers; its other cells are empty")
             return False
         if request.index_column is not None:
