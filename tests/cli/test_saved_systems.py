@@ -83,6 +83,13 @@ def test_row_numbers_beside_empty_cells_are_not_b(cli, b):
     assert "only row numbers" in cli.fails(save(A, b))
 
 
+@pytest.mark.parametrize(("line", "value"), [("8,", 8), (",8", 0.8)])
+def test_an_empty_cell_does_not_make_two_columns_one(read, line, value):
+    with pytest.raises(ValueError, match="line 2: a comma"):
+        read(f"6,1\n{line}\n7,2\n", rows=3)
+    assert read(f"6,1\n{line}\n7,2\n", rows=3, decimal=",").tolist() == [6.1, value, 7.2]
+
+
 def test_labels_in_a_code_page_stay_apart(cli):
     check(cli, save("ад,4,1\nяд,2,3\n", "яд,8\nад,6\n", "cp1251"))
 

@@ -26,6 +26,7 @@ _COMMA_IN_NUMBER = re.compile(r",\d")
 # A comma that is surely a delimiter follows a quoted cell, or the heading of an index.
 _DELIMITING_COMMA = re.compile(rf'"[^"]*",|(?:{"|".join(INDEX_HEADINGS)}),(?:0$|[^\d ])', re.I)
 _THOUSANDS = {mark: re.compile(rf"\{mark}(?<=\d.)\d{{3}}(?!\d)") for mark in "., "}
+_BESIDE_EMPTY_CELL = re.compile(r"^\s*(?:[-+]?\d+,|,\d+)\s*$")
 _ZERO_PADDED = re.compile(r"\d[, ]0\d\d")
 _NO_BREAK_THOUSANDS = re.compile(r"(?<=\d)[\xa0\u2009\u202f](?=\d{3}(?!\d))")
 _SPACES, _ONE_COLUMN = " ", "\n"
@@ -169,6 +170,8 @@ def _settle_decimal(
     delimiter, mark = first.dialect
     rival = next((each for each in readings if each.dialect.decimal != mark), first)
     comma = _last_with(_COMMA_IN_NUMBER, lines)
+    if first.dialect == (_SPACES, ",") and not request.decimal:
+        _refuse_comma_on(_last_with(_BESIDE_EMPTY_CELL, lines))
     if first.agrees_with(rival):
         if mark == "," and not request.decimal and (delimiter == _SPACES or not comma):
             request.notes.append("took the comma as the decimal mark")
@@ -187,11 +190,16 @@ def _settle_decimal(
             f"took the {taken} as the decimal mark; if it groups thousands, pass --decimal {other}"
         )
     else:
+        _refuse_comma_on(comma)
+    return [each for each in readings if each.dialect.decimal == mark]
+
+
+def _refuse_comma_on(line: Line | None) -> None:
+    if line:
         raise FileError(
-            f"line {comma.number}: a comma in {excerpt(comma.text)} may or may not be a decimal "
+            f"line {line.number}: a comma in {excerpt(line.text)} may or may not be a decimal "
             "mark; pass --decimal comma or --decimal point"
         )
-    return [each for each in readings if each.dialect.decimal == mark]
 
 
 def _settle_columns(
