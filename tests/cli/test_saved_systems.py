@@ -180,6 +180,7 @@ def test_what_matlab_octave_r_and_fortran_print(cli, a, b):
         ("(0, 0)\t(4+1j)\n(1, 1)\t(3+0j)\n", "printed sparse matrix"),
         ("A = [\n4 1\n2 3\n]';\n", 'line 4: "]\';" is not evaluated'),
         ("A = 0.5 * [\n4 1\n2 3\n];\n", "not evaluated"),
+        ("A = 1e-3 * ...\n[4 1\n2 3];\n", "not evaluated"),
         ("A = -[\n4 1\n2 3\n];\n", "not evaluated"),
         ("A = np.array([\n4, 1,\n2, 3,\n]).T\n", "not evaluated"),
         ("A = inv(\n[4 1; 2 3]\n)\n", "not evaluated"),

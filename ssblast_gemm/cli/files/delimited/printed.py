@@ -21,6 +21,7 @@ _OPENING = re.compile(rf"\s*(?:\w+\s*=\s*)?{_CONSTRUCTOR}(?=[\[{{][\s\[{{]*(?:[-
 _ENDING = re.compile(r"(?:(?:,\s*\w+=[^()]*)?\))?[;\s]*")
 _ONLY_OPENS = re.compile(rf"(?:.*[=:] *)?{_CONSTRUCTOR}[\[\]{{}}, ]*")
 _ONLY_CLOSES = re.compile(rf"[\[\]{{}}, ]*?{_ENDING.pattern}")
+_CONTINUED = re.compile(r"[-*/\\(] *\.\.\.$")  # MATLAB's A = 2 * ...
 _INNERMOST = re.compile(r"\[([^\[\]]*)\]")
 _SQUARE = str.maketrans("{}", "[]")
 # NumPy pads a real part so that the signs line up: 3. +0.5j.
@@ -62,7 +63,7 @@ def check_bracket_lines(lines: Iterable[Line]) -> None:
     """Refuses arithmetic beside a bracket, as in 2 * [ or ]', which would pass for a title."""
     has_opened = False
     for number, text in lines:
-        if (text := text.strip()).endswith(("[", "{", "(")):
+        if (text := text.strip()).endswith(("[", "{", "(")) or _CONTINUED.search(text):
             pattern, has_opened = _ONLY_OPENS, True
         elif has_opened and text.startswith(("]", "}", ")")):
             pattern = _ONLY_CLOSES
