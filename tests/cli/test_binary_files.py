@@ -247,3 +247,9 @@ def test_a_pipe(tmp_path):
     os.mkfifo(pipe)
     threading.Thread(target=pipe.write_bytes, args=[FILES_OF_M["plain.npy"]], daemon=True).start()
     assert_array_equal(read_operand(str(pipe), Request()), M)
+
+
+@pytest.mark.parametrize("layout", ["dense", 3])
+def test_an_archive_that_only_looks_sparse_gets_one_line(cli, layout):
+    np.savez("A.npz", format=layout, shape=(2, 2), data=np.eye(2))
+    assert "sparse matrix" in cli.fails("solve A.npz")

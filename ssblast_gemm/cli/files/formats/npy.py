@@ -66,7 +66,7 @@ def npz_variables(stream: IO[bytes]) -> Variables:
             return densify(scipy.sparse.load_npz(stream))
         except FileError:
             raise
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, NotImplementedError) as error:
             raise FileError(f"the sparse matrix is damaged ({error})") from error
 
     members: Variables = {name: partial(read_member, name) for name in names}
