@@ -57,6 +57,7 @@ def test_headers_and_labels_are_not_data(read, text):
         ("1,200\n3,400\n4,100\n", [[1, 200], [3, 400], [4, 100]], "kept the columns apart"),
         ("1 1\n2 1\n3 1\n", [[1, 1], [2, 1], [3, 1]], "first column as data"),
         ("0 1\n0.5 1\n2 1\n", [[0, 1], [0.5, 1], [2, 1]], "line 1 as data"),
+        ("t,cos\n0,1\n0.5,0.9\n1,0.5\n", [[0, 1], [0.5, 0.9], [1, 0.5]], "line 2 as data"),
         ("t one\n1 1\n2 1\n3 1\n", [[1, 1], [2, 1], [3, 1]], ""),
         ("I,one\n1,1\n2,1\n3,1\n", [[1], [1], [1]], "first column as row numbers"),
         ("id,one\n17,1\n11,1\n12,1\n", [[17, 1], [11, 1], [12, 1]], "first column as data"),
@@ -76,10 +77,6 @@ def test_numbers_that_may_be_data_are_data(cli, folder, text, expected, note):
 def test_a_row_of_missing_values_is_no_header_or_footnote(read, text):
     with pytest.raises(ValueError, match="column 1: 'NA' is not a number"):
         read(text, is_square=False)
-
-
-def test_a_first_row_below_a_header_is_no_second_header(read):
-    assert read("t,cos\n0,1\n0.5,0.87\n1,0.54\n", is_square=False)[0].tolist() == [0, 1]
 
 
 @pytest.mark.parametrize(

@@ -203,10 +203,9 @@ class Table:
         sizes = [[str(rest)], [str(rest), str(width)]]
         numbers_columns = is_numbering(first) and width - len(first) in (0, 1)
         if not self._request.is_square:
-            # Below the columns' names, a line such as 0,1 is the first row.
-            numbers_columns &= len(self._heading) != width or len(first) != width
             may_be = words in sizes or (numbers_columns and first[0] == "0")
-            is_spare = len(first) != width or (may_be and self._has_only_decimals())
+            is_first = len(self._heading) != width or words in sizes  # and not below a header
+            is_spare = len(first) != width or (may_be and is_first and self._has_only_decimals())
             if may_be and not is_spare:
                 number = self._lines[0].number
                 self._request.notes.append(
