@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.testing._internal.two_tensor import TwoTensor
 
 from ssblast_gemm.gemm import DTYPES, emit_kernel, gemm, quantize, to_blocked
 from ssblast_gemm.gemm.diagnostics.samples import random_sample
@@ -200,6 +201,16 @@ def test_fake_tensors_launch_nothing():
         packed, scales = quantize(a, "mxfp4")
         result = gemm(packed, packed, to_blocked(scales), to_blocked(scales))
     assert (result.shape, result.dtype, result.is_cuda) == ((3, 3), torch.bfloat16, True)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("b", 14), ("scale_a", 14), ("bias", 10)])
+def test_any_array_may_be_a_wrapped_tensor(device, name, expected):
+    shapes = {"a": (3, 4), "b": (2, 4), "scale_a": (3,), "bias": (2,)}
+    arrays = {key: torch.ones(shape, device=device) for key, shape in shapes.items()}
+    arrays["bias"] *= 2
+    arrays[name] = TwoTensor(arrays[name], 3 * arrays[name])
+    result = gemm(**arrays)
+    assert (result.a == 6).all() and (result.b == expected).all()
 
 
 def test_meta_tensors_give_a_meta_result():

@@ -119,11 +119,14 @@ def _multiply(
     if out_dtype is not None:
         out_dtype = torch_dtype_of(out_dtype, "out_dtype")
     a, out, options = arrays[0], arrays[4], (atype, btype, alpha, beta, out_dtype, activation)
-    if is_traced(a):
+    # A wrapped tensor has no memory of its own for a kernel to read. It has no signature either,
+    # so a repeated call does not pay for the search.
+    if is_traced(a) or (
+        (signature := recent.signature_of(arrays, options)) is None and any(map(is_traced, arrays))
+    ):
         return tracing.record(_call(arrays, options))
     if needs_gradient(arrays):
         warn_of(dropped_gradients(_call(arrays, options)))
-    signature = recent.signature_of(arrays, options)
     if signature is not None and (result := recent.repeat(signature, out)) is not None:
         return result
 
