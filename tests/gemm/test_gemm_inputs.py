@@ -231,6 +231,13 @@ def test_numpy_in_numpy_out(dtype):
     np.testing.assert_array_equal(result, values[::-1, ::-1] @ values[:4].T)
 
 
+def test_bfloat16_may_be_big_endian():
+    a = np.arange(4).reshape(2, 2).astype(ml_dtypes.bfloat16)
+    swapped = a.view("u2").byteswap().view(a.dtype.newbyteorder())
+    gemm(swapped, a, out=swapped)
+    assert swapped.view("u2").byteswap().view(a.dtype).tolist() == [[1, 3], [3, 13]]
+
+
 def test_a_numpy_out_is_written_in_place():
     a = np.arange(12, dtype=np.float32).reshape(3, 4)
     for out in [np.ones((3, 6), "f")[:, ::2], np.ones((3, 3), "f")[::-1], np.ones((3, 3), ">f4")]:

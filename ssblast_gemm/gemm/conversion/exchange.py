@@ -34,8 +34,13 @@ def as_tensor(array: Any, argument: str) -> Tensor:
         )
     dtype = torch_dtype_of(array.dtype, argument)
     if dtype in _EXTENDED:
-        return arrays.as_tensor(array.view(f"i{array.itemsize}")).view(dtype)
+        return arrays.as_tensor(_bits_of(array)).view(dtype)
     return arrays.as_tensor(array)
+
+
+def _bits_of(array: Any) -> Any:
+    """Views a NumPy or CuPy array as integers of its size and byte order."""
+    return array.view(f"{array.dtype.byteorder}i{array.itemsize}")
 
 
 def as_kind(tensor: Tensor, kind: ArrayKind) -> Any:
@@ -79,5 +84,5 @@ def _write_back(out: Any, tensor: Tensor) -> None:
     kind = array_kind(out)
     if tensor.data_ptr() != (out.data.ptr if kind == "cupy" else out.ctypes.data):
         if tensor.dtype in _EXTENDED:
-            out, tensor = out.view(np.int16), tensor.view(torch.int16)
+            out, tensor = _bits_of(out), tensor.view(torch.int16)
         out[...] = arrays.as_kind(tensor, kind)
