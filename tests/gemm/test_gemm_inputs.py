@@ -213,6 +213,14 @@ def test_any_array_may_be_a_wrapped_tensor(device, name, expected):
     assert (result.a == 6).all() and (result.b == expected).all()
 
 
+def test_out_may_have_been_made_in_inference_mode(device):
+    with torch.inference_mode():
+        out = torch.ones(2, 2, device=device)
+    a = torch.ones(2, 3, device=device)
+    assert (gemm(a, a, out=out, beta=1) == 4).all()
+    assert not gemm(a, a).is_inference()
+
+
 def test_meta_tensors_give_a_meta_result():
     a = torch.empty(3, 8, dtype=torch.int8, device="meta")
     result = gemm(a, a[:2])

@@ -95,6 +95,7 @@ def activation_error(sums: Tensor, bound: Tensor, activation: str) -> Tensor:
     return own[:, 0::2] * (sums[:, 1::2].abs() + other) + gate * other
 
 
+@torch.inference_mode()  # so that it may write to any tensor, as a kernel does
 def multiply(product: Product, out: Tensor) -> None:
     """Writes the product to `out`, summed in float64 and then rounded."""
     if product.fmt.name == "tf32":
