@@ -140,6 +140,7 @@ def test_a_replaced_file_keeps_its_link_and_permissions(tmp_path):
         ({"n": 2.5}, TypeError, "n must be an integer"),
         ({"atype": "f64"}, TypeError, "no format 'f64'"),
         ({"atype": "e2m1", "k": 33}, ValueError, "pad k to 34"),
+        ({"atype": "e4m3", "sfb": torch.ones(512)}, TypeError, "both sfa and sfb"),
         ({"arch": "sm_60"}, ValueError, "arch must be one of"),
         ({"a": torch.ones(8, 8).half(), "b": torch.ones(8, 8).half()}, ValueError, r"\(8, 8, 8\)"),
         ({"a": torch.ones(8, 8).half()}, TypeError, "b must be"),

@@ -54,6 +54,8 @@ def emit_kernel(
         The texts of `<file>.cu` and `<file>.cuh`.
     """
     fmt = DTYPES[dtype_name(a, b, sfa, atype, btype, sftype)]
+    if sfb is not None and not fmt.block:
+        raise TypeError("a block-scaled format takes both sfa and sfb, and a dense one neither")
     shape, device = (m, n, k), None
     if a is not None or b is not None:
         a, b = as_tensor(a, "a"), as_tensor(b, "b")
