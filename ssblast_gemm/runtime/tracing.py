@@ -11,12 +11,24 @@ from torch import Tensor
 Function = Callable[..., Any]
 
 _NO_DISPATCH = Tensor.__torch_dispatch__
+_PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
+
+
+def is_recording() -> bool:
+    """Tells whether ``torch.jit.trace`` or ``make_fx`` is at work, which run on real tensors.
+
+    They see only torch's own operations, and would keep anything else as a constant.
+    """
+    has_modes = torch._C._len_torch_dispatch_stack() > 0  # which is the quicker question
+    return torch._C._is_tracing() or (has_modes and bool(torch._C._get_dispatch_mode(_PROXY_MODE)))
 
 
 def is_traced(array: Any) -> bool:
-    """Tells whether torch.compile is at work, or the array is a fake or wrapped tensor."""
-    return torch.compiler.is_compiling() or (
-        getattr(type(array), "__torch_dispatch__", _NO_DISPATCH) is not _NO_DISPATCH
+    """Tells whether torch is making a graph, or the array is a fake or wrapped tensor."""
+    return (
+        torch.compiler.is_compiling()
+        or getattr(type(array), "__torch_dispatch__", _NO_DISPATCH) is not _NO_DISPATCH
+        or (is_recording() and isinstance(array, Tensor))
     )
 
 

@@ -13,7 +13,7 @@ import torch
 from ssblast_gemm.runtime import workspace
 from ssblast_gemm.runtime.arrays import array_kind, on_stream_of
 from ssblast_gemm.runtime.memory import is_out_of_memory
-from ssblast_gemm.runtime.tracing import is_traced
+from ssblast_gemm.runtime.tracing import is_recording, is_traced
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -38,6 +38,8 @@ def public_call(
             result = when_traced(*args, **kwargs)
             if result is not None:
                 return result
+        if not torch.compiler.is_compiling() and is_recording():
+            _refuse_tensors(function.__name__, *args, *kwargs.values())
         # ``torch.compiler.disable`` alone would take a second to import the compiler.
         if target is function and "torch._dynamo" in sys.modules:
             target = torch.compiler.disable(function)
@@ -56,6 +58,15 @@ def public_call(
         raise MemoryError(message)
 
     return call
+
+
+def _refuse_tensors(name: str, *arguments: object) -> None:
+    if any(isinstance(each, torch.Tensor) for each in arguments):
+        raise RuntimeError(
+            f"this call of {name} cannot be recorded by torch.jit.trace, make_fx or "
+            "torch.func.linearize, as the graph would keep its result as a constant; use "
+            "torch.compile, or torch.func.jvp"
+        )
 
 
 def isolated(a: Any, may_capture: bool = False) -> contextlib.AbstractContextManager[object]:

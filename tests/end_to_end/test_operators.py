@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import ssblast_gemm as sg
+from ssblast_gemm import linalg
 
 CALLS = {"solve": sg.solve, "solve_ex": lambda a, b: sg.solve_ex(a, b)[0]}
 
@@ -60,3 +62,35 @@ def test_meta_tensors():
     assert sg.solve(a, b[0, 0, :, 0]).shape == (4, 5)
     with pytest.raises(ValueError, match="must be square"):
         sg.solve(a[..., :4], b)
+
+
+RECORDERS = {
+    "trace": lambda call, inputs: torch.jit.trace(call, inputs, check_trace=False),
+    "make_fx": lambda call, inputs: make_fx(call)(*inputs),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("recorder", RECORDERS)
+class TestRecordingOnRealTensors:
+    @pytest.mark.parametrize("name", CALLS)
+    def test_a_solve_follows_new_inputs(self, device, recorder, name):
+        a, b = (each.detach() for each in system(device, (9, 9), (9,)))
+        graph = RECORDERS[recorder](lambda a, b: CALLS[name](a, b), (a, b))
+        torch.testing.assert_close(graph(a.T, b + 1), torch.linalg.solve(a.T, b + 1))
+
+    def test_a_product_follows_new_inputs(self, device, recorder):
+        a = torch.ones(32, 32, dtype=torch.float16, device=device)
+        graph = RECORDERS[recorder](lambda a: sg.gemm(a, a), (a,))
+        assert (graph(2 * a) == 128).all()
+
+    def test_any_other_call_is_refused(self, device, recorder):
+        a, b = (each.detach() for each in system(device, (9, 9), (9,)))
+        factors = sg.factorize(a)
+        for call in (
+            lambda b: factors.solve(b),
+            lambda b: sg.lstsq(a, b),
+            lambda b: linalg.solve(a, b),
+        ):
+            with pytest.raises(RuntimeError, match="would keep its result as a constant"):
+                RECORDERS[recorder](call, (b,))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
 
 from ssblast_gemm.gemm import DTYPES, emit_kernel, gemm, quantize, to_blocked
@@ -389,3 +390,14 @@ READ_ONLY = np.broadcast_to(np.zeros((4, 6), np.float32), (4, 6))
 def test_bad_input_is_explained(arguments, error, message):
     with pytest.raises(error, match=message):
         gemm(**{"a": A, "b": B} | arguments)
+
+
+def test_a_dropped_tangent_draws_a_warning(device):
+    a = torch.ones(32, 32, dtype=torch.float16, device=device)
+    with forward_ad.dual_level(), pytest.warns(UserWarning, match="no gradient flows .* to b"):
+        gemm(a, forward_ad.make_dual(a, a))
+
+
+def test_vmap_gives_the_batch(device):
+    a = torch.arange(3.0, device=device).half()[:, None, None].expand(3, 32, 32).contiguous()
+    assert torch.equal(torch.vmap(lambda each: gemm(each, a[1]))(a).float(), 32 * a.float())

@@ -10,8 +10,9 @@ from ssblast_gemm.gemm.frontend import recent, tracing
 from ssblast_gemm.gemm.frontend.call import ARRAYS, Call, with_tensors
 from ssblast_gemm.gemm.frontend.eager import gemm_on_tensors
 from ssblast_gemm.gemm.frontend.gradients import dropped_gradients, needs_gradient, warn_of
-from ssblast_gemm.runtime.arrays import on_stream_of
+from ssblast_gemm.runtime.arrays import array_kind, on_stream_of
 from ssblast_gemm.runtime.tracing import is_traced
+from ssblast_gemm.runtime.tracking import is_transforming
 
 _OPTIONS = ("atype", "btype", "alpha", "beta", "out_dtype", "activation")
 
@@ -119,11 +120,12 @@ def _multiply(
     if out_dtype is not None:
         out_dtype = torch_dtype_of(out_dtype, "out_dtype")
     a, out, options = arrays[0], arrays[4], (atype, btype, alpha, beta, out_dtype, activation)
+    if is_traced(a) or (is_transforming() and array_kind(a) == "torch"):
+        return tracing.record(_call(arrays, options))
+    signature = recent.signature_of(arrays, options)
     # A wrapped tensor has no memory of its own for a kernel to read. It has no signature either,
     # so a repeated call does not pay for the search.
-    if is_traced(a) or (
-        (signature := recent.signature_of(arrays, options)) is None and any(map(is_traced, arrays))
-    ):
+    if signature is None and any(map(is_traced, arrays)):
         return tracing.record(_call(arrays, options))
     if needs_gradient(arrays):
         warn_of(dropped_gradients(_call(arrays, options)))

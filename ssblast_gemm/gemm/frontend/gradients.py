@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from ssblast_gemm.gemm.frontend.call import ARRAYS, Call
+from ssblast_gemm.runtime.tracking import is_differentiated
 from ssblast_gemm.runtime.warning import warn
 
 
@@ -16,7 +18,9 @@ def needs_gradient(arrays: tuple[Any, ...]) -> bool:
         for array in arrays:
             if array is not None and getattr(array, "requires_grad", False):
                 return True
-    return False
+    return forward_ad._current_level >= 0 and any(
+        isinstance(array, torch.Tensor) and is_differentiated(array) for array in arrays
+    )
 
 
 def dropped_gradients(call: Call) -> str:
