@@ -96,16 +96,18 @@ TABLES = {
         "n",
         {
             "`kernel`": _by_size(_ALL_SIZES, "kernel", assume_a="pos"),
-            "`jitter`": _by_size(_LARGE, "jitter", assume_a="pos"),
+            "`jitter`": _by_size(_SIZES, "jitter", assume_a="pos"),
         },
     ),
     "kept": Table(
         "n",
         {
             "100 more solves": _by_size(_KEPT, program="more solves", solves=100),
+            "`factorize` and one solve": _by_size(_KEPT, program="factor and solve"),
             "`factorize` and 10 solves": _by_size(_KEPT, program="factor and solve", solves=10),
         },
     ),
+    "gradient": Table("n", {"a solve and its gradient": _by_size(_KEPT, program="gradient")}),
     "small": Table(
         "n",
         {
@@ -138,7 +140,7 @@ TABLES = {
     "columns": Table(
         "n",
         {
-            "64 columns": _by_size(_LARGE, columns=64),
+            "64 columns": _by_size((1024, *_LARGE), columns=64),
             "512 columns": _by_size(_LARGE, columns=512),
             "n columns": {f"{n:,}": Case(n, columns=n) for n in _LARGE},
             "2,048 columns on kept factors of `kernel` as `pos`": _by_size(

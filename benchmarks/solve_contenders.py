@@ -29,6 +29,8 @@ def names_for(case):
     """Returns the contenders of a case, with ours first."""
     if case.program in ("first call", "empty caches"):
         return ["ours"]
+    if case.program == "gradient":
+        return ["ours", "torch"]
     if case.device == "cpu":
         return ["ours", "numpy"] if case.members > 1 else ["ours", "scipy", "torch"]
     if case.kernel_family:

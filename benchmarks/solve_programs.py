@@ -82,6 +82,19 @@ def _several_solves(name, case, a, b, times_factoring):
     return seconds, [(a, x, b)]
 
 
+def _gradient(name, case, a, b):
+    solve, _, take = CONTENDERS[name](case)
+    leaf, right_side = a.detach().requires_grad_(), take(b)
+
+    def run():
+        x = solve(leaf, right_side)
+        torch.autograd.grad(x, leaf, right_side)
+        return x.detach()
+
+    seconds, x = median_seconds(run)
+    return seconds, [(a, x, b)]
+
+
 def _graph(name, case, a, b):
     """Replays `solve_ex` from a CUDA graph. The contender "torch" calls its own eagerly."""
     solve_ex = sg.solve_ex if name == "ours" else torch.linalg.solve_ex
@@ -113,6 +126,7 @@ PROGRAMS = {
     "growing sizes": _growing_sizes,
     "more solves": functools.partial(_several_solves, times_factoring=False),
     "factor and solve": functools.partial(_several_solves, times_factoring=True),
+    "gradient": _gradient,
     "graph": _graph,
     "first call": _first_call,
     "empty caches": _first_call,
