@@ -372,3 +372,8 @@ def test_any_text_gives_an_operand_or_one_line(read, text, rows):
         assert len(str(error).splitlines()) == 1
     else:
         assert Request(rows=rows).accepts(operand.shape)
+
+
+def test_an_exponent_after_a_space_is_no_label(read):
+    with pytest.raises(FileError, match="E-03"):
+        read("1.5 E-03\n2.5 E-02\n", rows=2)

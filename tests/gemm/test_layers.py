@@ -290,6 +290,7 @@ FP8, SCALES = quantize(B, "e4m3")
         ({"b": STACK, "scale_b": torch.ones(6)}, ValueError, r"matrix \(3,\), .* row \(3, 6\)"),
         ({"b": B.to(E4M3), "scale_b": torch.ones(2, 2)}, ValueError, r"128 block \(1, 1\)"),
         ({"scale_a": 1e30, "scale_b": 1e30}, ValueError, "alpha times the scales"),
+        ({"alpha": 1e-50}, ValueError, "alpha is used as a float32, so it must be at least"),
         ({"scale_a": 1e-30, "scale_b": 1e-30}, ValueError, "at least 1.2e-38"),
         ({"bias": torch.ones(4)}, ValueError, r"bias must have shape \(6,\)"),
         ({"bias": torch.ones(6).double()}, TypeError, "bias must be float32"),

@@ -56,7 +56,7 @@ def check_product(call: Call) -> Product:
             scales[name] = checked_scale(scale, name, operand, side)
         elif scale is not None:
             factors.append(check_factor(scale, name, integer))
-    if factors:
+    if factors or not integer:
         alpha = _checked_product_of([alpha, *factors])
 
     sfa, sfb, scale_a, scale_b = scales.values()
@@ -158,7 +158,8 @@ def check_factor(value: Any, argument: str, integer: bool) -> float:
 
 def _checked_product_of(factors: list[float]) -> float:
     """Multiplies alpha by the scales that are numbers, as the kernels take one float32 for all."""
-    what, product = "alpha times the scales that are numbers", math.prod(factors)
+    what = "alpha times the scales that are numbers" if factors[1:] else "alpha"
+    product = math.prod(factors)
     if all(factors) and abs(product) < torch.finfo(torch.float32).smallest_normal:
         raise ValueError(f"{what} is used as a float32, so it must be at least 1.2e-38 in size")
     return check_factor(product, what, integer=False)

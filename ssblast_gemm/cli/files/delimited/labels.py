@@ -18,6 +18,8 @@ _LETTER_OR_RANGE = re.compile(r"[^\W\d]|\d[-:]\d|\d\+|[<>≤≥]")
 _DATE_OR_INTERVAL = re.compile(r"\d/\d+/\d|\d - \d|^[(\[][^,]+,[^,]+[)\]]$")
 # A spreadsheet's error, several cells in one, or a number that is cut off before its exponent.
 _NEVER_A_LABEL = re.compile(r"^#|[\t;|][-+.\d]+$|\.\d+[eEdD]$")
+# As in 1.5 E-03.
+_EXPONENT = re.compile(r"[eEdD][-+]\d+")
 
 
 def is_name(field: str) -> bool:
@@ -30,7 +32,7 @@ def is_missing(field: str) -> bool:
 
 
 def is_row_name(field: str) -> bool:
-    return is_name(field) and not is_missing(field)
+    return is_name(field) and not (is_missing(field) or _EXPONENT.fullmatch(field))
 
 
 def is_label(cell: str) -> bool:
