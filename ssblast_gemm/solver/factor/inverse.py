@@ -9,6 +9,7 @@ import itertools
 import torch
 
 from ssblast_gemm.solver.factor.product_solver import Subtract, diagonal_blocks
+from ssblast_gemm.solver.matrix.scaled import slices
 
 #: The columns of a strip, on a CPU and on a GPU. Wider ones make quicker products, but multiply
 #: more zeros. Copies go in wider strips on a GPU, where each costs the host a launch.
@@ -16,8 +17,7 @@ _NARROW, _WIDE, _COPIED = (128, 512), (128, 1024), (128, 2048)
 
 
 def _strips(matrix: torch.Tensor, widths: tuple[int, int]) -> list[slice]:
-    n, width = matrix.shape[-1], widths[matrix.is_cuda]
-    return [slice(start, min(start + width, n)) for start in range(0, n, width)]
+    return slices(matrix.shape[-1], widths[matrix.is_cuda])
 
 
 def _sweep(x: torch.Tensor) -> list[slice]:

@@ -9,6 +9,7 @@ import torch
 from ssblast_gemm.runtime.arrays import wide_dtype
 from ssblast_gemm.solver.factor.factors import Factors, InvertLu, signed, swapped
 from ssblast_gemm.solver.matrix.matrix import Matrix
+from ssblast_gemm.solver.matrix.scaled import slices
 from ssblast_gemm.solver.status import LIMITS, Breakdown, Cause, Code
 
 _WIDENED_ROWS = 1024
@@ -17,10 +18,9 @@ _WIDENED_ROWS = 1024
 def substitute(triangle: torch.Tensor, b: torch.Tensor, upper: bool, unit: bool) -> torch.Tensor:
     """Solves with a triangle in b's type, widening it a block of rows at a time if need be."""
     n, x = len(triangle), torch.empty_like(b)
-    step = n if triangle.dtype == b.dtype else _WIDENED_ROWS
-    for start in range(0, n, step)[:: -1 if upper else 1]:
-        own = slice(start, start + step)
-        known = slice(own.stop, n) if upper else slice(start)
+    blocks = slices(n, n if triangle.dtype == b.dtype else _WIDENED_ROWS)
+    for own in reversed(blocks) if upper else blocks:
+        known = slice(own.stop, n) if upper else slice(own.start)
         rest = b[own] - triangle[own, known].to(b.dtype) @ x[known]
         corner = triangle[own, own].to(b.dtype)
         x[own] = torch.linalg.solve_triangular(corner, rest, upper=upper, unitriangular=unit)

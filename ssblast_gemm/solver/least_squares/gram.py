@@ -19,7 +19,7 @@ from ssblast_gemm.solver.gpu.digit_products import subtract_in_digits
 from ssblast_gemm.solver.gpu.operations import GpuOperations
 from ssblast_gemm.solver.least_squares.kernels import OUTER_SCALE, PackedGram
 from ssblast_gemm.solver.least_squares.tall import TallMatrix
-from ssblast_gemm.solver.matrix.scaled import parts
+from ssblast_gemm.solver.matrix.scaled import parts, slices
 from ssblast_gemm.solver.planning.costs import Profile
 from ssblast_gemm.solver.planning.least_squares import SKETCH_ROWS
 from ssblast_gemm.solver.planning.methods import CHOLESKY
@@ -82,9 +82,8 @@ def _block_width(size: int) -> int:
 
 def _add_lower(gram: torch.Tensor, slab: torch.Tensor) -> None:
     n = slab.shape[1]
-    for j in range(0, n, width := _block_width(n)):
-        end = min(j + width, n)
-        add_product(gram[j:n, j:end], slab[:, j:].mH, slab[:, j:end], 1)
+    for own in slices(n, _block_width(n)):
+        add_product(gram[own.start : n, own], slab[:, own.start :].mH, slab[:, own], 1)
 
 
 def _real_gram(matrix: TallMatrix, precision: Precision, kernels: dict[str, None]) -> torch.Tensor:
@@ -155,7 +154,7 @@ def improved(matrix: TallMatrix, rough: Triangle, substitutes: bool = False) -> 
 
     If it ``substitutes``, which takes longer, the result is as backward stable as QR's.
     """
-    n, scales, width = matrix.n, matrix.scales, _block_width(matrix.n)
+    n, scales = matrix.n, matrix.scales
     gram = rough.upper.new_zeros((n, n)).T
     factor = rough.upper / scales if substitutes else rough.right_inverse * scales[:, None]
     for _, slab in matrix.strips(2 * matrix.slab_rows):
@@ -163,9 +162,8 @@ def improved(matrix: TallMatrix, rough: Triangle, substitutes: bool = False) -> 
             even = torch.linalg.solve_triangular(factor, slab, upper=True, left=False)
         else:
             even = slab.new_empty(slab.shape)
-            for j in range(0, n, width):
-                own, before = slice(j, j + width), slice(j + width)
-                torch.mm(slab[:, before], factor[before, own], out=even[:, own])
+            for own in slices(n, _block_width(n)):
+                torch.mm(slab[:, : own.stop], factor[: own.stop, own], out=even[:, own])
         _add_lower(gram, even)
         del even  # so that the next slab takes its place
     return Triangle(Triangle.of_gram(gram).upper @ rough.upper)

@@ -33,7 +33,7 @@ _MOST_IN_ONE_PRODUCT = 4
 
 def _within(outer: slice, inner: slice) -> slice:
     """Turns a run of a strip's rows into one of A's, given the strip's own rows of A."""
-    return slice(outer.start + inner.start, min(outer.start + inner.stop, outer.stop))
+    return slice(outer.start + inner.start, outer.start + inner.stop)
 
 
 def checksum_weights(width: int, device: torch.device) -> torch.Tensor:
@@ -136,12 +136,17 @@ class Passes:
         flat = self._scratch[:size].view(dtype)
         return flat.view(like.shape) if like.stride(1) == 1 else flat.view(like.T.shape).T
 
+    def _scaled_chunks(self, strip: Scaled) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Yields short runs of a strip's rows, scaled. Each may overwrite the one before."""
+        matrix = strip.matrix
+        for rows in row_chunks(matrix):
+            yield rows, strip.write_to(self._temporary(matrix[rows], matrix.dtype), rows)
+
     def row_maxima(self, matrix: torch.Tensor) -> np.ndarray:
         """Returns each row's largest real or imaginary part, where NaN wins."""
         values = parts(matrix)
-        chunks = (values[rows] for rows in row_chunks(values))
-        ends = torch.cat([torch.stack([chunk.amax(1), chunk.amin(1)]) for chunk in chunks], dim=1)
-        return abs(ends.numpy(force=True)).max(0)
+        maxima = [values[rows].abs().amax(1) for rows in row_chunks(values)]
+        return torch.cat(maxima).numpy(force=True)
 
     def checksum(self, matrix: torch.Tensor) -> torch.Tensor:
         """Returns each row's sum of its folded bits times random odd weights, modulo 2⁶⁴.
@@ -222,13 +227,11 @@ class Passes:
         ``found`` gets the rows' 1-norms; their off-diagonal 2-norms and maxima; the columns' maxima
         so far; the diagonal's magnitudes; and the rows' 1-norms without the column scales.
         """
-        matrix = strip.matrix
         count, n = strip.matrix.shape
         own = found[:, first_row : first_row + count]
-        for rows in row_chunks(matrix):
-            chunk = strip.write_to(self._temporary(matrix[rows], matrix.dtype), rows)
+        for rows, chunk in self._scaled_chunks(strip):
             if work is not None:
-                work[:count, :n][rows] = chunk
+                work[rows, :n] = chunk
             sizes = _magnitudes_in_place(chunk)
             torch.sum(sizes, 1, out=own[0, rows])
             own[5, rows] = own[0, rows] if strip.columns is None else sizes @ (1 / strip.columns)
@@ -252,17 +255,13 @@ class Passes:
 
     def fill(self, scaled: Scaled, work: torch.Tensor) -> None:
         """Copies the scaled matrix, or a strip of it, into ``work``'s corner."""
-        count, n = scaled.matrix.shape
-        for rows in row_chunks(scaled.matrix):
-            chunk = scaled.matrix[rows]
-            work[:count, :n][rows] = scaled.write_to(self._temporary(chunk, chunk.dtype), rows)
+        for rows, chunk in self._scaled_chunks(scaled):
+            work[rows, : chunk.shape[1]] = chunk
 
     def fill_transposed(self, strip: Scaled, places: torch.Tensor, work: torch.Tensor) -> None:
         """Copies column j of the scaled strip to the start of ``work``'s row ``places[j]``."""
-        for rows in row_chunks(strip.matrix):
-            chunk = strip.matrix[rows]
-            chunk = strip.write_to(self._temporary(chunk, chunk.dtype), rows)
-            work[places, rows.start : rows.start + len(chunk)] = chunk.T.to(work.dtype)
+        for rows, chunk in self._scaled_chunks(strip):
+            work[places, rows] = chunk.T.to(work.dtype)
 
     def balance(self, scaled: Scaled, exponents: torch.Tensor) -> Scaled:
         """Brings the 1-norms of a row-scaled matrix near one, and updates ``exponents``.

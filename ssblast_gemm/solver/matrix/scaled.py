@@ -36,12 +36,15 @@ def parts(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor).flatten(-2) if tensor.is_complex() else tensor
 
 
+def slices(length: int, step: int) -> list[slice]:
+    """Cuts the indices below ``length`` into runs of ``step``. The last may be shorter."""
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+
 def row_chunks(matrix: torch.Tensor) -> list[slice]:
     """Lists runs of rows whose temporaries fit the cores' caches, or are small for a GPU."""
     entries = 2**24 if matrix.is_cuda else 2**16 * min(max(torch.get_num_threads(), 4), 32)
-    step = max(8, entries // matrix.shape[1])
-    edges = range(0, len(matrix) + step, step)
-    return list(map(slice, edges, edges[1:]))
+    return slices(len(matrix), max(8, entries // matrix.shape[1]))
 
 
 def take_hermitian_part(matrix: torch.Tensor) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ssblast_gemm.solver.matrix.passes import Passes
+from ssblast_gemm.solver.matrix.scaled import slices
 from ssblast_gemm.solver.small.findings import (
     CONDITION,
     FORWARD_ERROR,
@@ -39,13 +40,13 @@ _LARGEST_STACKED = 128
 def chunks(members: int, n: int, columns: int) -> list[slice]:
     """Splits the members into runs that are worked on together."""
     step = max(1, _CHUNK_ENTRIES // (n * (n + 4 * columns))) if n <= _LARGEST_STACKED else 1
-    return [slice(start, start + step) for start in range(0, members, step)]
+    return slices(members, step)
 
 
 def _slabs(members: int, n: int, columns: int) -> list[slice]:
     """Splits a chunk's columns. There is a slab even if there are none, to judge the factors."""
     step = max(_SLAB_ENTRIES // n, _NARROWEST_SLAB) // members or 1
-    return [slice(start, start + step) for start in range(0, columns or 1, step)]
+    return slices(columns or 1, step)
 
 
 def _all(marks: Figure) -> bool:
