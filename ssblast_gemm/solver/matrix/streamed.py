@@ -4,10 +4,8 @@
 same on every rank.
 """
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -25,6 +23,8 @@ from ssblast_gemm.solver.status import rounding_asymmetry
 
 #: The entries of A that are sent at a time, to be set beside their mirror images.
 _MIRRORED_ENTRIES = 2**23
+#: The name by which the ranks agree on a product, without and with the transpose.
+_PRODUCTS = "a product with A", "a product with Aᵀ"
 
 
 class StripPasses(Passes):
@@ -69,12 +69,12 @@ class StripPasses(Passes):
         return self._ranks.from_first("the vectors of a product", vectors)
 
     def _of_each_row(
-        self, what: str, dtype: torch.dtype, strips: Iterable[tuple[slice, Any]]
+        self, what: str, dtype: torch.dtype, strips: Iterable[tuple[slice, torch.Tensor]]
     ) -> torch.Tensor:
         """Joins the figures that all ranks have found for the rows of their strips."""
         found = self._zeros(dtype, sum(map(len, self._rows)))
         for rows, figures in strips:
-            found[rows] = torch.from_numpy(figures) if isinstance(figures, np.ndarray) else figures
+            found[rows] = figures
         self.total(what, found)
         return found
 
@@ -83,8 +83,11 @@ class StripPasses(Passes):
         return self._of_each_row("the diagonal", wide_dtype(matrix), [own])
 
     def row_maxima(self, matrix: torch.Tensor) -> np.ndarray:
-        strips = ((rows, self._passes.row_maxima(strip)) for rows, strip in self.strips(matrix))
-        return self._of_each_row("the rows' maxima", torch.float64, strips).numpy(force=True)
+        maxima = (
+            (rows, torch.from_numpy(self._passes.row_maxima(strip)))
+            for rows, strip in self.strips(matrix)
+        )
+        return self._of_each_row("the rows' maxima", torch.float64, maxima).numpy(force=True)
 
     def checksum(self, matrix: torch.Tensor) -> torch.Tensor:
         strips = self.strips(matrix, Reading.SENT)
@@ -182,43 +185,45 @@ class StripPasses(Passes):
                         entries = matrix[:, columns].to(sent)
                         visit(columns, entries, sent[:, own.start : own.stop].mH)
 
-    def _products(
+    def _terms(
         self,
-        multiply: Callable[[Scaled, torch.Tensor, bool], Any],
         scaled: Scaled,
         vectors: torch.Tensor,
         transposed: bool,
-        with_magnitudes: bool = False,
         reading: Reading = Reading.KEPT_OR_SENT,
-    ) -> list[torch.Tensor]:
-        """Adds up what ``multiply`` gives for each strip: Ax, or else both Ax and |A||x|."""
-        dtypes = (vectors.dtype, torch.float64) if with_magnitudes else (vectors.dtype,)
-        results = [self._zeros(dtype, *vectors.shape) for dtype in dtypes]
+    ) -> Iterator[tuple[Scaled, torch.Tensor, slice]]:
+        """Yields each strip, the part of the vectors that it takes, and where its product goes."""
         for rows, strip in self._scaled_strips(scaled, reading):
-            found = multiply(strip, vectors[:, rows] if transposed else vectors, transposed)
-            for result, part in zip(results, found if with_magnitudes else [found], strict=True):
-                (result if transposed else result[:, rows]).add_(part)
-        self.total("a product with Aᵀ" if transposed else "a product with A", *results)
-        return results
-
-    def _multiply_strip(self, strip: Scaled, some: torch.Tensor, transposed: bool) -> torch.Tensor:
-        is_on_host = strip.matrix.device != some.device
-        return (super().multiply if is_on_host else self._passes.multiply)(strip, some, transposed)
+            yield (strip, vectors[:, rows], slice(None)) if transposed else (strip, vectors, rows)
 
     def multiply(self, scaled: Scaled, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         are_few = len(vectors) <= MOST_HOST_VECTORS
         reading = Reading.KEPT_OR_LEFT if are_few else Reading.KEPT_OR_SENT
-        return self._products(self._multiply_strip, scaled, vectors, transposed, reading=reading)[0]
+        products = vectors.new_zeros(vectors.shape)
+        for strip, some, place in self._terms(scaled, vectors, transposed, reading):
+            is_on_host = strip.matrix.device != some.device
+            multiply = super().multiply if is_on_host else self._passes.multiply
+            products[:, place].add_(multiply(strip, some, transposed))
+        self.total(_PRODUCTS[transposed], products)
+        return products
 
     def accurate_product(
         self, scaled: Scaled, vectors: torch.Tensor, transposed: bool
     ) -> torch.Tensor:
-        multiply = self._passes.accurate_product
-        return self._products(multiply, scaled, self.common(vectors), transposed)[0]
+        products = vectors.new_zeros(vectors.shape)
+        for strip, some, place in self._terms(scaled, self.common(vectors), transposed):
+            products[:, place].add_(self._passes.accurate_product(strip, some, transposed))
+        self.total(_PRODUCTS[transposed], products)
+        return products
 
     def multiply_accurately(
         self, scaled: Scaled, vectors: torch.Tensor, transposed: bool, is_rough: bool = False
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        multiply = functools.partial(self._passes.multiply_accurately, is_rough=is_rough)
-        sums, sizes = self._products(multiply, scaled, self.common(vectors), transposed, True)
-        return sums, sizes
+        products = vectors.new_zeros(vectors.shape)
+        magnitudes = self._zeros(torch.float64, *vectors.shape)
+        for strip, some, place in self._terms(scaled, self.common(vectors), transposed):
+            sums, sizes = self._passes.multiply_accurately(strip, some, transposed, is_rough)
+            products[:, place].add_(sums)
+            magnitudes[:, place].add_(sizes)
+        self.total(_PRODUCTS[transposed], products, magnitudes)
+        return products, magnitudes
