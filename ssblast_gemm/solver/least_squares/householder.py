@@ -52,20 +52,13 @@ class Householder(Triangle):
         self._matrix, n, where = matrix, matrix.n, matrix.entries.device
         with MemoryGuard("QR's copy of A", matrix.m * n * matrix.dtype.itemsize, where):
             packed = torch.empty((n, matrix.m), dtype=matrix.dtype, device=where).T
-        ignores_row_units = ignores_units and matrix.is_transposed
         self._factor(packed)
-        if ignores_units and not ignores_row_units:
-            is_full = matrix.norms.all() and self._is_full(self, 1 / matrix.norms, rcond)
-        else:
-            is_full = self._is_full(self, matrix.units, rcond, decides=False)
-        if ignores_row_units and not is_full:
-            is_full = self._is_full(self._with_even_rows(), np.ones(n), rcond)
         self.rank = n
         #: U, σ and V of R without the values that count as zero; None if R itself is solved with.
         self.svd: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None
         #: All of the singular values of Â · diag(units), if they have been needed.
         self.values: torch.Tensor | None = None
-        if not is_full:
+        if not self._is_surely_full(rcond, ignores_units):
             self._truncate(rcond)
 
     def _fill(self, packed: torch.Tensor) -> torch.Tensor:
@@ -92,15 +85,21 @@ class Householder(Triangle):
             packed.div_(norms.clamp_(min=LIMITS.smallest_x))
         return Triangle(torch.linalg.qr(packed, mode="r").R.to(self._matrix.device))
 
-    def _is_full(self, of: Triangle, units: np.ndarray, rcond: float, decides: bool = True) -> bool:
-        """Tells whether the triangle has full rank in those units.
+    def _is_surely_full(self, rcond: float, ignores_units: bool) -> bool:
+        """Tells whether the rank is full. If not, the SVD in the caller's units decides."""
+        matrix = self._matrix
+        if ignores_units and not matrix.is_transposed:
+            return bool(matrix.norms.all()) and self._is_full(self, 1 / matrix.norms, rcond)
+        if condition(matrix, self, matrix.units) * rcond * LIMITS.rank_margin < 1:
+            return True
+        return ignores_units and self._is_full(self._with_even_rows(), np.ones(matrix.n), rcond)
 
-        Where the estimate cannot tell, the answer is no, unless it ``decides`` by an SVD.
-        """
+    def _is_full(self, of: Triangle, units: np.ndarray, rcond: float) -> bool:
+        """Tells whether a triangle has full rank in those units, by an SVD if no estimate can."""
         ratio = condition(self._matrix, of, units) * rcond
         if ratio * LIMITS.rank_margin < 1:
             return True
-        if not (ratio < 1 and decides):
+        if not ratio < 1:
             return False
         values = singular_values(of.upper * sent(units, self._matrix.device))
         return bool(values[-1] > rcond * values[0])
