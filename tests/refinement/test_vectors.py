@@ -39,7 +39,7 @@ def test_scaling_is_exact_over_the_whole_range(vectors, quick, n):
     torch.testing.assert_close((scaled, shifts), twin.scale(b, exponents), rtol=0, atol=0)
     x, largest = quick.unscale(scaled, -exponents, shifts)
     assert torch.equal(x, b)
-    np.testing.assert_array_equal(largest, twin.unscale(scaled, -exponents, shifts)[1])
+    assert torch.equal(largest, twin.unscale(scaled, -exponents, shifts)[1])
 
 
 def test_an_overflow_or_a_nan_shows_in_the_largest_parts(vectors, quick):
@@ -47,7 +47,7 @@ def test_an_overflow_or_a_nan_shows_in_the_largest_parts(vectors, quick):
     y[0, 600], y[1, 5] = 2.0**100, np.nan
     zeros = torch.zeros(700, dtype=torch.int64, device=y.device)
     for operations in (Vectors(), quick):
-        of_x, of_y = operations.unscale(y, zeros, zeros[:2, None] + 1000)[1]
+        of_x, of_y = operations.unscale(y, zeros, zeros[:2, None] + 1000)[1].numpy(force=True)
         assert not np.isfinite(of_x).any()
         np.testing.assert_array_equal(of_y, [2.0**100, np.nan])
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from ctypes import Structure
 
@@ -14,13 +13,12 @@ from ssblast_gemm.solver.refine.krylov import KrylovSpace, Progress
 from ssblast_gemm.solver.refine.vectors import Exponents, Sizes, Vectors
 
 
-def _launch(device: int, field: torch.dtype, name: str, arguments: Structure, count: int) -> None:
-    sources.kernel(name, field).launch(device, arguments, count)
-
-
 class GpuVectors(Vectors):
     def __init__(self, device: int, is_complex: bool) -> None:
-        self._launch = functools.partial(_launch, device, sources.field(is_complex))
+        self._device, self._field = device, sources.field(is_complex)
+
+    def _launch(self, name: str, arguments: Structure, count: int) -> None:
+        sources.kernel(name, self._field).launch(self._device, arguments, count)
 
     def scale(self, b: torch.Tensor, exponents: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         count, n = b.shape
@@ -29,7 +27,7 @@ class GpuVectors(Vectors):
         self._launch("scale_vectors", arguments, count)
         return scaled, shifts
 
-    def _unscale(
+    def unscale(
         self, y: torch.Tensor, exponents: torch.Tensor, shifts: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         count, n = y.shape
@@ -41,13 +39,7 @@ class GpuVectors(Vectors):
     def unscaled(
         self, y: torch.Tensor, exponents: torch.Tensor, shifts: torch.Tensor
     ) -> torch.Tensor:
-        return self._unscale(y, exponents, shifts)[0]
-
-    def unscale(
-        self, y: torch.Tensor, exponents: torch.Tensor, shifts: torch.Tensor
-    ) -> tuple[torch.Tensor, np.ndarray]:
-        x, largest = self._unscale(y, exponents, shifts)
-        return x, largest.numpy(force=True)
+        return self.unscale(y, exponents, shifts)[0]
 
     def krylov_space(self, residual: torch.Tensor, length: int) -> KrylovSpace:
         return _GpuKrylovSpace(residual, length, self._launch)

@@ -88,7 +88,8 @@ class System:
 
     def unscale(self, y: torch.Tensor, shifts: torch.Tensor) -> tuple[torch.Tensor, np.ndarray]:
         """Returns x, and each solution's largest part in x and in y."""
-        return self.vectors.unscale(y, self.exponents.columns, shifts)
+        x, largest = self.vectors.unscale(y, self.exponents.columns, shifts)
+        return x, largest.numpy(force=True)
 
     def checking(self, check: ChangeCheck) -> System:
         """Returns the system for one solve, whose first residual makes that check if it can."""

@@ -56,10 +56,10 @@ class Vectors:
 
     def unscale(
         self, y: torch.Tensor, exponents: torch.Tensor, shifts: torch.Tensor
-    ) -> tuple[torch.Tensor, np.ndarray]:
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns x as ``unscaled`` does, and each vector's largest part in x and in y."""
         x = self.unscaled(y, exponents, shifts)
-        return x, torch.stack([parts(x), parts(y)]).abs_().amax(-1).numpy(force=True)
+        return x, torch.stack([parts(x), parts(y)]).abs_().amax(-1)
 
     def krylov_space(self, residual: torch.Tensor, length: int) -> KrylovSpace:
         return KrylovSpace(residual, length)
