@@ -69,7 +69,7 @@ def faithful_factors(
             why = Verdict(Cause.DETERMINANT_ERROR, (error_bound,))
             roundoff = rung.precision.roundoff * atol / (8 * error_bound) if error_bound < 1 else 0
         member.ladder = member.ladder if is_hermitian else member.ladder.without_cholesky()
-        member.move_to(member.ladder.within(roundoff), why)
+        member.move_to(plan.plan_within(member.ladder.situation, roundoff), why)
 
 
 def _has_small_pivot(member: Member, factors: Factors) -> bool:

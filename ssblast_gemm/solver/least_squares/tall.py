@@ -15,13 +15,12 @@ from ssblast_gemm.solver.matrix.host_rows import HostRows, Reading
 from ssblast_gemm.solver.matrix.passes import Passes
 from ssblast_gemm.solver.matrix.placement import Route, describe, is_plain, wide_copy
 from ssblast_gemm.solver.matrix.scaled import Scaled
+from ssblast_gemm.solver.planning.costs import SMALLEST_LEFT_ON_HOST
 from ssblast_gemm.solver.planning.least_squares import working_bytes
 from ssblast_gemm.solver.status import Code, check_finite
 
 #: The size of a slab of rows on a CPU and on a GPU, and the fewest rows that make a good product.
 _SLAB_BYTES, _FEWEST_ROWS = (4 << 20, 64 << 20), 1024
-#: With fewer bytes than this, A is copied to the GPU without a look at the free memory.
-_SMALLEST_LEFT_ON_HOST = 64 << 20
 
 
 def sent(array: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -58,7 +57,7 @@ class TallMatrix:
         self.m, self.n = m, n = entries.shape
         size = m * n * self.dtype.itemsize
         needed = working_bytes(m, n, columns, self.dtype.itemsize)
-        is_large = given.is_cpu and device.type == "cuda" and size >= _SMALLEST_LEFT_ON_HOST
+        is_large = given.is_cpu and device.type == "cuda" and size >= SMALLEST_LEFT_ON_HOST
         # The last rung takes a second copy.
         if route.stays_on_host or (is_large and free_bytes(device) < 2 * size + needed):
             self.host_rows = HostRows(entries, device, self.dtype, ProgressBars(True))

@@ -11,15 +11,13 @@ from ssblast_gemm.runtime.arrays import CPU, upload, wide_dtype
 from ssblast_gemm.runtime.memory import MemoryGuard, free_bytes
 from ssblast_gemm.runtime.ranks import Ranks
 from ssblast_gemm.runtime.warning import warn_once
-from ssblast_gemm.solver.planning.costs import Problem, scratch_bytes
+from ssblast_gemm.solver.planning.costs import SMALLEST_LEFT_ON_HOST, Problem, scratch_bytes
 from ssblast_gemm.solver.planning.plan import gpu_is_faster
 from ssblast_gemm.solver.planning.precisions import Precision
 
 _WIDE_TYPES = (torch.float64, torch.complex128)
 #: No GPU wins below this order, so CUDA is not started to find out.
 _SMALLEST_FOR_GPU = 256
-#: With fewer bytes than this, A is copied to the GPU without a look at the free memory.
-_SMALLEST_LEFT_ON_HOST = 64 << 20
 
 
 class Spread(NamedTuple):
@@ -92,7 +90,7 @@ def leaves_no_room(
     """Tells whether a copy of a host matrix would crowd its factors off the GPU."""
     wide = wide_dtype(matrix)
     copy = matrix.numel() * wide.itemsize
-    if matrix.device == device or matrix.is_cuda or copy < _SMALLEST_LEFT_ON_HOST:
+    if matrix.device == device or matrix.is_cuda or copy < SMALLEST_LEFT_ON_HOST:
         return False
     # As much of A as fits is kept on the GPU anyway, so a single solve loses nothing by leaving
     # room to move on to float64. Later solves would each read all of A, to see that it is the same.

@@ -79,13 +79,16 @@ _LARGEST_WITHOUT_PROGRAM = 576
 #: At these orders, Cholesky on float64 tiles beats that launch. It takes at most a seventh longer
 #: than fp16x2, which on a hard matrix would fail and take five times as long.
 _ORDERS_OF_FLOAT64_CHOLESKY = range(449, 1921)
-_HOST_LINK, _HOST_MEMORY = 25e9, 80e9
+#: The bytes a second of the bus, and of the host's memory.
+HOST_LINK, _HOST_MEMORY = 25e9, 80e9
 #: The host multiplies its own A with up to this many vectors sooner than it would send it.
 MOST_HOST_VECTORS = 4
 #: What the collectives of both triangular solves add for each column, across ranks.
 _SWEEP_SECONDS = 0.15e-6
 #: Products with fewer right-hand sides or multiplications do not repay cutting A into digits.
 _FEWEST_COLUMNS_IN_DIGITS, _FEWEST_PRODUCTS_IN_DIGITS = 256, 2**32
+#: With fewer bytes than this, A is copied to the GPU without a look at the free memory.
+SMALLEST_LEFT_ON_HOST = 64 << 20
 #: A matrix that stays on the host comes to the GPU in strips of up to this size.
 STRIP_BYTES = 128 << 20
 #: The room for GMRES's two bases.
@@ -224,7 +227,7 @@ def step_seconds(device: DeviceInfo, problem: Problem, approach: Approach) -> fl
     if problem.is_streamed:
         # Good factors leave only residuals to do, and those are the GPU's.
         is_on_host = columns <= MOST_HOST_VECTORS and not is_wide
-        seconds += 8 * elements / (_HOST_MEMORY if is_on_host else _HOST_LINK)
+        seconds += 8 * elements / (_HOST_MEMORY if is_on_host else HOST_LINK)
     if (problem.ranks or 1) > 1:
         seconds += problem.n * reals * _SWEEP_SECONDS
     if not device.is_gpu:
@@ -332,7 +335,7 @@ def solve_seconds(
 def transfer_seconds(problem: Problem) -> float:
     """Returns what a host matrix pays for a solve on a GPU: the copies, and the launches."""
     elements = problem.n * (problem.n + 2 * problem.columns) * (1 + problem.is_complex)
-    return 8 * elements / _HOST_LINK + _GPU_CALL_SECONDS
+    return 8 * elements / HOST_LINK + _GPU_CALL_SECONDS
 
 
 def scratch_bytes(n: int, is_complex: bool) -> int:

@@ -112,10 +112,6 @@ class Ladder(NamedTuple):
     def without_cholesky(self) -> Ladder:
         return self._replace(situation=self.situation.guessing(False))
 
-    def within(self, roundoff: float) -> tuple[Rung, ...]:
-        """Plans the quickest factors with at most the given roundoff, or else float64 ones."""
-        return plan.plan_within(self.situation, roundoff)
-
     def reconsidered(self, columns: int) -> tuple[Ladder, tuple[Rung, ...]]:
         """Counts one more solve with ``columns`` columns on the present factors.
 
@@ -152,16 +148,18 @@ class Ladder(NamedTuple):
         device, problem, profile, is_guessed, _ = self._with(columns)
         precision, approach, is_own = rung.precision, rung.approach, not rung.is_inherited
         is_proven = is_guessed or (is_own and precision is FP64)
+        is_stationary = is_own and costs.is_stationary(problem.n, precision, profile)
         takes_digits = is_own and may_use_digits
+        steps = min(costs.expected_steps(problem.n, precision, profile), rung.patience.steps)
         return Schedule(
-            tol,
-            rung.is_exact,
-            rung.patience,
-            rung.is_exact or (is_own and costs.is_stationary(problem.n, precision, profile)),
-            costs.first_run(device, problem, approach, profile, tol),
-            problem.is_positive and not is_proven,
-            wants_estimates,
-            costs.correction_digits(device, problem, approach) if takes_digits else (),
-            precision.roundoff if is_own else 1.0,
-            int(min(costs.expected_steps(problem.n, precision, profile), rung.patience.steps)),
+            tol=tol,
+            is_exact=rung.is_exact,
+            patience=rung.patience,
+            is_plain=rung.is_exact or is_stationary,
+            run=costs.first_run(device, problem, approach, profile, tol),
+            checks_definiteness=problem.is_positive and not is_proven,
+            wants_estimates=wants_estimates,
+            digits=costs.correction_digits(device, problem, approach) if takes_digits else (),
+            roundoff=precision.roundoff if is_own else 1.0,
+            expected_steps=int(steps),
         )

@@ -6,7 +6,7 @@ import functools
 
 from ssblast_gemm.detect import DeviceInfo
 from ssblast_gemm.solver.planning import costs
-from ssblast_gemm.solver.planning.costs import Problem
+from ssblast_gemm.solver.planning.costs import HOST_LINK, Problem
 from ssblast_gemm.solver.planning.methods import GRAM, QR, SHIFTED_GRAM, SKETCH
 from ssblast_gemm.solver.planning.plan import Patience, Rung, runs_kernels
 from ssblast_gemm.solver.planning.precisions import DIGITS, FP32, FP64, PRECISIONS, Precision
@@ -23,7 +23,6 @@ _PASSES = (5.5, 2)
 _PASS_SECONDS, _CALL_SECONDS = 0.1e-3, 2e-3
 #: What the library's Cholesky factor and its inverse add for each column, on a GPU.
 _COLUMN_SECONDS = 0.4e-6
-_HOST_LINK = 25e9
 _PATIENT = Patience(steps=40, grace=3)
 
 
@@ -35,7 +34,7 @@ def working_bytes(m: int, n: int, columns: int, itemsize: int) -> int:
 def _pass_seconds(device: DeviceInfo, m: int, problem: Problem) -> float:
     rate, reals = costs.rates(device), 1 + problem.is_complex
     elements = m * problem.n * reals
-    bandwidth = _HOST_LINK if problem.is_streamed else rate.bandwidth
+    bandwidth = HOST_LINK if problem.is_streamed else rate.bandwidth
     arithmetic = 4 * elements * reals * (problem.columns + 1) / rate.fp64
     return max(8 * elements / bandwidth, arithmetic) + _PASS_SECONDS * device.is_gpu
 
@@ -52,7 +51,7 @@ def _seconds(device: DeviceInfo, m: int, problem: Problem, precision: Precision)
 
 def gpu_is_faster(gpu: DeviceInfo, cpu: DeviceInfo, m: int, problem: Problem) -> bool:
     """Tells whether a matrix on the host is solved sooner on the GPU, with its transfer."""
-    sending = 8 * m * (problem.n + problem.columns) * (1 + problem.is_complex) / _HOST_LINK
+    sending = 8 * m * (problem.n + problem.columns) * (1 + problem.is_complex) / HOST_LINK
     on_gpu = min(_seconds(gpu, m, problem, each) for each in (FP32, FP64))
     return _CALL_SECONDS + sending + on_gpu < _seconds(cpu, m, problem, FP64)
 
