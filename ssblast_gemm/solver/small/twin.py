@@ -105,8 +105,7 @@ class TwinStack(Stack):
     def precondition(self, b: torch.Tensor, transposed: bool) -> torch.Tensor:
         """Applies a single matrix's kept factors to b, with no checks."""
         ((_, factors),) = self._kept
-        scales = factors.rows, factors.columns
-        before, after = reversed(scales) if transposed else scales
+        before, after = factors.oriented(transposed)
         with np.errstate(all="ignore"):
             rows = b.numpy(force=True).reshape(1, before.size, -1).swapaxes(1, 2)
             rows = factors.solve(rows * before, transposed) * after
@@ -128,19 +127,19 @@ class _Systems:
         self._factors, self._transposed, self._probe = factors, transposed, probe
         self._limits, self._figures = limits, figures
         matrix, n = factors.scaled, len(probe)
-        # One allocation, which malloc keeps for the next solve. Three would be faulted in again.
-        room, head, tail = np.empty((3, *matrix.shape), matrix.dtype)
-        sizes = np.abs(matrix, out=np.ndarray(matrix.shape, np.float64, room))
         # Numbers with this few leading bits have exact dot products, as in extended.py.
         bits = (48 - n.bit_length()) // 2
         self._rounder = 2.0 ** (53 - bits) * (1 + 1j if matrix.dtype.kind == "c" else 1)
-        np.subtract(np.add(matrix, self._rounder, out=head), self._rounder, out=head)
-        parts = [sizes, head, np.subtract(matrix, head, out=tail)]
+        # One allocation, which malloc keeps for the next solve. Three would be faulted in again,
+        # which doubles a solve's time from n = 300.
+        room, head, tail = np.empty((3, *matrix.shape), matrix.dtype)
+        sizes = np.abs(matrix, out=np.ndarray(matrix.shape, np.float64, room))
+        np.add(matrix, self._rounder, out=head)
+        head -= self._rounder
+        np.subtract(matrix, head, out=tail)
+        self._rows, self._columns = factors.oriented(transposed)
         # Vectors are rows, so they multiply the operator's transpose.
-        self._rows, self._columns = factors.columns, factors.rows
-        if not transposed:
-            self._rows, self._columns = factors.rows, factors.columns
-            parts = [part.swapaxes(1, 2) for part in parts]
+        parts = (part if transposed else part.swapaxes(1, 2) for part in (sizes, head, tail))
         self._sizes, self._head, self._tail = parts
         self._norm = largest(factors.multiply(np.sign(self._columns), self._sizes))
 
@@ -148,7 +147,8 @@ class _Systems:
         """Returns x, and the code of each of its vectors."""
         factors, limits = self._factors, self._limits
         first = np.empty((len(b), b.shape[1] + 1, b.shape[2]), b.dtype)
-        first[:, 0], scaled_b = self._probe, np.multiply(b, self._rows, out=first[:, 1:])
+        first[:, 0] = self._probe
+        scaled_b = np.multiply(b, self._rows, out=first[:, 1:])
         first = factors.solve(first, self._transposed)
 
         # Pivots that have grown make the factors that much less like A.
@@ -242,8 +242,6 @@ class _Systems:
         unit, is_zero = largest_y / largest_x * top, largest_y == 0
         doubt = largest(r) / largest_y + 2 * UNIT_ROUNDOFF * self._norm
         bound = doubt * unit * rough * limits.probe_safety
-        if self._figures is None and _all(bound <= limits.forward_error):
-            return bound, 0.0, largest_x
         bound, largest_x = np.where(is_zero, 0, bound), np.where(is_zero, 1, largest_x)
         is_small = bound <= limits.forward_error
         if self._figures is None and _all(is_small | ~is_sure):

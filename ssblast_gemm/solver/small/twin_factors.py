@@ -141,6 +141,10 @@ class ScaledFactors:
         if not is_positive:
             self.largest_pivot = largest(abs(self._factors.entries.diagonal(0, 1, 2))[:, None])
 
+    def oriented(self, transposed: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the scales of the rows and of the columns, of Â or of its transpose."""
+        return (self.columns, self.rows) if transposed else (self.rows, self.columns)
+
     def solve(self, vectors: np.ndarray, transposed: bool) -> np.ndarray:
         """Applies the inverse of Â, or its plain transpose."""
         if transposed:
