@@ -4,8 +4,6 @@ Nearly all the work is in large products. The diagonal blocks are solved with, a
 a product with their inverses would lose digits to their condition.
 """
 
-import itertools
-
 import torch
 
 from ssblast_gemm.solver.factor.product_solver import Subtract, diagonal_blocks
@@ -25,17 +23,19 @@ def _sweep(x: torch.Tensor) -> list[slice]:
 
 
 def invert_upper(upper: torch.Tensor, subtract: Subtract, is_rough: bool = False) -> torch.Tensor:
-    """Solves X U = I. What is below U's diagonal is not read."""
+    """Solves X U = I. What is below U's diagonal is not read.
+
+    With ``is_rough``, where the products keep few digits anyway, the diagonal blocks are inverted.
+    """
     x = torch.eye(len(upper), dtype=upper.dtype, device=upper.device)
     runs = _strips(x, _NARROW) if is_rough else _sweep(x)
-    solve = torch.linalg.solve_triangular
-    side = runs[0].stop
+    side, solve = runs[0].stop, torch.linalg.solve_triangular
     blocks = diagonal_blocks(upper, side)
     inverses = solve(blocks, x[:side, :side], upper=True).unbind() if is_rough else ()
-    for own, inverse in itertools.zip_longest(runs, inverses):
+    for number, own in enumerate(runs):
         columns, corner, rest = x[: own.stop, own], upper[own, own], slice(own.stop, None)
-        if inverse is not None:
-            columns.copy_(columns @ inverse)
+        if number < len(inverses):  # a short last block has none
+            columns.copy_(columns @ inverses[number])
         else:
             pivots = corner.diagonal()  # cuBLAS is up to twice as quick without their divisions
             unit = corner / pivots[:, None]
@@ -57,10 +57,7 @@ def inverse_of_lu(lu: torch.Tensor, order: torch.Tensor, subtract: Subtract) -> 
 
 
 def inverse_of_root(root: torch.Tensor, subtract: Subtract, is_rough: bool = False) -> torch.Tensor:
-    """Inverts Rᴴ R for an upper triangle R, in 2n³/3 operations. It is exactly Hermitian.
-
-    With ``is_rough``, where the products keep few digits anyway, the diagonal blocks are inverted.
-    """
+    """Inverts Rᴴ R for an upper triangle R, in 2n³/3 operations. It is exactly Hermitian."""
     x = invert_upper(root, subtract, is_rough)
     inverse = torch.zeros_like(x)
     for own in _sweep(x):

@@ -48,7 +48,7 @@ class _AdjointSolver(Factors):
     def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         columns = vectors.T.to(self._dtype)
         if transposed:
-            solution = self._solve(columns.conj().resolve_conj(), True).conj().resolve_conj()
+            solution = self._solve(columns.conj_physical(), True).conj_physical()
         else:
             solution = self._solve(columns, False)
         return solution.T.to(vectors.dtype).contiguous()
