@@ -63,7 +63,7 @@ class Triangle(Factors):
         """
         return invert_upper(self.upper.T.flip(0, 1), subtract_in_float64).flip(0, 1).T
 
-    def solve(self, vectors: torch.Tensor, transposed: bool = False) -> torch.Tensor:
+    def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
         return vectors @ self.right_inverse.conj() @ self.right_inverse.T
 
     def shifted(self, shifts: torch.Tensor) -> Triangle:
@@ -105,11 +105,12 @@ def _real_gram(matrix: TallMatrix, precision: Precision, kernels: dict[str, None
             for j in range(0, len(lines), width):
                 out, right = gram[j : len(lines), j : j + width], lines[j : j + width].T
                 subtract_in_digits(gpu, precision, out, -lines[j:], right, names=kernels)
-            continue
-        if precision.storage:
+        elif precision.storage:  # the kernels' twin
             lines = torch.nn.functional.pad(lines * OUTER_SCALE, (0, -len(slab) % PANEL_WORDS))
             lines = torch.stack(rounded_terms(lines.contiguous(), precision)).sum(0) / OUTER_SCALE
-        _add_lower(gram, lines.T)
+            _add_lower(gram, lines.T)
+        else:
+            _add_lower(gram, lines.T)
     return gram
 
 

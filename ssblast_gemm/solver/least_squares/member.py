@@ -83,9 +83,10 @@ class TallMember:
         if is_narrow and matrix.device != CPU and info.kernel_problem and info.has_tensor_cores:
             warn_once(f"solving without the tensor-core kernels: {info.kernel_problem}")
         with watch.phase("survey"):
-            #: The float64 Gram matrix, while a rung may need it. It can serve as the survey.
-            self._formed = gram.of_strips(matrix) if self._rungs[0].precision is FP64 else None
-            self._formed = self._formed if matrix.survey(self._formed) else None
+            formed = None if is_narrow else gram.of_strips(matrix)
+            is_in_range = matrix.survey(formed)
+        #: The float64 Gram matrix, while a rung may need it.
+        self._formed = formed if is_in_range else None
         if not matrix.norms.all():
             self._rungs = self._rungs[-1:]
         self._ended: list[tuple[Rung, Verdict | None]] = []

@@ -74,7 +74,7 @@ class TallMatrix:
     def survey(self, gram: torch.Tensor | None) -> bool:
         """Checks the entries and scales the columns. Raises Breakdown.
 
-        B's Gram matrix spares it a pass. It tells whether such a matrix is in range.
+        ``gram`` is B's Gram matrix, which spares a pass. Returns whether that would be in range.
         """
         if gram is None:
             norms = self._column_norms(2)
