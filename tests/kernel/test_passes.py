@@ -128,7 +128,8 @@ def test_the_backward_error_is_that_of_the_given_system_too(kernel_device, trans
         # x is small and r is large just where the scales hide it.
         y = torch.where(columns > columns.min(), 0, 1.0 + 0 * columns)[None]
         b = 1e6 * (rows == rows.min()).double()[None]
-        residual, errors = system.measure(y, b, y)
+        residual, magnitudes = system.residual(y, b, system.has_moderate_columns)
+        errors = system.errors(residual, magnitudes, y, b, y)
         expected = max(
             float(r.abs().max() / x.abs().max() / m.abs().sum(1).max())
             for r, x, m in [

@@ -66,14 +66,14 @@ def refine_on_host(
 ) -> Iterate:
     """Runs the host's loop, on any kind of matrix and factors."""
     vectors, shifts = system.scale(b)
-    factors, condition = factored.factors, factored.condition
+    condition = factored.condition
+    sure_steps = 0
     if condition is None:
         vectors = torch.cat([vectors, probe(system.n, b.dtype, b.device)])
-        refinement = Refinement(system, factors, vectors, schedule, has_probe=True)
-    else:
-        sure_steps = factored.fewest_steps - 1 if schedule.run > 1 and not schedule.tol else 0
-        inverse_norm = condition.rough_inverse_norm
-        refinement = Refinement(system, factors, vectors, schedule, False, sure_steps, inverse_norm)
+    elif schedule.run > 1 and not schedule.tol:
+        sure_steps = factored.fewest_steps - 1
+    known = condition is None, sure_steps, condition.rough_inverse_norm if condition else 0.0
+    refinement = Refinement(system, factored.factors, vectors, schedule, *known)
     return Iterate(vectors, shifts, refinement.run())
 
 

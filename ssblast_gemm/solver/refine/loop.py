@@ -110,61 +110,64 @@ class Refinement:
         self._steps = 0
 
     def run(self) -> Refined:
-        system, schedule, b = self._system, self._schedule, self._b
-        slab = min(max(BASIS_BYTES // (system.n * b.itemsize * 2 * _SHORTEST_CYCLE), 1), 1024)
-        if len(b) > slab and not schedule.is_plain:
-            return self._run_in_slabs(slab)
-        starts_at_zero = not (schedule.is_plain and len(b))
-        y = torch.zeros_like(b) if starts_at_zero else self._factors.solve(b, system.transposed)
-        active, probe_size = np.arange(len(b)), None
+        system, factors, schedule = self._system, self._factors, self._schedule
+        b = residual = self._b
+        count = b.shape[0]
+        slab = min(BASIS_BYTES // (system.n * b.itemsize * 2 * _SHORTEST_CYCLE), 1024)
+        if count > max(slab, 1) and not schedule.is_plain:
+            return self._run_in_slabs(max(slab, 1))
+        starts_at_zero = not (schedule.is_plain and count)
+        y = torch.zeros_like(b) if starts_at_zero else factors.solve(b, system.transposed)
+        active, probe_size = np.arange(count), None
         if self._has_probe and schedule.is_exact:
             # Float64 factors are judged by their condition estimate, not by the probe's residual.
             probe_size = torch.linalg.vector_norm(y[-1], torch.inf)
             active = active[:-1]
             if not len(active):
-                self._factors.check()
+                factors.check()
                 self._history.append(0.0)
-        return self._result(self._iterate(y, active), probe_size)
-
-    def _iterate(self, y: torch.Tensor, active: np.ndarray) -> torch.Tensor:
-        """Corrects the ``active`` rows of y, each for as long as it gains."""
-        system, schedule = self._system, self._schedule
-        residual = self._b
         while len(active):
-            rows, is_all = _selection(active, y.device), len(active) == len(y)
-            iterate, b = (y, self._b) if is_all else (y[rows], self._b[rows])
-            # A second step follows unseen where it is cheap or likely, which saves a wait.
+            rows, is_all = _selection(active, b.device), len(active) == count
+            iterate, own_b = (y, b) if is_all else (y[rows], b[rows])
             skips_first = schedule.is_plain and schedule.run > 1 and not self._steps
-            if skips_first:
-                if schedule.wants_estimates:
-                    self._record(system.measure(iterate, b, iterate)[1], None, active)
-                step = self._second_step(iterate, b, with_probe=y)
-            elif schedule.is_plain:
-                step = (
-                    self._plain_step(iterate, residual) if self._steps else _Step(iterate, iterate)
-                )
-            else:
+            if not schedule.is_plain:
                 step = self._cycle(iterate, residual, active)
-            self._factors.check()
-            residual, errors = step.measured or system.measure(step.y, b, step.correction)
-            self._steps += len(step.progress.reductions) - 1 if step.progress else 1
-            if schedule.wants_estimates:
-                self._record(errors, step.progress, active)
-
-            if skips_first and (errors.correction > LIMITS.correction).any():
-                self._judge(system.measure(iterate, b, iterate)[1], active)
-            accepted, goes_on = self._judge(errors, active)
-            kept = step.y
-            if not accepted.all():
-                kept = torch.where(torch.from_numpy(accepted).to(y.device)[:, None], kept, iterate)
-            if is_all:
-                y = kept
+            elif skips_first:
+                # A second step follows unseen where it is cheap or likely, which saves a wait.
+                if schedule.wants_estimates:
+                    self._record(self._errors_of_first(iterate, own_b), None, active)
+                step = self._second_step(iterate, own_b, system.bare_residual(iterate, own_b), y)
+            elif self._steps:
+                correction = factors.solve(residual, system.transposed)
+                step = _Step(iterate + correction, correction)
             else:
-                y[rows] = kept
+                step = _Step(iterate, iterate)
+            candidate, correction, progress, measured = step
+            factors.check()
+            if measured:
+                residual, errors = measured
+            else:
+                residual, magnitudes = system.residual(
+                    candidate, own_b, system.has_moderate_columns
+                )
+                errors = system.errors(residual, magnitudes, candidate, own_b, correction)
+            self._steps += len(progress.reductions) - 1 if progress else 1
+            if schedule.wants_estimates:
+                self._record(errors, progress, active)
+            if skips_first and (errors.correction > LIMITS.correction).any():
+                self._judge(self._errors_of_first(iterate, own_b), active)
+            accepted, goes_on = self._judge(errors, active)
+            if not accepted.all():
+                keep = torch.from_numpy(accepted).to(b.device)[:, None]
+                candidate = torch.where(keep, candidate, iterate)
+            if is_all:
+                y = candidate
+            else:
+                y[rows] = candidate
             active = active[goes_on]
             if len(active):
-                residual = residual[_selection(goes_on.nonzero()[0], y.device)]
-        return y
+                residual = residual[_selection(goes_on.nonzero()[0], b.device)]
+        return self._result(y, probe_size)
 
     def _result(self, y: torch.Tensor, probe_size: torch.Tensor | None) -> Refined:
         """``probe_size`` is the largest entry of the probe's solution, unless that was refined."""
@@ -191,11 +194,10 @@ class Refinement:
 
     def _run_in_slabs(self, slab: int) -> Refined:
         """Bounds the memory of GMRES's bases. The probe's slab goes first."""
-        system, factors, schedule = self._system, self._factors, self._schedule
         done: list[Refined] = []
         for some in reversed(self._b.tensor_split(math.ceil(len(self._b) / slab))):
-            has_probe = self._has_probe and not done
-            refinement = Refinement(system, factors, some, schedule, has_probe, self._sure_steps)
+            known = self._has_probe and not done, self._sure_steps
+            refinement = Refinement(self._system, self._factors, some, self._schedule, *known)
             done.insert(0, refinement.run())
             if done[0].failure:
                 return done[0]
@@ -210,18 +212,20 @@ class Refinement:
             smallest_terms=np.concatenate([part.smallest_terms for part in done]),
         )
 
-    def _plain_step(self, y: torch.Tensor, residual: torch.Tensor) -> _Step:
-        correction = self._factors.solve(residual, self._system.transposed)
-        return _Step(y + correction, correction)
+    def _errors_of_first(self, y: torch.Tensor, b: torch.Tensor) -> Errors:
+        residual, magnitudes = self._system.residual(y, b, self._system.has_moderate_columns)
+        return self._system.errors(residual, magnitudes, y, b, y)
 
-    def _second_step(self, y: torch.Tensor, b: torch.Tensor, with_probe: torch.Tensor) -> _Step:
+    def _second_step(
+        self, y: torch.Tensor, b: torch.Tensor, residual: torch.Tensor, with_probe: torch.Tensor
+    ) -> _Step:
         """Corrects plain refinement's first iterate, in int8 digits where that is quicker."""
         system, schedule = self._system, self._schedule
-        residual = system.bare_residual(y, b)
         choices = () if system.has_extended_residual else schedule.digits
         digits = digits_to_solve(choices, residual, with_probe, self._inverse_norm)
         if digits is None:
-            return self._plain_step(y, residual)
+            correction = self._factors.solve(residual, system.transposed)
+            return _Step(y + correction, correction)
         correction = self._factors.solve_in_digits(residual, system.transposed, digits)
         step = _Step(y + correction, correction)
         digits = digits_to_multiply(choices, system, correction, y, self._bound)
@@ -362,7 +366,7 @@ def why_unfinished(
     has cut GMRES short.
     """
     errors, goals, componentwise = figures
-    own = slice(len(errors) - has_probe)
+    own = slice(len(figures[0]) - has_probe)
     missed = ~(errors <= goals)
     if has_probe:
         has_passed = not missed[-1] and probe_chance <= LIMITS.probe_limit

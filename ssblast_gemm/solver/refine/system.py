@@ -62,7 +62,7 @@ class System:
         self.exponents = Exponents(rows, columns, row_range[0], column_range[1])
         #: The binary logarithm of the ratio of the largest column scale to the smallest.
         self.column_span = column_range[1] - column_range[0]
-        self._has_moderate_columns = survey.highest_column - survey.lowest_column <= 16
+        self.has_moderate_columns = survey.highest_column - survey.lowest_column <= 16
         #: Returns Ây, with the error of an ordinary product.
         self.multiply = functools.partial(passes.multiply, matrix.scaled, transposed=transposed)
         #: A check of A that the next residual is to make, which only ``checking`` sets.
@@ -134,13 +134,6 @@ class System:
             return self.residual(y, b)[0]
         return b - self._passes.accurate_product(self.scaled, y, self.transposed)
 
-    def measure(
-        self, y: torch.Tensor, b: torch.Tensor, correction: torch.Tensor
-    ) -> tuple[torch.Tensor, Errors]:
-        """Returns y's residual and errors. ``correction`` is the step that has led to y."""
-        residual, magnitudes = self.residual(y, b, self._has_moderate_columns)
-        return residual, self._errors(residual, magnitudes, y, b, correction)
-
     def measure_step(
         self,
         before: tuple[torch.Tensor, torch.Tensor],
@@ -158,8 +151,8 @@ class System:
         step = y - before[0]
         residual = passes.less_product(before[1], scaled, step, transposed, digits)
         for terms in (self.n // _FLOOR_SHARE, self.n):
-            sizes = passes.magnitudes(scaled, y[:, :terms], transposed, self._has_moderate_columns)
-            errors = self._errors(residual, sizes, y, b, step, self.step_error(digits))
+            sizes = passes.magnitudes(scaled, y[:, :terms], transposed, self.has_moderate_columns)
+            errors = self.errors(residual, sizes, y, b, step, self.step_error(digits))
             if (errors.componentwise <= hoped).all():
                 break
         return residual, errors
@@ -168,7 +161,7 @@ class System:
         """Bounds the error in an entry of Âd in digits, for a d whose largest entry is 1."""
         return self.n * self._largest * digits.term_error
 
-    def _errors(
+    def errors(
         self,
         residual: torch.Tensor,
         magnitudes: torch.Tensor,
