@@ -56,7 +56,7 @@ def test_only_a_small_correction_goes_in_digits(monkeypatch, family, is_small):
         (product_solver, "_BLOCK", 128),
     ):
         monkeypatch.setattr(module, name, value)
-    a, b = make(family, 191), make("gaussian", 191, seed=1)[:, :12]
+    a, b = make(family, 191), make("gaussian", 191, seed=1)[:, : costs.MOST_PROGRAM_VECTORS + 1]
     with emulated_gpu("sm_90a") as gpu:
         factors = sg.factorize(a, precision="int8x6", device=gpu.route())
         gpu.launched.clear()

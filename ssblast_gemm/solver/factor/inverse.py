@@ -4,6 +4,8 @@ Nearly all the work is in large products. The diagonal blocks are solved with, a
 a product with their inverses would lose digits to their condition.
 """
 
+from collections.abc import Sequence
+
 import torch
 
 from ssblast_gemm.solver.factor.product_solver import Subtract, diagonal_blocks
@@ -14,11 +16,11 @@ from ssblast_gemm.solver.matrix.scaled import slices
 _NARROW, _WIDE, _COPIED = (128, 512), (128, 1024), (128, 2048)
 
 
-def _strips(matrix: torch.Tensor, widths: tuple[int, int]) -> list[slice]:
+def _strips(matrix: torch.Tensor, widths: tuple[int, int]) -> Sequence[slice]:
     return slices(matrix.shape[-1], widths[matrix.is_cuda])
 
 
-def _sweep(x: torch.Tensor) -> list[slice]:
+def _sweep(x: torch.Tensor) -> Sequence[slice]:
     return _strips(x, _WIDE if len(x) > 8192 else _NARROW)
 
 

@@ -145,8 +145,9 @@ class Passes:
     def row_maxima(self, matrix: torch.Tensor) -> np.ndarray:
         """Returns each row's largest real or imaginary part, where NaN wins."""
         values = parts(matrix)
-        maxima = [values[rows].abs().amax(1) for rows in row_chunks(values)]
-        return torch.cat(maxima).numpy(force=True)
+        chunks = (values[rows] for rows in row_chunks(values))  # abs() would copy each
+        ends = torch.cat([torch.stack([chunk.amax(1), chunk.amin(1)]) for chunk in chunks], dim=1)
+        return abs(ends.numpy(force=True)).max(0)
 
     def checksum(self, matrix: torch.Tensor) -> torch.Tensor:
         """Returns each row's sum of its folded bits times random odd weights, modulo 2⁶⁴.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -36,12 +38,13 @@ def parts(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor).flatten(-2) if tensor.is_complex() else tensor
 
 
-def slices(length: int, step: int) -> list[slice]:
+@functools.lru_cache(maxsize=64)
+def slices(length: int, step: int) -> Sequence[slice]:
     """Cuts the indices below ``length`` into runs of ``step``. The last may be shorter."""
-    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+    return tuple(slice(start, min(start + step, length)) for start in range(0, length, step))
 
 
-def row_chunks(matrix: torch.Tensor) -> list[slice]:
+def row_chunks(matrix: torch.Tensor) -> Sequence[slice]:
     """Lists runs of rows whose temporaries fit the cores' caches, or are small for a GPU."""
     entries = 2**24 if matrix.is_cuda else 2**16 * min(max(torch.get_num_threads(), 4), 32)
     return slices(len(matrix), max(8, entries // matrix.shape[1]))

@@ -1,7 +1,7 @@
 """The small route on the CPU, for many members at once. It is the kernel's twin."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -37,13 +37,13 @@ _SLAB_ENTRIES, _NARROWEST_SLAB = 1 << 16, 512
 _LARGEST_STACKED = 128
 
 
-def chunks(members: int, n: int, columns: int) -> list[slice]:
+def chunks(members: int, n: int, columns: int) -> Sequence[slice]:
     """Splits the members into runs that are worked on together."""
     step = max(1, _CHUNK_ENTRIES // (n * (n + 4 * columns))) if n <= _LARGEST_STACKED else 1
     return slices(members, step)
 
 
-def _slabs(members: int, n: int, columns: int) -> list[slice]:
+def _slabs(members: int, n: int, columns: int) -> Sequence[slice]:
     """Splits a chunk's columns. There is a slab even if there are none, to judge the factors."""
     step = max(_SLAB_ENTRIES // n, _NARROWEST_SLAB) // members or 1
     return slices(columns or 1, step)
