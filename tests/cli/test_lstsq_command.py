@@ -41,6 +41,10 @@ def test_any_shape_from_any_file(cli, a, name, save):
         "id;u;v\n1;1,5;2,5\n2;3,5;4,25\n3;5,5;7,5\n",
         ",name,u,v\n7,p,1.5,2.5\n3,q,3.5,4.25\n4,r,5.5,7.5\n",
         "index,name,u,v\n7,p,1.5,2.5\n3,q,3.5,4.25\n4,r,5.5,7.5\n",
+        ",Unnamed: 0,u,v\n0,0,1.5,2.5\n1,1,3.5,4.25\n2,2,5.5,7.5\n",
+        "Unnamed: 0.1,Unnamed: 0,u,v\n0,0,1.5,2.5\n1,1,3.5,4.25\n2,2,5.5,7.5\n",
+        ",Unnamed: 0.1,Unnamed: 0,u,v\n0,0,0,1.5,2.5\n1,1,1,3.5,4.25\n2,2,2,5.5,7.5\n",
+        "1.5\t\t2.5\n3.500000000\t4.25\n5.5\t\t7.5\n",
         "01 Farming 1.5 2.5\n05 Mining 3.5 4.25\n10 Real estate 5.5 7.5\n",
         "3 2\n1.5 2.5\n3.5 4.25\n5.5 7.5\n",
         "[[1.5, 2.5], [3.5, 4.25], [5.5, 7.5]]",
@@ -90,6 +94,21 @@ def test_a_row_of_missing_values_is_no_header_or_footnote(read, text):
 def test_a_variable_is_not_dropped_as_a_label(read, text, message):
     with pytest.raises(ValueError, match=message):
         read(text, is_square=False)
+
+
+@pytest.mark.parametrize(
+    "text", ["0.5\t\t1\n\t1.5\t1\n2.5\t\t1\n", "a\tb\tc\n0.5\t\t1\n1.5\t1\t\n2.5\t\t1\n"]
+)
+def test_empty_cells_between_tabs_are_not_closed_up(read, text):
+    with pytest.raises(ValueError, match=r"line [12].*empty"):
+        read(text, is_square=False)
+
+
+def test_repeated_entries_of_a_small_type_do_not_overflow(cli):
+    entries = np.array([100, 100, 1, 1], np.int8), ([0, 0, 1, 2], [0, 0, 1, 2])
+    scipy.sparse.save_npz("A.npz", scipy.sparse.coo_array(entries))
+    np.save("b.npy", B)
+    assert_allclose(json.loads(cli.succeeds("lstsq A.npz b.npy --json")[0])["x"], B / [200, 1, 1])
 
 
 def test_one_column_with_decimal_commas(read):

@@ -19,7 +19,8 @@ def densify(matrix: scipy.sparse.sparray) -> np.ndarray:
     # toarray() trusts the indices, and would write out of bounds with damaged ones.
     if hasattr(matrix, "check_format"):
         matrix.check_format(full_check=True)
-    return matrix.toarray()
+    # Entries that repeat a position are summed, which would overflow a small type.
+    return matrix.astype(np.result_type(matrix.dtype, np.float64)).toarray()
 
 
 def assemble(

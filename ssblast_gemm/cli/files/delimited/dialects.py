@@ -119,8 +119,16 @@ def _likely_delimiters(lines: Sequence[Line], request: Request) -> list[str]:
     common = [mark for mark in ";|\t," if 2 * sum(mark in text for text in texts) >= len(texts)]
     if common == [","] and any(_DELIMITING_COMMA.match(line.text) for line in lines):
         return common
+    if "\t" in common and not request.is_square and _has_gaps_between_tabs(numeric):
+        return common
     may_be_one_column = request.rows is not None and _last_with(_THOUSANDS[" "], lines)
     return [*common, _SPACES, *([_ONE_COLUMN] if may_be_one_column else [])]
+
+
+def _has_gaps_between_tabs(lines: Sequence[Line]) -> bool:
+    """Tells whether equally long rows lack different cells, which spaces would close up."""
+    filled = {tuple(bool(cell.strip()) for cell in line.text.split("\t")) for line in lines}
+    return len(filled) > 1 and len(set(map(len, filled))) == 1
 
 
 def _dialects(lines: Sequence[Line], delimiters: Sequence[str], request: Request) -> list[_Dialect]:

@@ -24,6 +24,8 @@ _SAMPLED_LINES = 15
 _LABEL_CHARACTERS = 1000
 # Each dialect looks at every line that it skips, so a book would take long to refuse.
 _MOST_TEXT_LINES = 5000
+# pandas adds an index each time that a table is read and saved again.
+_TWO_INDEXES = re.compile(r"(?:Unnamed: 0\.\d+)?,Unnamed: 0(?:\.\d+)?,")
 
 
 class AmbiguousIndexError(FileError):
@@ -83,6 +85,8 @@ class Table:
         if self._footnotes:
             ends = sorted({self._footnotes[0], self._footnotes[-1]})
             notes.append(f"skipped the text on line {' to line '.join(map(str, ends))}")
+        while len(self._heading) == self._width and _TWO_INDEXES.match(",".join(self._heading)):
+            self._skip_columns(1)
         cells = list(self._cells())
         if self._is_prefix(cells):
             self._skip_columns(1)
