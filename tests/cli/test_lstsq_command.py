@@ -66,6 +66,8 @@ def test_headers_and_labels_are_not_data(read, text):
         ("I,one\n1,1\n2,1\n3,1\n", [[1], [1], [1]], "first column as row numbers"),
         ("id,one\n17,1\n11,1\n12,1\n", [[17, 1], [11, 1], [12, 1]], "first column as data"),
         ("Design\n5 1\n2 1\n3 1\n", [[5, 1], [2, 1], [3, 1]], ""),
+        ("u,v,w\n5,1.5,\n2,1,\n3,1,\n", [[5, 1.5], [2, 1], [3, 1]], "no values under 'w'"),
+        ("u,v,w\n,5,1.5\n,2,1\n,3,1\n", [[5, 1.5], [2, 1], [3, 1]], "no values under 'u'"),
         ("p 1 2\nq 3 4\nr 5 7\n", [[1, 2], [3, 4], [5, 7]], "row labels"),
     ],
 )

@@ -175,11 +175,19 @@ class Table:
     def _drop_margin(self) -> None:
         """Skips empty columns on the left: a table need not start in a sheet's first column."""
         margin = self._width - 1
+        if self._lines[0].text.endswith((",", ";", "\t")):
+            self._note_empty(self._heading[self._width :])
         for line in self._lines:
             filled = (column for column, field in enumerate(self._row(line)) if field.strip())
             if not (margin := min(margin, next(filled, margin))):
                 return
+        self._note_empty(self._heading[:margin])
         self._skip_columns(margin)
+
+    def _note_empty(self, headings: list[str]) -> None:
+        """Names the columns that a fit loses, as its shape would not show the loss."""
+        if not self._request.is_square and (names := list(filter(str.strip, headings))):
+            self._request.notes.append(f"found no values under {excerpt(', '.join(names))}")
 
     def _skip_columns(self, count: int) -> None:
         self._margin, self._width = self._margin + count, self._width - count
