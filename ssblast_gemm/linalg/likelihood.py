@@ -80,17 +80,16 @@ def evaluate(
     if cheap:
         root, logarithm, solved = cheap
         info, quadratic = logarithm.new_zeros(len(stack)), (columns * solved).sum(1)
+        rcond = _smallest_pivot(stack, root)  # the solver has checked the condition
     else:
         root, info = roots_of(stack)
-        solved = _substitute(root.mT, columns, is_upper=False)
-        logarithm, quadratic = 2 * root.diagonal(0, 1, 2).log().sum(1), solved.square().sum(1)
-        if for_gradient:
-            solved = _substitute(root, solved, is_upper=True)
+        logarithm = 2 * root.diagonal(0, 1, 2).log().sum(1)
+        quadratic, solved, eigenvalue = _solve_with_probe(stack, root, columns, for_gradient)
+        rcond = _smallest_pivot(stack, root).minimum(eigenvalue)
     value = -(quadratic + logarithm[:, None] + n * math.log(2 * math.pi)) / 2
     checks = solved if is_cheap else solved[..., :0]
 
-    # A pivot is the variance that is left of an entry, and its rounding error is about √n · u.
-    rcond = _smallest_pivot(stack, root)
+    # Rounding moves the correlation matrix's pivots and eigenvalues by about √n · u.
     is_rounded = ~(rcond >= max(math.sqrt(n), 4) / LIMITS.condition)
     is_asymmetric, lost = ~(asymmetry <= LIMITS.asymmetry), None
     if (is_rounded | is_asymmetric | (info != 0) | ~value.isfinite().all(1)).any():
@@ -113,6 +112,22 @@ def _substitute(triangles: Tensor, columns: Tensor, is_upper: bool) -> Tensor:
     if len(triangles) == 1 and columns.numel() and (gpu := tiles.gpu_for(triangles)) is not None:
         return tiles.substitute(gpu, triangles[0], columns[0], is_upper)[0][None]
     return torch.linalg.solve_triangular(triangles, columns, upper=is_upper)
+
+
+def _solve_with_probe(
+    k: Tensor, root: Tensor, columns: Tensor, for_gradient: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns yᵀK⁻¹y, K⁻¹y if it is wanted, and a bound on the correlation's least eigenvalue.
+
+    The bound is from a step of inverse iteration, as a singular K need have no small pivot.
+    """
+    deviations = k.diagonal(0, 1, 2).sqrt()[..., None]
+    probe = estimates.probe(k.shape[1], k.dtype, k.device).T * deviations
+    half = _substitute(root.mT, torch.cat([columns, probe], 2), is_upper=False)
+    whole = _substitute(root, half if for_gradient else half[..., -1:], is_upper=True)
+    squares = half.square().sum(1)
+    eigenvalue = squares[:, -1] / (whole[..., -1:] * deviations).square().sum((1, 2))
+    return squares[:, :-1], (whole if for_gradient else half)[..., :-1], eigenvalue.nan_to_num_(0)
 
 
 def _smallest_pivot(k: Tensor, root: Tensor) -> Tensor:

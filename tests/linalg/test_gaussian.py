@@ -109,3 +109,18 @@ def test_bad_input_is_named(k, y, error, words):
 def test_a_covariance_that_is_singular_but_for_rounding_warns():
     with pytest.warns(LinAlgWarning, match="singular to working precision"):
         gaussian_logpdf([[1, 1], [1, 1 + 2**-52]], [1, 2])
+
+
+@pytest.mark.filterwarnings("error::scipy.linalg.LinAlgWarning")
+@pytest.mark.parametrize("n", [3, 8, 30, 200])
+def test_no_singular_covariance_passes_in_silence(device, n):
+    for half in np.random.default_rng(0).integers(-9, 10, (40, n, n - 1)):
+        with pytest.raises((LinAlgError, LinAlgWarning)):
+            gaussian_logpdf(torch.tensor(half @ half.T, device=device), np.ones(n))
+
+
+@pytest.mark.filterwarnings("error::scipy.linalg.LinAlgWarning")
+def test_uneven_units_and_a_small_jitter_give_no_warning():
+    points, units = np.linspace(0, 1, 600), np.logspace(-100, 100, 600)
+    k = np.exp(-(np.subtract.outer(points, points) ** 2)) + 1e-12 * np.eye(600)
+    assert np.isfinite(gaussian_logpdf(k * np.outer(units, units), units))
