@@ -69,7 +69,10 @@ def _folded(k: Tensor, columns: Tensor) -> Tensor:
 
 def _times(k: Tensor, columns: Tensor) -> Tensor:
     """Multiplies, with no copy of K for each of the vectors that share it."""
-    return torch.einsum("...ij,...jk->...ik", k, columns)
+    # Not by einsum, which ``jacobian(vectorize=True)`` cannot batch.
+    layout = layout_of(k.shape, columns.shape)
+    product = (k @ _folded(k, columns)).reshape(layout.members, k.shape[-1], layout.copies)
+    return layout.unfold(product, columns, "N")
 
 
 class _LogDensity(torch.autograd.Function):

@@ -78,6 +78,16 @@ def test_torch_func_nests_to_third_order(inner, outer):
     torch.testing.assert_close(derivative(gaussian_logpdf), derivative(plainly))
 
 
+@pytest.mark.parametrize(("of_k", "of_y"), [((), ()), ((), (3,)), ((2, 1), (3,))])
+def test_a_vectorized_jacobian_in_forward_mode(of_k, of_y):
+    jacobian, at = (
+        torch.autograd.functional.jacobian,
+        (covariances(*of_k), torch.tensor(normal(*of_y, 4))),
+    )
+    found = jacobian(gaussian_logpdf, at, vectorize=True, strategy="forward-mode")
+    torch.testing.assert_close(found, jacobian(by_torch, at))
+
+
 @pytest.mark.parametrize("axes", [(0, 0), (0, None), (None, 0)])
 def test_vmap_of_the_gradient(axes):
     k, y = covariances(3), torch.tensor(normal(3, 2, 4, seed=2))
