@@ -103,7 +103,9 @@ class Cofactors(torch.autograd.Function):
             + scaled.rows[..., None]
             + scaled.columns[..., None, :]
         )
-        return Determinant(cofactors, exponents).value()
+        # The scales could make the rounding of a plain zero larger than every other entry.
+        is_zero = _minors_with_zero_row(a) | _minors_with_zero_row(a.mT).mT
+        return Determinant(cofactors.masked_fill(is_zero, 0), exponents).value()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor], _: Tensor) -> None:
@@ -123,6 +125,13 @@ class Cofactors(torch.autograd.Function):
     @staticmethod
     def vmap(_: Any, axes: tuple[int], a: Tensor) -> tuple[Tensor, int]:
         return Cofactors.apply(a.movedim(axes[0], 0)), 0
+
+
+def _minors_with_zero_row(a: Tensor) -> Tensor:
+    """Marks each entry without whose row and column the matrix has a row of zeros."""
+    is_used = a != 0
+    is_emptied = is_used.sum(-1, keepdim=True) == is_used
+    return is_emptied.sum(-2, keepdim=True) > is_emptied
 
 
 def _phase(unitary: Tensor) -> Tensor:

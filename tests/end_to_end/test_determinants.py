@@ -241,6 +241,17 @@ def test_higher_derivatives_of_det_at_any_rank(a):
     assert torch.autograd.gradgradcheck(sg.linalg.det, leaf, check_fwd_over_rev=True, atol=1e-4)
 
 
+@pytest.mark.parametrize("scale", [1e-30, 1e-12, 1e12, 1e30])
+@pytest.mark.parametrize("derivative", [torch.func.grad, torch.func.hessian])
+@pytest.mark.parametrize(
+    "a", [[[0, 0, 0], [4, 5, 6], [7, 8, 10]], [[-2, 0, 3e-7], [-9e14, 0, 0], [9e13, 0, 0]]]
+)
+def test_derivatives_of_det_with_a_line_of_zeros_at_any_scale(a, derivative, scale):
+    a = torch.tensor(a, dtype=torch.float64) * scale
+    expected = derivative(lambda a: a[0] @ torch.linalg.cross(a[1], a[2]))(a)
+    assert (derivative(sg.linalg.det)(a) - expected).abs().max() <= 1e-13 * expected.abs().max()
+
+
 def test_a_singular_member_spoils_no_other_members_gradient(device):
     a = torch.tensor(np.array([M, [[1, 2], [2, 4]]]), device=device, requires_grad=True)
     first, second = (torch.autograd.grad(sg.linalg.slogdet(a)[1][i], a)[0].cpu() for i in (0, 1))
