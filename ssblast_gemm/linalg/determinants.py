@@ -5,21 +5,28 @@ from typing import Any
 
 import torch
 from numpy.linalg import LinAlgError
+from scipy.linalg import LinAlgWarning
 from torch import Tensor
 
 from ssblast_gemm.runtime.arrays import wide_dtype
 from ssblast_gemm.runtime.tracking import any_marked, save, saved_for_jvp
+from ssblast_gemm.runtime.warning import warn
 from ssblast_gemm.solver.autograd.determinants import Invert
 from ssblast_gemm.solver.factor.determinant import Determinant
 from ssblast_gemm.solver.guards import public_call
 from ssblast_gemm.solver.members import Keeps
 from ssblast_gemm.solver.small.library import ScaledStack
 from ssblast_gemm.solver.solver import Solver
+from ssblast_gemm.solver.status import UNIT_ROUNDOFF
 from ssblast_gemm.solver.validate import Request
 
 #: The determinant times the inverse gives the cofactors while the determinant's condition, which is
 #: Σ |aᵢⱼ (A⁻¹)ⱼᵢ|, is at most this for each row.
 _LARGEST_CONDITION = 2.0**12
+#: Cofactors from an SVD are in doubt if their error may be this much of the largest of them.
+_LARGEST_ERROR = 2.0**-20
+#: Under scales that span no more bits than this, such an error only shows that all are near zero.
+_EVEN_SCALES = 16
 
 
 class Det(torch.autograd.Function):
@@ -65,11 +72,17 @@ def cofactors_of(a: Tensor, determinant: Tensor, solver: Solver) -> Tensor:
         marked = a.where(marks[..., None, None], torch.eye(a.shape[-1], device=a.device))
         return Invert.apply(marked, Solver(request, Keeps.ONE_CALL), request)
 
-    by_svd = Cofactors.apply(a.to(wide_dtype(a)))
+    by_svd, is_doubted = Cofactors.apply(a.to(wide_dtype(a)))
     try:
         serves = serves & _is_well_posed(a, inverse_of(serves, quiet))
     except LinAlgError:  # an inverse overflows
-        return by_svd
+        serves = torch.zeros_like(serves)
+    if any_marked(is_doubted & ~serves):
+        warn(
+            "the derivative of det may be inaccurate, as a's entries are so uneven that rounding "
+            "may outweigh its cofactors; scale its rows and columns",
+            LinAlgWarning,
+        )
     # An SVD is accurate only in norm, so even a doubtful inverse is better. It gives its warning.
     by_inverse = (
         determinant.where(serves, 0)[..., None, None] * inverse_of(serves, solver.request).mT
@@ -82,10 +95,13 @@ def _is_well_posed(a: Tensor, inverse: Tensor) -> Tensor:
 
 
 class Cofactors(torch.autograd.Function):
-    """Returns the cofactors of float64 matrices of any rank, from the SVD of the scaled matrix."""
+    """Returns the cofactors of float64 matrices of any rank, from the SVD of the scaled matrix.
+
+    With them comes a mark for each matrix whose cofactors are in doubt.
+    """
 
     @staticmethod
-    def forward(a: Tensor) -> Tensor:
+    def forward(a: Tensor) -> tuple[Tensor, Tensor]:
         scaled = ScaledStack.of(a)
         left, values, right = torch.linalg.svd(scaled.entries)
         # Each singular value's cofactor is the product of the others, here over the largest such.
@@ -95,36 +111,46 @@ class Cofactors(torch.autograd.Function):
         largest = Determinant.of(
             torch.cat([phase, values[..., :-1]], -1), -(scaled.rows + scaled.columns).sum(-1)
         )
-        cofactors = (
-            largest.mantissa[..., None, None] * ((left * ratios[..., None, :]) @ right).conj()
-        )
-        exponents = (
-            largest.exponent[..., None, None]
-            + scaled.rows[..., None]
-            + scaled.columns[..., None, :]
-        )
+        scales = scaled.rows[..., None] + scaled.columns[..., None, :]
         # The scales could make the rounding of a plain zero larger than every other entry.
         is_zero = _minors_with_zero_row(a) | _minors_with_zero_row(a.mT).mT
-        return Determinant(cofactors.masked_fill(is_zero, 0), exponents).value()
+        shares = ((left * ratios[..., None, :]) @ right).conj().masked_fill(is_zero, 0)
+        cofactors = Determinant(
+            largest.mantissa[..., None, None] * shares, largest.exponent[..., None, None] + scales
+        )
+        return cofactors.value(), _is_doubted(shares, values, scales, is_zero)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor], _: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Tensor], outputs: tuple[Tensor, Tensor]) -> None:
+        ctx.mark_non_differentiable(outputs[1])
         save(ctx, *inputs)
 
     @staticmethod
     @public_call
-    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+    def backward(ctx: Any, upstream: Tensor, _: None) -> Tensor:
         # The determinant's Hessian is symmetric.
         return _change_of_cofactors(ctx.saved_tensors[0], upstream.conj()).conj()
 
     @staticmethod
-    def jvp(ctx: Any, of_a: Tensor) -> Tensor:
+    def jvp(ctx: Any, of_a: Tensor) -> tuple[Tensor, None]:
         with saved_for_jvp(ctx) as (a,):
-            return _change_of_cofactors(a, of_a)
+            return _change_of_cofactors(a, of_a), None
 
     @staticmethod
-    def vmap(_: Any, axes: tuple[int], a: Tensor) -> tuple[Tensor, int]:
-        return Cofactors.apply(a.movedim(axes[0], 0)), 0
+    def vmap(_: Any, axes: tuple[int], a: Tensor) -> tuple[tuple[Tensor, Tensor], tuple[int, int]]:
+        return Cofactors.apply(a.movedim(axes[0], 0)), (0, 0)
+
+
+def _is_doubted(shares: Tensor, values: Tensor, scales: Tensor, is_zero: Tensor) -> Tensor:
+    """Marks each matrix whose scales, which are exponents, lift the SVD's error too far.
+
+    ``shares`` are the scaled matrix's cofactors over their 2-norm, and ``values`` its σ.
+    """
+    error = 4 * UNIT_ROUNDOFF * values[..., 0] / values[..., -2:][..., 0]
+    highest = scales.double().masked_fill(is_zero, -torch.inf).amax((-2, -1))
+    largest = (shares.abs().log2() + scales).amax((-2, -1))
+    is_uneven = highest - scales.amin((-2, -1)) > _EVEN_SCALES
+    return is_uneven & ~(error <= _LARGEST_ERROR * (largest - highest).exp2())
 
 
 def _minors_with_zero_row(a: Tensor) -> Tensor:
@@ -143,4 +169,4 @@ def _change_of_cofactors(a: Tensor, change: Tensor) -> Tensor:
     """Differentiates the cofactors, which are linear in each column but their own."""
     is_replaced = torch.eye(a.shape[-1], dtype=torch.bool, device=a.device)[:, None, :]
     replaced = torch.where(is_replaced, change[..., None, :, :], a[..., None, :, :])
-    return torch.where(is_replaced, 0, Cofactors.apply(replaced)).sum(-3)
+    return torch.where(is_replaced, 0, Cofactors.apply(replaced)[0]).sum(-3)

@@ -2,6 +2,7 @@ import itertools
 import math
 import subprocess
 import sys
+import warnings
 from fractions import Fraction
 
 import numpy as np
@@ -250,6 +251,24 @@ def test_derivatives_of_det_with_a_line_of_zeros_at_any_scale(a, derivative, sca
     a = torch.tensor(a, dtype=torch.float64) * scale
     expected = derivative(lambda a: a[0] @ torch.linalg.cross(a[1], a[2]))(a)
     assert (derivative(sg.linalg.det)(a) - expected).abs().max() <= 1e-13 * expected.abs().max()
+
+
+@pytest.mark.parametrize("decades", [5, 20, 40])
+def test_no_gradient_of_det_is_wrong_in_silence(device, decades):
+    rng, silent = np.random.default_rng(0), 0
+    for _ in range(60):
+        a = rng.integers(-2, 3, (3, 3)) * 10 ** rng.uniform(-decades, decades, (3, 3))
+        a[2] = a[0] * 2.0 ** rng.integers(-3 * decades, 3 * decades)
+        leaf = torch.tensor(a, device=device, requires_grad=True)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            found = torch.autograd.grad(sg.linalg.det(leaf), leaf)[0].numpy(force=True)
+        if not any(each.category is scipy.linalg.LinAlgWarning for each in caught):
+            exact = np.vectorize(Fraction)(a)
+            expected = np.cross(exact[[1, 2, 0]], exact[[2, 0, 1]]).astype(float)
+            assert abs(found - expected).max() <= 1e-5 * abs(expected).max() or not expected.any()
+            silent += 1
+    assert silent >= 15
 
 
 def test_a_singular_member_spoils_no_other_members_gradient(device):
