@@ -46,3 +46,18 @@ def test_a_deficient_rank_has_a_gradient_for_b_and_an_error_for_a():
     x = sg.lstsq(a.requires_grad_(), b, rcond=1e-9)
     with pytest.raises(torch.linalg.LinAlgError, match="rank 2 of 4, x has no derivative by A"):
         x.sum().backward()
+
+
+@pytest.mark.parametrize(
+    "change", [lambda a: a[::-1], lambda a: a * (1 + 1e-9), lambda a: torch.nan]
+)
+@pytest.mark.parametrize("rcond", [None, 0.9])
+@pytest.mark.parametrize("shape", [(5, 3), (3, 5), (3, 3), (2, 600, 4)])
+def test_a_buffer_that_is_refilled_before_the_backward_pass(shape, rcond, change):
+    buffer, b = normal(*shape).numpy(), normal(shape[-2]).requires_grad_()
+    a = torch.from_numpy(buffer)
+    xs = sg.lstsq(a, b, rcond=rcond), sg.linalg.lstsq(a, b, rcond)[0]
+    buffer[:] = change(buffer)
+    for x in xs:
+        with pytest.raises(ValueError, match="A has changed"):
+            x.sum().backward()

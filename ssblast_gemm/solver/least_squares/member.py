@@ -113,7 +113,8 @@ class TallMember:
                         break
                 verdict = refined.failure
             except Breakdown as breakdown:
-                verdict = breakdown.verdict
+                if (verdict := breakdown.verdict).code is Code.CHANGED:
+                    raise
             self._ended.append((self._rungs[0], verdict))
             self._rungs, self._factors, self.rank = self._rungs[1:], None, None
         x = scaled_by(refined.x, exponents)
@@ -155,8 +156,10 @@ class TallMember:
         else:
             shifts = np.frexp(largest.numpy())[1]
             b, exponents = scaled_by(b, -shifts), matrix.exponents + shifts
-        if isinstance(factors, Householder) and factors.svd:
-            return truncated(matrix, factors, b, is_adjoint), exponents
+        if isinstance(factors, Householder):
+            matrix.check_unchanged()
+            if factors.svd:
+                return truncated(matrix, factors, b, is_adjoint), exponents
         patience = self._rungs[0].patience
         return refine(matrix, factors, b, is_adjoint, patience, request.wants_report), exponents
 

@@ -125,6 +125,8 @@ def refine(
     due = 0 if is_exact else 1
     for step in range(patience.steps + 1):
         r, s = matrix.sweep(c, y)
+        if not (step or is_exact):
+            matrix.check_unchanged(r[count:])
         x = (r if is_adjoint else y)[:count]
         if is_adjoint:
             s[:count] -= b

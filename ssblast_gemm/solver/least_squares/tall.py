@@ -17,7 +17,8 @@ from ssblast_gemm.solver.matrix.placement import Route, describe, is_plain, wide
 from ssblast_gemm.solver.matrix.scaled import Scaled
 from ssblast_gemm.solver.planning.costs import SMALLEST_LEFT_ON_HOST
 from ssblast_gemm.solver.planning.least_squares import working_bytes
-from ssblast_gemm.solver.status import Code, check_finite
+from ssblast_gemm.solver.refine.estimates import probe
+from ssblast_gemm.solver.status import Breakdown, Code, check_finite
 
 #: The size of a slab of rows on a CPU and on a GPU, and the fewest rows that make a good product.
 _SLAB_BYTES, _FEWEST_ROWS = (4 << 20, 64 << 20), 1024
@@ -105,6 +106,8 @@ class TallMatrix:
         scales = np.ldexp(1.0, exponents * (not self._scales_strips))
         #: What the columns of a strip must still be multiplied by.
         self.scales = sent(scales, self.device)
+        #: What ``check_unchanged`` has seen first at these scales.
+        self._seen: torch.Tensor | None = None
 
     @property
     def units(self) -> np.ndarray:
@@ -131,6 +134,20 @@ class TallMatrix:
                 strip = scaled_by(strip, self.exponents) if self._scales_strips else strip
                 yield slice(first, first + len(strip)), strip
                 first += len(strip)
+
+    def check_unchanged(self, product: torch.Tensor | None = None) -> None:
+        """Raises Breakdown if −Â times the probe has moved by more than rounding since last time.
+
+        Refinement forms that ``product`` anyway, while a checksum would take a pass of its own.
+        """
+        y = probe(self.n, self.dtype, self.device)
+        product = self.sweep(y.new_zeros((1, self.m)), y)[0] if product is None else product
+        if self._seen is None:
+            self._seen = product.clone()
+            return
+        rounding = (self.n + 2) * 2.0**-51 * np.linalg.norm(self.norms) * y.norm()
+        if not (product - self._seen).norm() <= rounding:
+            raise Breakdown(Code.CHANGED)
 
     def sweep(self, c: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns r = c − Ây and Âᴴr, for contiguous vectors, from one pass if it can."""
