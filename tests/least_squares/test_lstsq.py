@@ -270,3 +270,11 @@ def test_memory_beyond_a_is_small(precision):
     report = sg.lstsq(a, a.sum(1), precision=precision, return_report=True)[1]
     assert report.attempts[-1].method != "QR"
     assert torch.cuda.max_memory_allocated() - before < a.nbytes / 3
+
+
+@pytest.mark.parametrize("tiny", [1e-310, 1e-320])
+def test_a_complex_matrix_with_subnormal_rows(tiny):
+    a = np.array([[1, 1, 1], [0, 1j, 1], [0, 1, 2j], [0, 1, 0]]) * np.c_[[1, tiny, tiny, tiny]]
+    with pytest.warns(LinAlgWarning, match="rank is 1 of 3"):
+        close(sg.lstsq(a, np.ones(4)), np.full(3, 1 / 3))
+    close(sg.lstsq(a.T, np.ones(3), rcond=1e-9), np.eye(4)[0])

@@ -13,6 +13,8 @@ from ssblast_gemm.solver.status import LIMITS
 
 #: Between these orders, cuSOLVER's eigenvalues at twice the order are quicker than its SVD.
 _ORDERS_BY_EIGENVALUES = range(128, 8193)
+#: MKL's complex reflectors are NaN for a subnormal column, so QR works on a multiple of Â.
+_LIFT = 2.0**200
 
 
 def _driver(square: torch.Tensor) -> str | None:
@@ -73,8 +75,8 @@ class Householder(Triangle):
         self._targets = torch.cat([top, heaviest[heaviest >= n]])
         self._sources = torch.cat([heaviest, top[~torch.isin(top, heaviest)]])
         packed[self._targets] = packed[self._sources]
-        self._reflectors = torch.geqrf(packed, out=(packed, packed.new_empty(0)))
-        super().__init__(packed[:n].triu().to(self._matrix.device))
+        self._reflectors = torch.geqrf(packed.mul_(_LIFT), out=(packed, packed.new_empty(0)))
+        super().__init__(packed[:n].triu().mul_(1 / _LIFT).to(self._matrix.device))
 
     def _with_even_rows(self) -> Triangle:
         """Factors a wide A's transpose again, with its rows at equal norms."""
