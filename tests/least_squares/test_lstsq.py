@@ -278,3 +278,30 @@ def test_a_complex_matrix_with_subnormal_rows(tiny):
     with pytest.warns(LinAlgWarning, match="rank is 1 of 3"):
         close(sg.lstsq(a, np.ones(4)), np.full(3, 1 / 3))
     close(sg.lstsq(a.T, np.ones(3), rcond=1e-9), np.eye(4)[0])
+
+
+def dummy_variables(m):
+    """Returns an intercept beside four sorted indicators, a b, and the shortest x that fits it."""
+    groups, means = np.sort(np.random.default_rng(m).integers(4, size=m)), np.array([1.0, 2, 3, 7])
+    return np.c_[np.ones(m), np.eye(4)[groups]], means[groups], np.r_[2.6, means - 2.6]
+
+
+@pytest.mark.parametrize("phase", [1, 0.6 + 0.8j])
+@pytest.mark.parametrize("rcond", [2.0**-52, 1e-14, 1e-9])
+@pytest.mark.parametrize("m", [300, 30_000, 200_000])
+def test_long_sums_raise_neither_the_rank_nor_the_error(m, rcond, phase):
+    a, b, expected = dummy_variables(m)
+    x, report = sg.lstsq(a * phase, b, rcond=rcond, return_report=True)
+    assert report.rank == 4 and report.backward_error <= BOUND
+    close(x * phase, expected, 1e-14)
+    x, _, rank, values = sg.linalg.lstsq(a * phase, b, rcond)
+    assert rank == 4 and values[-1] <= BOUND * values[0]
+    close(x * phase, expected, 1e-14)
+
+
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_a_deficient_x_is_refined(is_wide):
+    a, b, x = dummy_variables(30_000)
+    with pytest.warns(LinAlgWarning, match="rank is 4 of 5"):
+        report = sg.lstsq(*((a.T, a.T @ b) if is_wide else (a, a @ x)), return_report=True)[1]
+    assert report.backward_error <= BOUND

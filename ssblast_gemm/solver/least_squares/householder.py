@@ -60,8 +60,11 @@ class Householder(Triangle):
         self.svd: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None
         #: All of the singular values of Â · diag(units), if they have been needed.
         self.values: torch.Tensor | None = None
-        if not self._is_surely_full(rcond, ignores_units):
-            self._truncate(rcond)
+        # The library's long sums may lift a zero to this fraction of the largest singular value.
+        # The default cutoff is as large, and no SVD resolves one that is under a roundoff.
+        noise = matrix.m * 2.0**-52 if rcond >= 2.0**-53 and not ignores_units else 0
+        if not self._is_surely_full(max(rcond, noise), ignores_units):
+            self._truncate(rcond, noise)
 
     def _fill(self, packed: torch.Tensor) -> torch.Tensor:
         for rows, slab in self._matrix.strips(self._matrix.slab_rows):
@@ -106,13 +109,17 @@ class Householder(Triangle):
         values = singular_values(of.upper * sent(units, self._matrix.device))
         return bool(values[-1] > rcond * values[0])
 
-    def _truncate(self, rcond: float) -> None:
+    def _truncate(self, rcond: float, noise: float) -> None:
         upper = self.upper * sent(self._matrix.units, self._matrix.device)
         # Eigenvalues blur the zeros by a few roundoffs, which must stay under the cutoff.
         if _takes_eigenvalues(upper) and rcond >= len(upper) * 2.0**-52:
             left, values, right = svd_by_eigenvalues(upper)
         else:
             left, values, right = torch.linalg.svd(upper, driver=_driver(upper))
+        blurred = values > min(rcond, LIMITS.least_squares_error) * values[0]
+        if (blurred & (values < noise * values[0])).any():
+            inner, values, turn = torch.linalg.svd(self._along(right.mH), driver=_driver(upper))
+            left, right = left @ inner, turn @ right
         # Rounding would give an empty column a value, which a cutoff of one roundoff may keep.
         values[np.count_nonzero(self._matrix.norms) :] = 0
         self.rank = rank = int((values > rcond * values[0]).sum())
@@ -120,6 +127,17 @@ class Householder(Triangle):
         if rank < len(upper) or not self.upper.diagonal().all():
             self.svd = left[:, :rank], values[:rank], right[:rank].mH
             self._matrix.scale_evenly()
+
+    def _along(self, vectors: torch.Tensor) -> torch.Tensor:
+        """Returns the triangle of A times R's right singular vectors, which is nearly diagonal.
+
+        QR's errors are in proportion to each column, so this time they spare the small values.
+        """
+        matrix, upper = self._matrix, vectors[:0]
+        vectors = vectors * (sent(matrix.units, matrix.device) * matrix.scales)[:, None]
+        for _, slab in matrix.strips(max(matrix.slab_rows, 4 * matrix.n)):
+            upper = torch.linalg.qr(torch.cat([upper, slab @ vectors]), mode="r").R
+        return torch.where(upper.diagonal().real[:, None] < 0, -upper, upper)
 
     def solution(self, b: torch.Tensor, is_adjoint: bool) -> torch.Tensor:
         """Returns the shortest x that minimises ‖b − Âx‖, or ‖b − Âᴴx‖."""

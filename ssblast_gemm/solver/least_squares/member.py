@@ -156,11 +156,11 @@ class TallMember:
         else:
             shifts = np.frexp(largest.numpy())[1]
             b, exponents = scaled_by(b, -shifts), matrix.exponents + shifts
+        patience = self._rungs[0].patience
         if isinstance(factors, Householder):
             matrix.check_unchanged()
             if factors.svd:
-                return truncated(matrix, factors, b, is_adjoint), exponents
-        patience = self._rungs[0].patience
+                return truncated(matrix, factors, b, is_adjoint, patience), exponents
         return refine(matrix, factors, b, is_adjoint, patience, request.wants_report), exponents
 
     def _rank(self, factors: Factors) -> int:
@@ -188,7 +188,8 @@ class TallMember:
         error = refined.history[-1] if refined.failure else 0.0
         figures = Figures(backward_error=error, largest_x=largest)
         verdict = verdict_on(figures, _LIMITS, refined.failure)
-        if verdict is FINE and is_deficient and self._ignores_units and request.warns:
+        is_sound = verdict is FINE or verdict.code is Code.MISSES_BOUND  # the rank says more
+        if is_sound and is_deficient and self._ignores_units and request.warns:
             return Verdict(Code.RANK_DEFICIENT, (self.rank, self.matrix.n))
         return verdict
 

@@ -178,19 +178,30 @@ def refine(
 
 
 def truncated(
-    matrix: TallMatrix, factors: Householder, b: torch.Tensor, is_adjoint: bool
+    matrix: TallMatrix, factors: Householder, b: torch.Tensor, is_adjoint: bool, patience: Patience
 ) -> Refined:
-    """Solves at a deficient rank, and estimates the backward error for the matrix of that rank."""
+    """Solves at a deficient rank, and refines by damped steps for the matrix of that rank."""
     assert factors.svd is not None
-    x = factors.solution(b, is_adjoint).contiguous()
+    best = x = factors.solution(b, is_adjoint).contiguous()
     _, values, right = factors.svd
-    if is_adjoint:
-        r = b - matrix.sweep(x, torch.zeros_like(b))[1]
-        gradient = r @ right.conj() * values
-    else:
-        r, s = matrix.sweep(b, x)
-        gradient = s @ right.conj()
-    t = 1 / torch.hypot(_norm(b, dim=1) / _norm(values), _norm(x, dim=1))
-    weighed = gradient / torch.hypot(values, (t * _norm(r, dim=1))[:, None])
-    errors = (t * _norm(weighed, dim=1) / _norm(values)).nan_to_num()  # 0 / 0 for a zero A or b
-    return Refined(x, [float(errors.numpy(force=True).max(initial=0))])
+    y, least, history = b.new_zeros((len(b), matrix.n)), None, []
+    for _ in range(patience.steps + 1):
+        if is_adjoint:
+            x, s = matrix.sweep(x, -y)
+            r = b - s
+            gradient = r @ right.conj() * values
+        else:
+            r, s = matrix.sweep(b, x := x + y)
+            gradient = s @ right.conj()
+        t = 1 / torch.hypot(_norm(b, dim=1) / _norm(values), _norm(x, dim=1))
+        damped = torch.hypot(values, (t * _norm(r, dim=1))[:, None])
+        errors = t * _norm(gradient / damped, dim=1) / _norm(values)
+        least = errors.nan_to_num() if least is None else least  # 0 / 0 for a zero A or b
+        best, least = torch.where((errors < least)[:, None], x, best), least.fmin(errors)
+        history.append(float(least.numpy(force=True).max(initial=0)))
+        if history[-1] <= _ENOUGH:
+            break
+        y = (gradient / damped / damped / (values if is_adjoint else 1)) @ right.T
+    if history[-1] > (limit := LIMITS.least_squares_error):
+        return Refined(best, history, failure=Verdict(Cause.STALLED, (history[-1], limit)))
+    return Refined(best, history)
