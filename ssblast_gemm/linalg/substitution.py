@@ -46,6 +46,8 @@ def substitute(a: Tensor, b: Tensor, form: Triangle, checks: Checks, op: str = "
         dtype = torch.promote_types(wide_dtype(a), wide_dtype(b))
         return a.to(b.device, dtype) @ b.to(dtype)  # which has x's shape, and a gradient
     device = _device_for(a, b, form)
+    if is_followed and checks.condition:  # whose estimate costs more than these copies
+        a, b = a.clone(), b.clone()  # so a change that torch cannot see spoils no gradient
     a = a.to(device, wide_dtype(a)) if is_followed else placed(a, device)
     if not is_followed and (x := _by_tiles(layout, form, checks, op, a, b)) is not None:
         return x

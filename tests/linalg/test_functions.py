@@ -213,6 +213,21 @@ def test_a_numpy_b_may_be_refilled_before_the_backward_pass(function, a, expecte
     assert_allclose(torch.autograd.grad(x.sum(), a)[0], expected, rtol=1e-14)
 
 
+@pytest.mark.parametrize("assume_a", ["lower triangular", "upper triangular", "diagonal"])
+@pytest.mark.parametrize("unseen", [False, True])
+def test_tensors_may_be_refilled_before_a_substitutions_backward_pass(assume_a, unseen):
+    a = torch.tensor([[2.0, 0], [0, 4]], dtype=torch.float64, requires_grad=True)
+    b = torch.tensor([6.0, 8], dtype=torch.float64, requires_grad=True)
+    x, inverse = linalg.solve(a, b, assume_a=assume_a), linalg.inv(a, assume_a=assume_a)
+    for each in (a, b):
+        (each.data if unseen else each.detach()).mul_(3)
+    for_a, for_b = torch.autograd.grad(x.sum(), (a, b))
+    assert_allclose([for_a.diag(), for_b], [[-1.5, -0.5], [0.5, 0.25]], rtol=1e-15)
+    assert_allclose(
+        torch.autograd.grad(inverse.trace(), a)[0].diag(), [-1 / 4, -1 / 16], rtol=1e-15
+    )
+
+
 def test_lstsq_fits_boolean_labels():
     x, residues, _, _ = linalg.lstsq(np.ones((4, 1)), np.array([True, False, True, False]))
     assert_allclose([x[0], residues], [0.5, 1], rtol=1e-15)
