@@ -66,6 +66,8 @@ class Ranks:
         self._group, self._device = group, device
         self.rank, self.count = (group.rank(), group.size()) if group else (0, 1)
         self._failure: _Failure | None = None
+        #: Names the matrix in every step, so that the shares of two matrices never mix.
+        self.subject: tuple[str, ...] = ()
         with torch.inference_mode(False):  # or no call outside that mode could write to it
             self._status = torch.zeros(3, dtype=torch.int64, device=device)
 
@@ -107,7 +109,7 @@ class Ranks:
 
         All that the step's collectives need must have been allocated.
         """
-        has_failed, differs = self.has_failed, False
+        has_failed, differs, step = self.has_failed, False, step + self.subject
         if self.count > 1:
             code = zlib.crc32(repr(step).encode())
             self._status.copy_(torch.tensor([has_failed, code, -code], device="cpu"))

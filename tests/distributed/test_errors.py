@@ -122,6 +122,18 @@ def test_ranks_that_make_different_calls(ranks):
         ranks.run(2, call_differently)
 
 
+def use_different_factors(group, method):
+    both = [sg.distributed.factorize(own_rows(group, a, (100, 200)), group=group) for a in (A, A.T)]
+    with pytest.raises(RuntimeError, match=r"must make the same calls.*matrix \d"):
+        getattr(both[group.rank()], method)(B)
+    return both[0].solve(B)
+
+
+@pytest.mark.parametrize("method", ["solve", "precondition"])
+def test_ranks_that_use_different_factors(ranks, method):
+    assert_contract(A, ranks.run(2, use_different_factors, method), B)
+
+
 class Exhaustion(TorchFunctionMode):
     """Lets so many calls of torch allocate, and fails the next."""
 

@@ -21,6 +21,8 @@ from ssblast_gemm.solver.report import SolveReport, error
 from ssblast_gemm.solver.status import Code, Verdict
 from ssblast_gemm.solver.validate import Request
 
+_NUMBERS = itertools.count(1)
+
 
 def _warn_of_gradient(name: str) -> None:
     warn(
@@ -53,6 +55,8 @@ class _Card(NamedTuple):
     has_gradient: bool
     info: DeviceInfo
     arguments: Mapping[str, Any]
+    #: The first rank's serves all as the matrix's name.
+    number: int
 
 
 def own_rows(group: Group, a: Any, request: Request) -> tuple[torch.Tensor, Request]:
@@ -70,8 +74,10 @@ def own_rows(group: Group, a: Any, request: Request) -> tuple[torch.Tensor, Requ
         "singular": "nan" if request.gives_nan else "raise",
         "the kind of device": kind,
     }
-    card = _Card(place, len(rows), rows.is_complex(), is_differentiated(rows), info, arguments)
+    traits = len(rows), rows.is_complex(), is_differentiated(rows)
+    card = _Card(place, *traits, info, arguments, next(_NUMBERS))
     cards = ranks.gather("a new matrix", card)
+    ranks.subject = (f"matrix {cards[0].number}",)
     check_equal([each.arguments for each in cards])
     counts = [each.height for each in cards]
     if sum(counts) != n or not n:
