@@ -230,11 +230,11 @@ class Members:
             self.check_small()
         if self.small or not self.count:
             return [self.stack()]
-        matrices = [self.blocked[index].matrix for index in range(self.count)]
         try:
-            for matrix in matrices if checks else ():
-                if matrix.is_callers:
-                    matrix.check_unchanged()
+            for member in self.blocked.values() if checks else ():
+                if member.matrix.is_callers:
+                    member.matrix.check_unchanged()
         except Breakdown as breakdown:
             raise report.error(breakdown.verdict) from None
+        matrices = ((self.tall or self.blocked)[index].matrix for index in range(self.count))
         return [(each.entries.T if each.is_transposed else each.entries)[None] for each in matrices]

@@ -46,7 +46,7 @@ _WORDS: dict[Code | Cause, str] = {
     Code.A_NOT_FINITE: "A contains {}",
     Code.B_NOT_FINITE: "b contains {}",
     Code.NOT_CONVERGED: "{}; fallback=True would go on to the next method",
-    Code.CHANGED: "A has changed since it was factorized; call factorize again",
+    Code.CHANGED: "A has changed since it was factorized; factor it again, or pass a copy",
     Code.RANK_DEFICIENT: "A is rank-deficient: its numerical rank is {} of {}",
     Code.NO_DERIVATIVE: "A is rank-deficient: at rank {} of {}, x has no derivative by A; "
     "detach A, or add rows that regularize it",

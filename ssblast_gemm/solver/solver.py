@@ -71,6 +71,8 @@ class Solver:
             if request.wants_codes and (unwatched := self._unwatched_for(a, layout, request)):
                 x, codes = unwatched.solve(b.detach(), layout, request.op)
                 return _for_caller(x, a), _for_caller(codes, a)
+            if request.needs_full_rank and self.members and self.members.tall:
+                self.check_copies(a)  # since a derivative by a tall or wide A reads A itself
             members = self.members or self._begin(a, layout.columns, watch)
             b = b.detach() if self._keeps else b
             columns = layout.fold(b, members.dtype, members.device, request.op)

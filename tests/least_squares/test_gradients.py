@@ -61,3 +61,15 @@ def test_a_buffer_that_is_refilled_before_the_backward_pass(shape, rcond, change
     for x in xs:
         with pytest.raises(ValueError, match="A has changed"):
             x.sum().backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("shape", [(5, 3), (3, 5), (2, 600, 4)])
+def test_the_gradient_for_a_host_matrix_is_of_what_was_solved(device, shape, dtype):
+    a, b = normal(*shape).to(dtype).requires_grad_(), normal(shape[-2])
+    loss = sg.lstsq(a, b, device=device).sum()
+    expected = torch.autograd.grad((torch.linalg.pinv(a.double()) @ b).sum(), a)
+    torch.testing.assert_close(torch.autograd.grad(loss, a, retain_graph=True), expected)
+    a.data.mul_(2)
+    with pytest.raises(ValueError, match="A has changed"):
+        loss.backward()
