@@ -89,7 +89,8 @@ class Solver:
             for index in remaining:
                 solve = None  # which frees the last member's factors, unless they are kept
                 try:
-                    with np.errstate(under="ignore"):  # whatever the caller has told NumPy
+                    # Under NumPy 1, to set the default state would undo that of other threads.
+                    with np.errstate(all="ignore"):  # whatever the caller has told NumPy
                         solve = members.solver_of(index, width, request, watch)
                         for copies in outcome.runs():
                             rows = columns[index, :, outcome.columns_of(copies)].T
@@ -179,7 +180,7 @@ class Solver:
                 remaining = is_passed_on.nonzero()[0]
             for index in remaining.tolist():
                 try:
-                    with np.errstate(under="ignore"):
+                    with np.errstate(all="ignore"):
                         answer = exact.invert(members.dispatcher(index, n, request))
                     outcome.take(index, answer, range(1))
                 except Breakdown as breakdown:

@@ -185,6 +185,15 @@ def test_too_little_memory_is_an_error_and_the_next_call_works(device, is_low):
     subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_solve_leaves_numpys_error_state_in_other_threads_alone():
+    a, b = system("gaussian", 50, "cpu")
+    with np.errstate(all="ignore"), ThreadPoolExecutor(1) as pool:
+        for _ in range(50):
+            pool.submit(sg.solve, a, b, precision="fp32").result()
+        assert np.isnan(np.float64(0) / np.float64(0))
+
+
 def test_a_memory_error_holds_no_factors_while_it_is_handled(monkeypatch):
     made = []
 
