@@ -14,9 +14,8 @@ from ssblast_gemm.runtime.warning import warn
 from ssblast_gemm.solver.autograd.determinants import Invert
 from ssblast_gemm.solver.factor.determinant import Determinant
 from ssblast_gemm.solver.guards import public_call
-from ssblast_gemm.solver.members import Keeps
 from ssblast_gemm.solver.small.library import ScaledStack
-from ssblast_gemm.solver.solver import Solver
+from ssblast_gemm.solver.solver import Keeps, Solver
 from ssblast_gemm.solver.status import UNIT_ROUNDOFF
 from ssblast_gemm.solver.validate import Request
 

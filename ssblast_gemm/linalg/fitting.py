@@ -11,9 +11,8 @@ from ssblast_gemm.solver import validate
 from ssblast_gemm.solver.autograd.solves import tracked_solve
 from ssblast_gemm.solver.broadcast import layout_of
 from ssblast_gemm.solver.guards import isolated
-from ssblast_gemm.solver.members import Keeps
 from ssblast_gemm.solver.planning.precisions import FP64
-from ssblast_gemm.solver.solver import Solver
+from ssblast_gemm.solver.solver import Keeps, Solver
 
 
 def check_shapes(a: Any, b: Any) -> tuple[int, ...]:
@@ -54,7 +53,7 @@ def solution_of(
             x = tracked_solve(solver, a, b, request)[0]
         else:
             x = solver.solve(a, b, request)[0]
-        members, values = solver.members.tall if solver.members else {}, None
+        members, values = solver.tall, None
         if is_transforming() or (has_values and is_tracked(a)):
             values = torch.linalg.svdvals(a.to(wide_dtype(a)))
         elif has_values:

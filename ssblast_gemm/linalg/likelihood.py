@@ -203,7 +203,7 @@ def member_by_digits(
         is_sound = sign == 1 and verdict is FINE and member.ladder.rung.method.is_hermitian
         if solved is None or not is_sound:
             return None
-        root = dispatcher.factored().factors.root(len(k)).to(k.device)
+        root = member.factor(dispatcher.request).factors.root(len(k)).to(k.device)
     except Breakdown:
         return None
     return root.mul_(powers_of_two(-member.scaling.exponents[1])), logarithm.to(k.device), solved.T

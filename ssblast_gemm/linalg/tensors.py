@@ -17,11 +17,10 @@ from ssblast_gemm.solver.autograd.determinants import Invert, Slogdet
 from ssblast_gemm.solver.autograd.solves import tracked_solve
 from ssblast_gemm.solver.broadcast import layout_of
 from ssblast_gemm.solver.guards import isolated
-from ssblast_gemm.solver.members import Keeps
 from ssblast_gemm.solver.planning.costs import Problem
 from ssblast_gemm.solver.planning.precisions import FP64
 from ssblast_gemm.solver.small import library
-from ssblast_gemm.solver.solver import Solver
+from ssblast_gemm.solver.solver import Keeps, Solver
 from ssblast_gemm.solver.validate import Request
 
 

@@ -15,9 +15,8 @@ from ssblast_gemm.solver import validate
 from ssblast_gemm.solver.autograd.solves import tracked_solve
 from ssblast_gemm.solver.factorization import Factorization, result_of, solve_together
 from ssblast_gemm.solver.guards import isolated, public_call
-from ssblast_gemm.solver.members import Keeps
 from ssblast_gemm.solver.operators import traced_solve, traced_solve_ex
-from ssblast_gemm.solver.solver import Solver
+from ssblast_gemm.solver.solver import Keeps, Solver
 
 
 @functools.partial(public_call, when_traced=traced_solve)

@@ -17,10 +17,9 @@ from ssblast_gemm.solver.autograd.determinants import Slogdet
 from ssblast_gemm.solver.autograd.solves import tracked_solve
 from ssblast_gemm.solver.factor.factors import Factors
 from ssblast_gemm.solver.guards import isolated, public_call
-from ssblast_gemm.solver.members import Keeps
 from ssblast_gemm.solver.ranks import arguments
 from ssblast_gemm.solver.report import SolveReport
-from ssblast_gemm.solver.solver import Solver
+from ssblast_gemm.solver.solver import Keeps, Solver
 from ssblast_gemm.solver.validate import Request
 
 
@@ -214,10 +213,10 @@ class Factorization:
 
     def __repr__(self) -> str:
         *leading, _, n = self._state.matrix.shape
-        members = self._state.solver.members
+        device = self._state.solver.device
         stack = f" for a batch of shape {tuple(leading)}" if leading else ""
         shared = f", shared by {self._group.ranks.count} rank(s)" if self._group else ""
-        where = f"on {members.device}" if members else "to be made"
+        where = f"on {device}" if device else "to be made"
         return f"<Factorization of order {n}{stack} {where}{shared}>"
 
     def as_linear_operator(self) -> Any:

@@ -16,8 +16,7 @@ from ssblast_gemm.solver import validate
 from ssblast_gemm.solver.autograd.solves import gradients
 from ssblast_gemm.solver.broadcast import layout_of
 from ssblast_gemm.solver.guards import isolated, public_call
-from ssblast_gemm.solver.members import Keeps
-from ssblast_gemm.solver.solver import Solver
+from ssblast_gemm.solver.solver import Keeps, Solver
 
 #: After ``op`` come the arguments of ``check_request``.
 _SCHEMA = (

@@ -334,4 +334,5 @@ class Status:
         self.codes[places] = np.maximum(self.codes[places], verdict.code.value)
         self.lost[places] |= is_lost
         found = int(members[0]), 0 if copies is None else int(copies[0]), verdict
-        self.first[is_lost] = min(self.first.get(is_lost, found), found, key=lambda each: each[:2])
+        before = self.first.get(is_lost, found)
+        self.first[is_lost] = min(before, found, key=lambda each: (*each[:2], -each[2].code.value))

@@ -7,9 +7,9 @@ from scipy.linalg import LinAlgWarning
 
 import ssblast_gemm as sg
 from benchmarks.families import make
-from ssblast_gemm.solver.dispatch import climb
-from ssblast_gemm.solver.members import Keeps
-from ssblast_gemm.solver.solver import Solver
+from ssblast_gemm.solver.dispatch.member import Member
+from ssblast_gemm.solver.refine.attempt import Factored
+from ssblast_gemm.solver.solver import Keeps, Solver
 from ssblast_gemm.solver.status import Breakdown, Cause, Code
 from ssblast_gemm.solver.validate import check_request
 from tests.support.cued import CuedFactors, dense
@@ -43,11 +43,14 @@ def dispatcher_on(monkeypatch):
     def solver_for(*cues):
         cues, tried = iter(cues), []
 
-        def factor(_, scaling, rung, *__):
-            tried.append(f"{rung.precision.name} {rung.method.name}")
-            return CUES[next(cues)](dense(scaling.scaled))
+        def factor(member, *_):
+            if member.factored is None:
+                rung = member.ladder.rung
+                tried.append(f"{rung.precision.name} {rung.method.name}")
+                member.factored = Factored(CUES[next(cues)](dense(member.scaling.scaled)))
+            return member.factored
 
-        monkeypatch.setattr(climb, "factor", factor)
+        monkeypatch.setattr(Member, "factor", factor)
         return Solver(check_request(A, "fp16", "gen", "cpu"), Keeps.FOR_DERIVATIVES), tried
 
     return solver_for

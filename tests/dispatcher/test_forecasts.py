@@ -23,7 +23,7 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(plan, "cholesky_pays", lambda _: True)
     monkeypatch.setattr(member, "GpuPasses", lambda *_: Passes())
     monkeypatch.setattr(member, "GpuVectors", lambda *_: Vectors())
-    monkeypatch.setattr(member, "GpuOperations", lambda _, work, job, __: TwinOperations(work, job))
+    monkeypatch.setattr(member, "GpuOperations", lambda _, *given, **__: TwinOperations(*given))
 
 
 def attempts_on(a):

@@ -28,7 +28,7 @@ def dispatched(monkeypatch):
     """The matrices that have gone down the blocked route."""
     seen = []
     monkeypatch.setattr(
-        "ssblast_gemm.solver.members.place", lambda a, *rest: seen.append(a) or place(a, *rest)
+        "ssblast_gemm.solver.solver.place", lambda a, *rest: seen.append(a) or place(a, *rest)
     )
     return seen
 

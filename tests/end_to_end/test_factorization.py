@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose
 from torch.autograd import gradcheck, gradgradcheck
 
 import ssblast_gemm as sg
-from ssblast_gemm.solver import members
-from ssblast_gemm.solver.dispatch import climb
+from ssblast_gemm.solver import solver
+from ssblast_gemm.solver.dispatch import outcome
 from ssblast_gemm.solver.matrix.placement import Route
 from tests.support.systems import M, V, assert_contract, make, normal, positive_definite
 
@@ -209,7 +209,7 @@ def test_a_bad_solve_leaves_the_factors_as_they_were(device, precision):
 
 @pytest.mark.parametrize("columns", [1, 3000])
 def test_auto_moves_to_better_factors_once_they_pay(monkeypatch, columns):
-    monkeypatch.setattr(members, "_EXPECTED_SOLVES", 1)
+    monkeypatch.setattr(solver, "_EXPECTED_SOLVES", 1)
     a, b = make("shifted", 1500), normal(1500, columns)
     factors, used = sg.factorize(a, device="cpu"), []
     while len(used) < 40 and "fp64" not in used:
@@ -223,7 +223,7 @@ def test_auto_moves_to_better_factors_once_they_pay(monkeypatch, columns):
 @pytest.mark.parametrize("trans", "NH")
 @pytest.mark.parametrize("precision", ["fp16x2", "int8x5", "fp64"])
 def test_slabs_of_right_hand_sides(monkeypatch, device, precision, trans):
-    monkeypatch.setattr(climb, "_SLAB_BYTES", (80_000, 80_000))
+    monkeypatch.setattr(outcome, "_SLAB_BYTES", (80_000, 80_000))
     a, b = make("complex", 100), normal(100, 170, is_complex=True)
     factors = sg.factorize(a, precision=precision, device=Route(torch.device(device), False))
     x, report = factors.solve(b, trans=trans, return_report=True)

@@ -12,7 +12,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from benchmarks.families import make
 from ssblast_gemm import linalg
 from ssblast_gemm.linalg import LinAlgError, LinAlgWarning
-from ssblast_gemm.solver.dispatch import climb
 from ssblast_gemm.solver.matrix import matrix
 from tests.support.systems import M, V, normal, positive_definite
 
@@ -239,7 +238,7 @@ def test_any_other_name_is_scipys():
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("is_complex", [False, True])
 def test_host_factors_are_made_once_for_both_uses(monkeypatch, is_complex, order):
-    monkeypatch.setattr(climb, "factor", None)
+    monkeypatch.setattr("ssblast_gemm.solver.factor.make.by_library", None)
     monkeypatch.setattr(matrix, "_SMALLEST_TRANSPOSED", 1)
     k, b = np.array(positive_definite(400, is_complex), order=order), normal(400, 2)
     a = np.array(np.roll(k, 1, 0) * np.logspace(0, 3, 400), order=order)

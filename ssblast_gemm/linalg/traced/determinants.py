@@ -22,9 +22,8 @@ from ssblast_gemm.linalg.traced.callbacks import (
 from ssblast_gemm.linalg.traced.solves import inv
 from ssblast_gemm.runtime.arrays import wide_dtype
 from ssblast_gemm.solver.autograd.determinants import Slogdet
-from ssblast_gemm.solver.members import Keeps
 from ssblast_gemm.solver.planning.precisions import FP64
-from ssblast_gemm.solver.solver import Solver
+from ssblast_gemm.solver.solver import Keeps, Solver
 from ssblast_gemm.solver.validate import Request
 
 

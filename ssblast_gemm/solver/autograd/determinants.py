@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ssblast_gemm.runtime.tracking import any_marked, save, saved_for_jvp
 from ssblast_gemm.solver.guards import public_call
-from ssblast_gemm.solver.members import Keeps
-from ssblast_gemm.solver.solver import Solver
+from ssblast_gemm.solver.solver import Keeps, Solver
 from ssblast_gemm.solver.validate import Request
 
 

@@ -47,7 +47,7 @@ def faithful_factors(
         roundoff, why = 0.0, Verdict(Cause.INEXACT)
         if is_faithful or not (atol is None or rung.is_inherited):
             try:
-                factors = dispatcher.factored().factors
+                factors = member.factor(dispatcher.request).factors
                 factors.check()
             except Breakdown as breakdown:
                 error = dispatcher.after_breakdown(breakdown.verdict, breakdown.pivots)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
-from ssblast_gemm.runtime.stopwatch import Stopwatch
+from ssblast_gemm.runtime.stopwatch import UNTIMED, Stopwatch
 from ssblast_gemm.runtime.warning import warn_once
 from ssblast_gemm.solver.factor import make
-from ssblast_gemm.solver.factor.blocked import Job
+from ssblast_gemm.solver.factor.blocked import BlockedAlgorithm
 from ssblast_gemm.solver.factor.factors import Factors
 from ssblast_gemm.solver.factor.twin import TwinOperations
 from ssblast_gemm.solver.gpu.operations import GpuOperations
@@ -25,10 +27,12 @@ from ssblast_gemm.solver.planning.costs import Problem
 from ssblast_gemm.solver.planning.ladder import Ladder
 from ssblast_gemm.solver.planning.plan import Rung, Situation
 from ssblast_gemm.solver.planning.precisions import FP32, FP64, Precision
+from ssblast_gemm.solver.ranks.make import factor_across_ranks
 from ssblast_gemm.solver.refine.attempt import Factored, Refiner, refine_on_host
 from ssblast_gemm.solver.refine.system import System
 from ssblast_gemm.solver.refine.vectors import Vectors
 from ssblast_gemm.solver.status import Cause, Verdict
+from ssblast_gemm.solver.validate import Request
 
 
 def place(given: torch.Tensor, route: Route, problem: Problem, asked: Precision | None) -> Matrix:
@@ -174,16 +178,35 @@ class Member:
         self.use(found)
         return True
 
-    def take_work(self) -> torch.Tensor | None:
+    def factor(self, request: Request, watch: Stopwatch = UNTIMED) -> Factored:
+        """Returns the present rung's factors, which it makes if need be. Raises Breakdown."""
+        if self.factored:
+            return self.factored
+        matrix, scaling, rung = self.matrix, self.scaling, self.ladder.rung
+        rung = rung if request.fallback else rung._replace(watch=None)
+        operations_for: make.OperationsFor = TwinOperations
+        if self.gpu is not None:
+            operations_for = functools.partial(GpuOperations, self.gpu, kernels=self.kernels)
+        with watch.phase("factor"):
+            if matrix.spread:
+                factors = factor_across_ranks(matrix, scaling, rung, operations_for)
+            elif rung.is_blocked:
+                job = make.job_of(matrix, scaling, rung)
+                operations = operations_for(
+                    make.filled(matrix, scaling, rung, self._take_work()), job
+                )
+                factors = operations.factors(BlockedAlgorithm(operations, job).run())
+            else:
+                factors = make.by_library(matrix, scaling, rung, self._take_work())
+            if request.wants_report:  # otherwise the host prepares refinement meanwhile
+                factors.check()
+        self.factored = Factored(factors)
+        return self.factored
+
+    def _take_work(self) -> torch.Tensor | None:
         """Hands over the survey's work array, if it is what the present rung starts from."""
         work, self.work, approach = self.work, None, self.ladder.rung.approach
         if work is None or not make.takes_work_array(approach):
             return None
         size, _, dtype = make.work_layout(self.matrix, approach)
         return work if (len(work), work.dtype) == (size, dtype) else None
-
-    def operations(self, work: torch.Tensor, job: Job) -> make.Operations:
-        """Returns the blocked algorithm's steps on this member's device."""
-        if self.gpu is None:
-            return TwinOperations(work.cpu(), job)
-        return GpuOperations(self.gpu, work, job, self.kernels)

@@ -5,14 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from ssblast_gemm.runtime.integers import ceil_div
+from ssblast_gemm.runtime.progress import ProgressBars
 from ssblast_gemm.runtime.stopwatch import Stopwatch
 from ssblast_gemm.solver import report
 from ssblast_gemm.solver.broadcast import Layout
+from ssblast_gemm.solver.matrix.scaled import slices
 from ssblast_gemm.solver.report import SolveReport
+from ssblast_gemm.solver.small import triage
+from ssblast_gemm.solver.small.findings import Findings, report_of
 from ssblast_gemm.solver.status import FINE, Code, Status, Verdict
 from ssblast_gemm.solver.validate import Request
+
+#: Right-hand sides go in slabs of n² bytes, but no smaller than this on a CPU and on a GPU, and no
+#: larger than the last. Refinement holds about eight arrays of that size.
+_SLAB_BYTES, _LARGEST_SLAB = (8 << 20, 48 << 20), 256 << 20
 
 
 class Answer(NamedTuple):
@@ -26,70 +36,115 @@ class Answer(NamedTuple):
 class Outcome:
     """What one call has found so far. It raises the first error that is not to become NaN."""
 
-    def __init__(self, layout: Layout, request: Request, like: torch.Tensor) -> None:
-        """``like`` has the shape, type and device of x, which is (members, n, columns)."""
-        self.layout, self.request, self._like = layout, request, like
+    def __init__(
+        self,
+        layout: Layout,
+        request: Request,
+        like: torch.Tensor,
+        shape: tuple[int, int],
+        lost: list[int],
+    ) -> None:
+        """``like`` has x's type and device, and ``shape`` is that of each member's x.
+
+        ``lost`` lists the members that get NaN whatever their b, and takes any that are found.
+        """
+        self._layout, self._request, self._like, self._lost = layout, request, like, lost
+        self._order, self._width = shape
         self.status = Status(layout.members, layout.copies)
         #: None until some member has an x.
         self.x: torch.Tensor | None = None
-        self.reports: list[SolveReport | None] = []
-        #: The members that have got NaN, whatever their b.
-        self.lost_members: list[int] = []
-        self._waiting: list[range] = []
+        self._reports: list[SolveReport | None] = []
+        self._waiting: list[slice] = []
 
-    def runs(self) -> Iterator[range]:
-        """Yields all of a member's copies, and then the halves of any run that has overflowed."""
-        self._waiting = [range(self.layout.copies)]
-        while self._waiting:
-            yield self._waiting.pop()
+    def without_bad_copies(self, b: torch.Tensor) -> torch.Tensor:
+        """Returns b, or where one copy must not spoil another, b with zeros for NaN and Inf."""
+        request = self._request
+        if not ((request.gives_nan or self._layout.shape) and b.numel() and request.refines):
+            return b
+        finite = triage.without_bad_copies(b, self.status)
+        if finite is not b and not request.gives_nan:
+            member, copy, verdict = self.status.first[True]
+            raise report.error(verdict, self._layout, member, copy)
+        return finite
 
-    def columns_of(self, copies: range) -> slice:
-        width = self._like.shape[2] // max(self.layout.copies, 1)
-        return slice(copies.start * width, copies.stop * width)
+    def sort_out(self, found: Findings | None, a: torch.Tensor) -> list[int]:
+        """Takes what was solved at once, and notes what is plainly lost. Lists the rest."""
+        layout, request, status = self._layout, self._request, self.status
+        if found:
+            self.x = layout.stacked(found.x)
+            self._reports.append(report_of(found, request.is_positive))
+        pending = found.declined if found else np.arange(layout.members)
+        if request.gives_nan and len(pending):
+            status.lost[self._lost] = True
+            pending = pending[~status.lost[pending].all(1)] if layout.copies else pending
+            if found and len(pending) > 1:
+                matrices = a.detach()[torch.from_numpy(pending)]
+                is_lost = triage.note_hopeless(matrices, pending, request.is_positive, status)
+                self._lost += pending[is_lost].tolist()
+                pending = pending[~is_lost]
+        return pending.tolist()
 
-    def give_up(self, index: int, verdict: Verdict) -> None:
-        """Takes the verdict of a member that has broken down, and so has no x."""
-        self._note(index, Answer(None, verdict), None)
+    def runs(self, index: int) -> Iterator[slice]:
+        """Yields a member's columns in slabs, and the halves of any run that overflows."""
+        request, width, spread = self._request, self._width, self._request.route.spread
+        slab = min(max(self._order**2, _SLAB_BYTES[self._like.is_cuda]), _LARGEST_SLAB)
+        count = ceil_div(self._order * width * self._like.itemsize, slab)
+        is_whole = count < 2 or request.is_least_squares or not request.refines
+        slabs = [slice(0, width)] if is_whole else slices(width, ceil_div(width, count))
+        for run in ProgressBars(not spread or not spread.ranks.rank).over(slabs, "solving", "slab"):
+            self._waiting = [run]
+            while self._waiting:
+                yield self._waiting.pop()
+            if not is_whole and self.status.lost[index].all():
+                return
 
-    def take(self, index: int, answer: Answer, copies: range) -> None:
-        """Takes the answer for a run of a member's copies."""
-        is_whole = len(copies) == self.layout.copies
-        if answer.verdict.code is Code.OVERFLOWS and (half := len(copies) // 2):
-            self._waiting += copies[half:], copies[:half]  # so that one copy spoils no other
-        elif answer.verdict is FINE or self._note(index, answer, None if is_whole else copies):
+    def take(self, index: int, answer: Answer, run: slice | None = None) -> None:
+        """Takes the answer for a run of a member's columns, or for all of them."""
+        run, copies = run or slice(0, self._width), range(self._layout.copies)
+        has_overflowed = answer.verdict.code is Code.OVERFLOWS
+        if self._width and (has_overflowed or answer.x is not None):  # any other error is A's
+            each = self._width // len(copies)
+            copies = range(run.start // each, ceil_div(run.stop, each))
+            if has_overflowed and len(copies) > 1:  # so that one copy spoils no other
+                middle = each * copies[len(copies) // 2]
+                self._waiting += slice(middle, run.stop), slice(run.start, middle)
+                return
+        if answer.verdict is FINE or self._note(index, answer, copies):
             assert answer.x is not None
-            self.reports.append(answer.report)
-            if is_whole and self.layout.members == 1:
+            self._reports.append(answer.report)
+            if self._layout.members == 1 and run == slice(0, self._width):
                 self.x = answer.x.T[None]
             else:
-                self.solutions()[index, :, self.columns_of(copies)] = answer.x.T
+                self.solutions()[index, :, run] = answer.x.T
 
-    def _note(self, index: int, answer: Answer, copies: range | None) -> bool:
-        """Notes a doubt or an error, for all copies or for some. Tells whether x stands."""
-        request, code = self.request, answer.verdict.code
+    def _note(self, index: int, answer: Answer, copies: range) -> bool:
+        """Notes a doubt or an error for some of a member's copies. Tells whether x stands."""
+        request, code = self._request, answer.verdict.code
         assert isinstance(code, Code)
         is_lost = code.is_lost(request.gives_nan)
         is_lost |= request.wants_codes and code is not Code.CHANGED
         if answer.x is None and not is_lost:
-            first = copies[0] if copies else 0
             is_torch = request.kind == "torch"
-            raise report.error(answer.verdict, self.layout, index, first, is_torch) from None
-        self.status.note(answer.verdict, is_lost, [index] * len(copies or [0]), copies)
-        if is_lost and not (copies or request.wants_codes):
-            self.lost_members.append(index)
+            raise report.error(
+                answer.verdict, self._layout, index, copies.start, is_torch
+            ) from None
+        some = None if len(copies) == self._layout.copies else copies
+        self.status.note(answer.verdict, is_lost, [index] * len(some or [0]), some)
+        if is_lost and not (some or request.wants_codes):
+            self._lost.append(index)
         return not is_lost
 
     def solutions(self) -> torch.Tensor:
         """Returns x, in which a member that has no answer is garbage."""
         if self.x is None:
-            self.x = self._like.new_empty(self._like.shape)
+            self.x = self._like.new_empty((self._layout.members, self._order, self._width))
         return self.x
 
     def codes(self) -> torch.Tensor:
         """Returns a code for each entry of x's leading axes, on the host."""
-        return self.layout.spread(torch.from_numpy(self.status.codes)).int()
+        return self._layout.spread(torch.from_numpy(self.status.codes)).int()
 
     def report(self, watch: Stopwatch) -> SolveReport:
-        failed = self.layout.indices((self.status.codes != 0) | self.status.lost)
-        order = None if self.request.is_least_squares else self._like.shape[1]
-        return report.of_call(self.reports, watch, self._like.device, failed, order)
+        failed = self._layout.indices((self.status.codes != 0) | self.status.lost)
+        order = None if self._request.is_least_squares else self._order
+        return report.of_call(self._reports, watch, self._like.device, failed, order)

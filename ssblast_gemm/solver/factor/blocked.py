@@ -178,6 +178,9 @@ class Peers:
 class Inspection:
     """Sends the pivots so far to the host, to be judged when it suits."""
 
+    #: As in ``Factors``, for the look at the end.
+    shed_to: Precision | None = None
+
     def __init__(self, evidence: torch.Tensor | None, job: Job, is_early: bool) -> None:
         self._job, self._is_early = job, is_early
         #: The sizes of the pivots before any breakdown, once ``check`` has read them.
@@ -293,7 +296,9 @@ class BlockedAlgorithm:
                 self._update_rest(block, share.blocks[number + 1], number + 1)
         is_seen = self._job.looks is not Looks.NEVER
         evidence = peers.evidence(share.size, self._job) if is_seen else None
-        return Inspection(evidence, self._job, is_early=False)
+        look, precision = Inspection(evidence, self._job, False), self._operations.precision
+        look.shed_to = None if precision is self._job.precision else precision
+        return look
 
     def _update_below(self, row: int, columns: range, beside_panel: bool = False) -> None:
         """Updates columns by the previous block; for Cholesky, only their lower triangle."""

@@ -104,7 +104,7 @@ class BlockedFactors(Factors):
 
     def __init__(self, work: torch.Tensor, order: torch.Tensor, inspection: Inspection) -> None:
         self.work, self.order, self._inspection = work, order, inspection
-        self.real_bytes = work.dtype.to_real().itemsize
+        self.real_bytes, self.shed_to = work.dtype.to_real().itemsize, inspection.shed_to
 
     def check(self) -> None:
         self._inspection.check()

@@ -1,4 +1,4 @@
-"""Makes the factors that a rung of the plan names, by the blocked algorithm or by a library."""
+"""Prepares the work array that a rung of the plan starts from, and factors it by a library."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -82,54 +82,35 @@ def job_of(matrix: Matrix, scaling: Scaling, rung: Rung) -> blocked.Job:
         standby=rung.standby,
         # A shortlist's larger errors may cost a step, which over the bus outweighs a full search.
         tries_shortlists=not matrix.is_streamed,
+        end=None if matrix.spread else work_layout(matrix, rung.approach).end,
     )
 
 
-def factor(
-    matrix: Matrix,
-    scaling: Scaling,
-    rung: Rung,
-    operations_for: OperationsFor,
-    work: torch.Tensor | None,
-) -> Factors:
-    """Factors by the rung's first method. Raises Breakdown, as may the factors' ``check``.
+def filled(matrix: Matrix, scaling: Scaling, rung: Rung, work: torch.Tensor | None) -> torch.Tensor:
+    """Returns the work array that the rung's first method starts from.
 
-    ``work`` is a work array of the right layout that holds the scaled matrix, if there is one.
+    ``work`` is one of the right layout that holds the scaled matrix, if there is one.
     """
-    method, profile = rung.method, scaling.profile
-    if not takes_work_array(rung.approach):
-        return _factor_in_float64(matrix, scaling, rung)
     if work is None:
         work = new_work(matrix, rung.approach)
         matrix.passes.fill(scaling.scaled, work)
-    if profile.is_asymmetric and method.is_hermitian:
+    if scaling.profile.is_asymmetric and rung.method.is_hermitian:
         take_hermitian_part(work)
-    if method.shifts:
-        work.diagonal().mul_(shift_of(profile, rung.precision))
-    if not rung.is_blocked:
-        # Row-major memory is the column-major transpose, which saves a pass.
-        if method.is_hermitian:
-            return LibraryCholesky(work.T).transposed()
-        return LibraryLu(work.T, profile.largest).transposed()
-    job = job_of(matrix, scaling, rung)._replace(end=work_layout(matrix, rung.approach).end)
-    operations = operations_for(work, job)
-    factors = operations.factors(blocked.BlockedAlgorithm(operations, job).run())
-    factors.shed_to = None if operations.precision is job.precision else operations.precision
-    return factors
+    if rung.method.shifts:
+        work.diagonal().mul_(shift_of(scaling.profile, rung.precision))
+    return work
 
 
-def _factor_in_float64(matrix: Matrix, scaling: Scaling, rung: Rung) -> Factors:
-    """Factors by the library, which has the last word on a zero or a negative pivot."""
-    n, write = matrix.n, matrix.passes.write
-    work = matrix.allocate(n, n, FP64)
-    with MemoryGuard("the float64 factorization", 0, matrix.device):
-        if rung.method.is_hermitian:
-            # The transpose of a Hermitian matrix serves as well, and is quicker to write.
-            write(scaling.scaled, work)
-            if scaling.profile.is_asymmetric:
-                take_hermitian_part(work)
-            return LibraryCholesky(work.T).transposed()
-        columns = write(scaling.scaled, work.T)
-        if rung.method is QR:
-            return LibraryQr(columns)
-        return LibraryLu(columns, scaling.profile.largest)
+def by_library(matrix: Matrix, scaling: Scaling, rung: Rung, work: torch.Tensor | None) -> Factors:
+    """Factors by LAPACK or cuSOLVER, with ``work`` as for ``filled``. Raises Breakdown."""
+    method, largest = rung.method, scaling.profile.largest
+    if rung.precision is FP64 and not method.is_hermitian:
+        # These have the last word on a zero pivot, so they search the rows of A itself.
+        work = matrix.passes.write(scaling.scaled, matrix.allocate(matrix.n, matrix.n, FP64).T)
+        with MemoryGuard("the float64 factorization", 0, matrix.device):
+            return LibraryQr(work) if method is QR else LibraryLu(work, largest)
+    # Row-major memory is the column-major transpose, which saves a pass.
+    work = filled(matrix, scaling, rung, work).T
+    with MemoryGuard("the factorization", 0, matrix.device):
+        factors = LibraryCholesky(work) if method.is_hermitian else LibraryLu(work, largest)
+    return factors.transposed()

@@ -68,7 +68,8 @@ class TwinOperations:
     """Implements ``blocked.Operations``. Operands are rounded at each use, and never kept."""
 
     def __init__(self, work: torch.Tensor, job: Job) -> None:
-        self.work, self.precision, self._method = work, job.precision, job.method
+        self.work = work = work.cpu()
+        self.precision, self._method = job.precision, job.method
         self.panel = panel_columns(work.dtype)
         self.share = job.share or whole_share(len(work), self.panel, twin_block(work.dtype))
         self._lower = UnpackedLower(work, self.share)

@@ -79,13 +79,7 @@ def _kept(build: Callable[[GpuOperations, int], list[Launch]]) -> Callable[[Any,
 class GpuOperations:
     """Implements ``blocked.Operations``. The GEMM kernels that run become keys of ``kernels``."""
 
-    def __init__(
-        self,
-        device: int,
-        work: torch.Tensor,
-        job: Job,
-        kernels: dict[str, None],
-    ) -> None:
+    def __init__(self, device: int, work: torch.Tensor, job: Job, kernels: dict[str, None]) -> None:
         self.work, self._device, self._kernels = work, device, kernels
         self._info, self._stream = describe_gpu(device), current_stream(device)
         self._job, self._method, self._dtype = job, job.method, work.dtype

@@ -50,6 +50,14 @@ def row_chunks(matrix: torch.Tensor) -> Sequence[slice]:
     return slices(len(matrix), max(8, entries // matrix.shape[1]))
 
 
+def are_equal(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    """Compares two stacks, of any types and devices, a few rows at a time."""
+    if (ours.data_ptr(), ours.stride()[1:]) == (theirs.data_ptr(), theirs.stride()[1:]):
+        return True
+    chunks = row_chunks(ours.flatten(0, 1)[: ours.shape[1]])
+    return all(torch.equal(ours[:, rows], theirs[:, rows].to(ours)) for rows in chunks)
+
+
 def take_hermitian_part(matrix: torch.Tensor) -> None:
     """Replaces a matrix by the mean of itself and its conjugate transpose."""
     for rows in row_chunks(matrix):

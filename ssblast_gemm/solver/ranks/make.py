@@ -78,7 +78,7 @@ def factor_across_ranks(
         pivots, is_hermitian = inspection.pivots, rung.method.is_hermitian
         factors = SharedFactors(work, order, share, ranks, pivots, is_hermitian)
     factors.growth = inspection.pivots.max() / scaling.profile.largest if rung.is_last else 0.0
-    factors.shed_to = None if operations.precision is job.precision else operations.precision
+    factors.shed_to = inspection.shed_to
     return factors.transposed()
 
 

@@ -1,6 +1,5 @@
 """What the small route's kernel and its twin have in common: their input and their result."""
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -42,16 +41,30 @@ class Findings(NamedTuple):
         return np.empty(0, np.intp) if self.codes is None else self.codes.nonzero()[0]
 
 
-@dataclasses.dataclass
 class Stack:
     """Float64 matrices with any strides, which the first solve factors."""
 
-    matrices: torch.Tensor
-    is_positive: bool
-    #: Whether later solves will want the factors.
-    keeps: bool
-    #: For LU: column scales, (members, n) and at least 1, under which the rows' maxima are taken.
-    start: torch.Tensor | None = None
+    #: Whether factors have been kept, and the codes that the solve which made them gave.
+    is_factored = False
+    unfit: np.ndarray | None = None
+
+    def __init__(
+        self,
+        matrices: torch.Tensor,
+        is_positive: bool,
+        keeps: bool,
+        start: torch.Tensor | None = None,
+    ) -> None:
+        """``keeps`` says whether later solves will want the factors.
+
+        ``start`` has LU's column scales, (members, n) and at least 1, for the rows' maxima.
+        """
+        self.matrices, self.is_positive, self.keeps, self.start = (
+            matrices,
+            is_positive,
+            keeps,
+            start,
+        )
 
     def solve(
         self, b: torch.Tensor, transposed: bool, limits: Limits, wants_figures: bool
@@ -61,6 +74,10 @@ class Stack:
         A single matrix may also come without the first axis, with b of shape (n,) or (n, columns).
         """
         raise NotImplementedError
+
+    def precondition(self, b: torch.Tensor, transposed: bool) -> torch.Tensor | None:
+        """Applies kept factors once, with no checks. Returns None where a solve must serve."""
+        return None
 
 
 def report_of(found: Findings, is_positive: bool) -> SolveReport | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from ctypes import Structure, c_int, c_longlong, c_void_p
 from typing import NamedTuple
@@ -17,12 +16,7 @@ from ssblast_gemm.solver.gpu.params import LimitsParams, addresses, limits_param
 from ssblast_gemm.solver.gpu.sources import Function
 from ssblast_gemm.solver.planning.costs import Problem
 from ssblast_gemm.solver.small.codes import DeviceCodes, HostCodes
-from ssblast_gemm.solver.small.findings import (
-    HISTORY,
-    Findings,
-    Stack,
-    unit_probe,
-)
+from ssblast_gemm.solver.small.findings import HISTORY, Findings, Stack, unit_probe
 from ssblast_gemm.solver.small.teams import MOST_THREADS, Arrangement, Team, arrange
 from ssblast_gemm.solver.status import Code, Limits
 
@@ -118,13 +112,11 @@ def _launch_for(
     return _Launch(plan, members, arguments, launch)
 
 
-@dataclasses.dataclass
 class KernelStack(Stack):
     """Matrices on a GPU."""
 
-    def __post_init__(self) -> None:
-        #: The work arrays, and what goes with their rows and their members.
-        self._kept: tuple[torch.Tensor, ...] = ()
+    #: The work arrays, and what goes with their rows and their members.
+    _kept: tuple[torch.Tensor, ...] = ()
 
     def queue(
         self, b: torch.Tensor, transposed: bool, limits: Limits

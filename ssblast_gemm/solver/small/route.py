@@ -23,6 +23,8 @@ _LARGEST_LASTING = 128
 _LARGEST_FOR_ANY_COLUMNS, _MOST_HOST_ENTRIES = 128, 1 << 20
 #: No GPU wins with fewer entries of A than this, so CUDA is not started to find out.
 _FEWEST_ENTRIES_FOR_GPU = 1 << 16
+#: For a member that a batch passes on, the CPU is quicker up to this order, and compiles nothing.
+_LARGEST_SENT_TO_HOST = 256
 #: What the blocked route spends on any matrix, beyond the model of its factors and steps.
 _GENERAL_SECONDS = 2.5e-3
 _PAGEABLE_BYTES_A_SECOND = 7e9
@@ -114,3 +116,9 @@ def is_outgrown(device: torch.device, problem: Problem, members: int, columns: i
     """Tells whether the blocked route solves for ``columns`` sooner than kept small factors do."""
     problem = problem._replace(columns=columns, solves=1)
     return not _route_on(device, problem, members, None).is_small
+
+
+def route_after(route: Route, n: int, members: int, columns: int) -> Route:
+    """Returns the route of a member that is dispatched, given the one that its batch began on."""
+    is_quick_on_host = n * max(n, columns) <= _LARGEST_SENT_TO_HOST**2
+    return Route(CPU) if route.is_small and members > 1 and is_quick_on_host else route

@@ -7,11 +7,9 @@ scaling undoes any choice of units, but costs a solve of its own.
 import numpy as np
 import torch
 
-from ssblast_gemm.detect import DeviceInfo
+from ssblast_gemm.solver import report
 from ssblast_gemm.solver.small.findings import Findings, Stack
-from ssblast_gemm.solver.small.kernel import KernelStack
-from ssblast_gemm.solver.small.twin import TwinStack
-from ssblast_gemm.solver.status import Code, Limits, limits_for
+from ssblast_gemm.solver.status import Code, Limits, Verdict, limits_for
 
 #: A larger member's second try would take about as long as the blocked route.
 _LARGEST_RETRIED = 512
@@ -37,54 +35,37 @@ def column_scales(matrices: torch.Tensor, kind: type[Stack]) -> torch.Tensor:
     return exponents[..., 0].exp2_()
 
 
-class SmallFactors:
-    """The factors of a matrix or a stack on the small route. Every member gets the same tries."""
+def solve(
+    first: Stack, b: torch.Tensor, transposed: bool, limits: Limits, wants_figures: bool
+) -> Findings:
+    """Solves as ``Stack.solve`` does, with the same tries for every member.
 
-    def __init__(
-        self, matrices: torch.Tensor, is_positive: bool, keeps: bool, info: DeviceInfo | None
-    ) -> None:
-        """``info`` is the device that a test has named, if any."""
-        is_gpu = info.is_gpu if info else matrices.is_cuda
-        self._first = (KernelStack if is_gpu else TwinStack)(matrices, is_positive, keeps)
-        #: Whether factors have been kept, and the codes that the solve which made them gave.
-        self.is_factored = False
-        self._unfit: np.ndarray | None = None
-
-    def solve(
-        self, b: torch.Tensor, transposed: bool, limits: Limits, wants_figures: bool
-    ) -> Findings:
-        first = self._first
-        x, codes, figures = found = first.solve(b, transposed, limits, wants_figures)
-        if not self.is_factored:
-            self.is_factored = first.keeps
-            self._unfit = codes if first.keeps else None
-        elif self._unfit is not None:  # kept factors are not judged again
-            codes = self._unfit if codes is None else np.maximum(codes, self._unfit)
-        if codes is None:
-            return found
-        members, n = len(codes), first.matrices.shape[-1]
-        # Cholesky's scaling needs no second try.
-        if first.is_positive or n > _LARGEST_RETRIED or codes.max() == Code.CHANGED:
-            return Findings(x, codes, figures)
-
-        chosen = torch.from_numpy(codes.nonzero()[0]).to(b.device)
-        shape = members, n, b.numel() // (members * n)
-        matrices = first.matrices.detach().reshape(members, n, n)[chosen]
-        matrices = matrices.mT if transposed else matrices
-        second = type(first)(matrices, False, False, column_scales(matrices, type(first)))
-        again = second.solve(b.reshape(shape)[chosen], False, limits, wants_figures)
-        x.view(shape)[chosen] = again.x
-        if figures is not None and again.figures is not None:
-            figures[chosen] = again.figures
-        if again.codes is None:
-            return Findings(x, None, figures)
-        codes = codes.copy()
-        codes[codes != 0] = again.codes
+    Raises ValueError if the matrices have changed since they were factored.
+    """
+    x, codes, figures = found = first.solve(b, transposed, limits, wants_figures)
+    if first.keeps and not first.is_factored:
+        first.is_factored, first.unfit = True, codes
+    elif first.unfit is not None:  # kept factors are not judged again
+        codes = first.unfit if codes is None else np.maximum(codes, first.unfit)
+    if codes is None:
+        return found
+    if codes.max() == Code.CHANGED:
+        raise report.error(Verdict(Code.CHANGED))
+    members, n = len(codes), first.matrices.shape[-1]
+    if first.is_positive or n > _LARGEST_RETRIED:  # Cholesky's scaling needs no second try
         return Findings(x, codes, figures)
 
-    def precondition(self, b: torch.Tensor, transposed: bool) -> torch.Tensor | None:
-        """Applies a single matrix's factors once, with no checks. Returns None for a stack."""
-        is_single = self._first.matrices.ndim == 2 and self._unfit is None
-        if is_single and isinstance(self._first, TwinStack):
-            return self._first.precondition(b, transposed)
-        return None
+    chosen = torch.from_numpy(codes.nonzero()[0]).to(b.device)
+    shape = members, n, b.numel() // (members * n)
+    matrices = first.matrices.detach().reshape(members, n, n)[chosen]
+    matrices = matrices.mT if transposed else matrices
+    second = type(first)(matrices, False, False, column_scales(matrices, type(first)))
+    again = second.solve(b.reshape(shape)[chosen], False, limits, wants_figures)
+    x.view(shape)[chosen] = again.x
+    if figures is not None and again.figures is not None:
+        figures[chosen] = again.figures
+    if again.codes is None:
+        return Findings(x, None, figures)
+    codes = codes.copy()
+    codes[codes != 0] = again.codes
+    return Findings(x, codes, figures)

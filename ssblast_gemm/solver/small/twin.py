@@ -1,6 +1,5 @@
 """The small route on the CPU, for many members at once. It is the kernel's twin."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -54,13 +53,10 @@ def _all(marks: Figure) -> bool:
     return bool(marks) if marks.size == 1 else np.count_nonzero(marks) == marks.size
 
 
-@dataclasses.dataclass
 class TwinStack(Stack):
     """A stack of matrices on the CPU, which LAPACK factors."""
 
-    def __post_init__(self) -> None:
-        self._kept: list[tuple[slice, ScaledFactors]] = []
-        self._checksum = self._take_checksum() if self.keeps else b""
+    _kept: Sequence[tuple[slice, ScaledFactors]] = ()
 
     def _take_checksum(self) -> bytes:
         return Passes().checksum(self.matrices.flatten(0, -2).contiguous()).numpy().tobytes()
@@ -78,7 +74,9 @@ class TwinStack(Stack):
         if a.ndim == 2:
             a, given, solutions = a[None], *(v.reshape(1, len(a), -1) for v in (given, x))
         members, n, columns = given.shape
-        if self._kept and self._take_checksum() != self._checksum:
+        if self.keeps and not self._kept:
+            self._checksum = self._take_checksum()
+        elif self.keeps and self._take_checksum() != self._checksum:
             return Findings(torch.from_numpy(x), np.full(members, Code.CHANGED, np.uint8), None)
         probe = unit_probe(n, a.dtype.kind == "c")
         figures = np.zeros((members, HISTORY + limits.most_steps)) if wants_figures else None
@@ -102,8 +100,9 @@ class TwinStack(Stack):
         worst = None if figures is None else torch.from_numpy(figures)
         return Findings(torch.from_numpy(x), codes, worst)
 
-    def precondition(self, b: torch.Tensor, transposed: bool) -> torch.Tensor:
-        """Applies a single matrix's kept factors to b, with no checks."""
+    def precondition(self, b: torch.Tensor, transposed: bool) -> torch.Tensor | None:
+        if self.matrices.ndim > 2 or self.unfit is not None or not self._kept:
+            return None
         ((_, factors),) = self._kept
         before, after = factors.oriented(transposed)
         with np.errstate(all="ignore"):
