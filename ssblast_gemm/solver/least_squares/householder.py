@@ -139,6 +139,12 @@ class Householder(Triangle):
             upper = torch.linalg.qr(torch.cat([upper, slab @ vectors]), mode="r").R
         return torch.where(upper.diagonal().real[:, None] < 0, -upper, upper)
 
+    def solve(self, vectors: torch.Tensor, transposed: bool) -> torch.Tensor:
+        if self.svd is None:
+            return super().solve(vectors, transposed)
+        _, values, right = self.svd
+        return (vectors @ right.conj() / values / values) @ right.T
+
     def solution(self, b: torch.Tensor, is_adjoint: bool) -> torch.Tensor:
         """Returns the shortest x that minimises ‖b − Âx‖, or ‖b − Âᴴx‖."""
         packed, weights = self._reflectors

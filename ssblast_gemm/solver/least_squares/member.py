@@ -17,7 +17,7 @@ from ssblast_gemm.solver.least_squares import gram
 from ssblast_gemm.solver.least_squares.condition import condition, is_surely_full
 from ssblast_gemm.solver.least_squares.gram import Triangle
 from ssblast_gemm.solver.least_squares.householder import Householder, singular_values
-from ssblast_gemm.solver.least_squares.refine import Refined, refine, truncated
+from ssblast_gemm.solver.least_squares.refine import Refined, refine
 from ssblast_gemm.solver.least_squares.tall import TallMatrix, scaled_by, sent
 from ssblast_gemm.solver.matrix.placement import Route, choose_device
 from ssblast_gemm.solver.matrix.scaled import parts
@@ -159,8 +159,6 @@ class TallMember:
         patience = self._rungs[0].patience
         if isinstance(factors, Householder):
             matrix.check_unchanged()
-            if factors.svd:
-                return truncated(matrix, factors, b, is_adjoint, patience), exponents
         return refine(matrix, factors, b, is_adjoint, patience, request.wants_report), exponents
 
     def _rank(self, factors: Factors) -> int:

@@ -63,7 +63,7 @@ class Estimator:
         of_b, of_x, of_r, of_s, energy = np.split(read[:-1].reshape(ends[-1], -1), ends[:-1])
         with np.errstate(all="ignore"):
             self._t, steps = 1 / np.hypot(of_b / self._of_a, of_x), np.sqrt(abs(energy))
-            self._shifts, self._s = self._t * of_r, s
+            self._shifts, self._s = self._t * (of_s if self._is_adjoint else of_r), s
             # A system of full row rank is consistent, so its residual is the backward error.
             bounds = self._t * of_s if self._is_adjoint else np.fmin(self._t * steps, of_s / of_r)
             self._errors = np.where(of_s == 0, 0, bounds / self._of_a)
@@ -75,6 +75,8 @@ class Estimator:
         Those rows of ``following`` become x plus a step that is damped by the estimate's shift.
         That lowers the backward error where a full step would only magnify the noise in s.
         """
+        if isinstance(factors, Householder) and factors.svd:
+            return self._sharpen_at_rank(*factors.svd[1:], x, following)
         if self._is_adjoint or not isinstance(factors, Triangle):
             return
         for i, (errors, shifts) in enumerate(zip(self._errors, self._shifts, strict=True)):
@@ -87,6 +89,16 @@ class Estimator:
                 following[rows] = x[rows] + torch.linalg.solve_triangular(upper, half, upper=True).T
                 found = _norm(half, dim=0).numpy(force=True) * self._t[i, group] / self._of_a[i]
                 errors[group], pending[group] = np.fmin(errors[group], found), False
+
+    def _sharpen_at_rank(
+        self, values: torch.Tensor, right: torch.Tensor, x: torch.Tensor, following: torch.Tensor
+    ) -> None:
+        """Does so for the matrix of a deficient rank, whose SVD serves every shift."""
+        damped = torch.hypot(values, sent(self._shifts[0, :, None], x.device))
+        half = self._s @ right.conj() / damped
+        following[: len(x)] = (half / damped) @ right.T + (0 if self._is_adjoint else x)
+        found = _norm(half * values if self._is_adjoint else half, dim=1).numpy(force=True)
+        self._errors = np.fmin(self._errors, np.where(found, found * self._t / self._of_a, 0))
 
     @property
     def errors(self) -> np.ndarray:
@@ -175,33 +187,3 @@ def refine(
         failure = Verdict(Cause.STALLED, (history[-1], limit))
     # For the adjoint the step is Âd, which would take one more pass.
     return Refined(best, history, None if is_adjoint else d[:count], failure)
-
-
-def truncated(
-    matrix: TallMatrix, factors: Householder, b: torch.Tensor, is_adjoint: bool, patience: Patience
-) -> Refined:
-    """Solves at a deficient rank, and refines by damped steps for the matrix of that rank."""
-    assert factors.svd is not None
-    best = x = factors.solution(b, is_adjoint).contiguous()
-    _, values, right = factors.svd
-    y, least, history = b.new_zeros((len(b), matrix.n)), None, []
-    for _ in range(patience.steps + 1):
-        if is_adjoint:
-            x, s = matrix.sweep(x, -y)
-            r = b - s
-            gradient = r @ right.conj() * values
-        else:
-            r, s = matrix.sweep(b, x := x + y)
-            gradient = s @ right.conj()
-        t = 1 / torch.hypot(_norm(b, dim=1) / _norm(values), _norm(x, dim=1))
-        damped = torch.hypot(values, (t * _norm(r, dim=1))[:, None])
-        errors = t * _norm(gradient / damped, dim=1) / _norm(values)
-        least = errors.nan_to_num() if least is None else least  # 0 / 0 for a zero A or b
-        best, least = torch.where((errors < least)[:, None], x, best), least.fmin(errors)
-        history.append(float(least.numpy(force=True).max(initial=0)))
-        if history[-1] <= _ENOUGH:
-            break
-        y = (gradient / damped / damped / (values if is_adjoint else 1)) @ right.T
-    if history[-1] > (limit := LIMITS.least_squares_error):
-        return Refined(best, history, failure=Verdict(Cause.STALLED, (history[-1], limit)))
-    return Refined(best, history)
