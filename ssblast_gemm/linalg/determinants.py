@@ -16,16 +16,8 @@ from ssblast_gemm.solver.factor.determinant import Determinant
 from ssblast_gemm.solver.guards import public_call
 from ssblast_gemm.solver.small.library import ScaledStack
 from ssblast_gemm.solver.solver import Keeps, Solver
-from ssblast_gemm.solver.status import UNIT_ROUNDOFF
+from ssblast_gemm.solver.status import LIMITS, UNIT_ROUNDOFF
 from ssblast_gemm.solver.validate import Request
-
-#: The determinant times the inverse gives the cofactors while the determinant's condition, which is
-#: Σ |aᵢⱼ (A⁻¹)ⱼᵢ|, is at most this for each row.
-_LARGEST_CONDITION = 2.0**12
-#: Cofactors from an SVD are in doubt if their error may be this much of the largest of them.
-_LARGEST_ERROR = 2.0**-20
-#: Under scales that span no more bits than this, such an error only shows that all are near zero.
-_EVEN_SCALES = 16
 
 
 class Det(torch.autograd.Function):
@@ -90,7 +82,7 @@ def cofactors_of(a: Tensor, determinant: Tensor, solver: Solver) -> Tensor:
 
 
 def _is_well_posed(a: Tensor, inverse: Tensor) -> Tensor:
-    return (a * inverse.mT).abs().sum(-1).mean(-1) <= _LARGEST_CONDITION
+    return (a * inverse.mT).abs().sum(-1).mean(-1) <= LIMITS.determinant_condition
 
 
 class Cofactors(torch.autograd.Function):
@@ -148,8 +140,8 @@ def _is_doubted(shares: Tensor, values: Tensor, scales: Tensor, is_zero: Tensor)
     error = 4 * UNIT_ROUNDOFF * values[..., 0] / values[..., -2:][..., 0]
     highest = scales.double().masked_fill(is_zero, -torch.inf).amax((-2, -1))
     largest = (shares.abs().log2() + scales).amax((-2, -1))
-    is_uneven = highest - scales.amin((-2, -1)) > _EVEN_SCALES
-    return is_uneven & ~(error <= _LARGEST_ERROR * (largest - highest).exp2())
+    is_uneven = (highest - scales.amin((-2, -1))).exp2() > LIMITS.even_cofactor_scales
+    return is_uneven & ~(error <= LIMITS.cofactor_error * (largest - highest).exp2())
 
 
 def _minors_with_zero_row(a: Tensor) -> Tensor:

@@ -31,11 +31,9 @@ from ssblast_gemm.solver.validate import Request
 
 #: Up to this order, all members are checked and inverted at once.
 _LARGEST_IN_BATCHES = 512
-#: With no more asymmetry than this, either triangle is as near to the mean as Cholesky's errors.
-_ROUNDED_ASYMMETRY = 2.0**-46
-#: The gradient may be off by 10⁻³. This many probes miss a factor of ten in 2 of 10,000 cases at
-#: worst, which is an error of rank one.
-_PROBES, _MEASURED = 4, 1e-4
+#: So many probes miss a factor of ten in the gradient's error in 2 of 10,000 cases at worst, which
+#: is an error of rank one.
+_PROBES = 4
 #: What an inverse in digits adds to its products: the check, and for each column the cutting.
 _CHECK_SECONDS, _COLUMN_SECONDS = 1e-3, 1e-6
 #: What measuring the determinant and refining cost, in steps of refinement.
@@ -141,7 +139,7 @@ def _symmetric_part(k: Tensor) -> tuple[Tensor, Tensor]:
         gpu = _gpu_of(k)
         passes = Passes() if gpu is None else GpuPasses(gpu, False)
         found = [float(passes.asymmetry(*each)) for each in zip(k, weights, strict=True)]
-        if all(each <= _ROUNDED_ASYMMETRY for each in found):
+        if all(each <= LIMITS.triangle_asymmetry for each in found):
             return k, weights.new_zeros(len(k))
         return torch.lerp(k, k.mT, 0.5), weights.new_tensor(found)
     mean = torch.lerp(k, k.mT, 0.5)
@@ -228,13 +226,15 @@ def _is_near(k: Tensor, inverse: Tensor, alpha: Tensor) -> bool:
     gradient = probes @ alpha @ alpha.T / alpha.shape[1] - solved
     # The step shows the error only if the inverse shrinks a residual.
     shrinks = 2 * residual.norm() <= probes.norm()
-    return bool(shrinks & ((residual @ inverse).norm() <= _MEASURED * gradient.norm()))
+    return bool(shrinks & ((residual @ inverse).norm() <= LIMITS.gradient_error * gradient.norm()))
 
 
 def _invert_member(k: Tensor, root: Tensor, checks: Tensor) -> Tensor:
     if checks.numel() and (gpu := _gpu_of(root)) is not None:
         pivot = float((root.diagonal().square() / k.diagonal().to(root.device)).amin())
-        enough = (each for each in _paying_digits(root) if each.roundoff < _MEASURED * pivot)
+        enough = (
+            each for each in _paying_digits(root) if each.roundoff < LIMITS.gradient_error * pivot
+        )
         if digits := next(enough, None):
             inverse = inverse_of_root(root, partial(subtract_rounded, gpu, digits), is_rough=True)
         else:

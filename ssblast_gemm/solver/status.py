@@ -185,6 +185,17 @@ class Limits(NamedTuple):
     null_residual: float = 2.0**-49
     #: Smaller entries of such a z, beside its largest, are zeros that rounding has spoilt.
     null_noise: float = 2.0**-36
+    #: The determinant times the inverse gives the cofactors while the determinant's condition,
+    #: which is Σ |aᵢⱼ (A⁻¹)ⱼᵢ|, is at most this for each row.
+    determinant_condition: float = 2.0**12
+    #: Cofactors from an SVD are in doubt if their error may be this much of the largest of them.
+    #: Under scales within the second figure, such an error only shows that all are near zero.
+    cofactor_error: float = 2.0**-20
+    even_cofactor_scales: float = 2.0**16
+    #: With no more asymmetry than this, either triangle is as near the mean as Cholesky's errors.
+    triangle_asymmetry: float = 2.0**-46
+    #: A log-likelihood's gradient under ``atol`` may be off by ten times this measured error.
+    gradient_error: float = 1e-4
 
     # Least squares.
 
