@@ -77,5 +77,5 @@ def _packed(
     inputs = params.addresses(matrix, row_scales, column_scales)
     sizes = matrix.stride(0), *matrix.shape, depth
     arguments = params.DigitRowsParams(*inputs, codes, scales, *sizes)
-    sources.digit_rows(planes).launch(device, arguments, rows)
+    sources.digit_rows(planes).launch(arguments, rows, device)
     return Operand(codes, planes * depth, Scale(scales, 1), low=codes + depth), memory

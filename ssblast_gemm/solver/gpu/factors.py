@@ -72,7 +72,7 @@ class GpuFactors(BlockedFactors):
         progress = self.order.new_full((self.substitution(count, transposed)[2],), -1)
         solution = torch.empty_like(vectors)
         arrays = params.addresses(vectors, solution, progress)
-        self.prepare((count, n), transposed, *arrays)(current_stream(self.device))
+        self.prepare((count, n), arrays, transposed)(current_stream(self.device))
         return solution
 
     def substitution(self, count: int, transposed: bool) -> tuple[sources.Kernel, int, int]:
@@ -85,12 +85,12 @@ class GpuFactors(BlockedFactors):
         words = 32 + blocks // 2 * columns * PANEL_WORDS * (2 + widens)
         return sources.substitute(dtype, columns, transposed, widens), blocks, words
 
-    def prepare(self, shape: tuple[int, int], transposed: bool, *addresses: int) -> Launch:
-        """Prepares a solve. The addresses are of its input, output, flags and perhaps demand."""
+    def prepare(
+        self, shape: tuple[int, int], addresses: list[int], transposed: bool, demand: int = 0
+    ) -> Launch:
+        """Prepares a solve, given the addresses of its input, its output and its flags."""
         count, n = shape
         kernel, blocks, _ = self.substitution(count, transposed)
-        arrays = *params.addresses(self.work, self._inverses, self.order), *addresses[:3]
-        arguments = params.SubstituteParams(
-            *arrays, self._pitch, n, self._panels, count, *addresses[3:]
-        )
+        arrays = *params.addresses(self.work, self._inverses, self.order), *addresses
+        arguments = params.SubstituteParams(*arrays, self._pitch, n, self._panels, count, demand)
         return kernel.follow(self.device, arguments, blocks)

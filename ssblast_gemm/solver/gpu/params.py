@@ -9,6 +9,7 @@ import torch
 from ssblast_gemm.runtime import struct_of
 from ssblast_gemm.solver.matrix.survey import Survey
 from ssblast_gemm.solver.planning.costs import MOST_PROGRAM_VECTORS
+from ssblast_gemm.solver.refine.refined import Columns
 from ssblast_gemm.solver.status import Limits, Pace
 
 
@@ -137,8 +138,7 @@ LimitsParams = struct_of(
 PaceParams = struct_of("Pace", (c_double, " ".join(Pace._fields)))
 Column = struct_of(
     "Column",
-    (c_double, "error goal componentwise given_residual residual_norm solution_largest"),
-    (c_double, "sensitivity unit smallest_terms last_correction log_estimate"),
+    (c_double, " ".join([*Columns._fields, "log_estimate"])),
     (c_int, "phase steps in_cycle setback is_accepted is_estimated chosen_row span code _padding"),
 )
 Reading = struct_of(

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 
 from ssblast_gemm.detect import describe_gpu
-from ssblast_gemm.runtime import Launch, current_stream, load_kernels
+from ssblast_gemm.runtime import Launch, load_kernels
 from ssblast_gemm.runtime.integers import ceil_div
-from ssblast_gemm.runtime.launch import Grid
 from ssblast_gemm.runtime.powers import MODERATE
 from ssblast_gemm.solver.gpu import params, sources
 from ssblast_gemm.solver.gpu.digit_products import subtract_in_digits
@@ -71,17 +70,11 @@ class GpuPasses(Passes):
         record: list[Launch] | None = None,
     ) -> None:
         """No scale that the passes choose has a larger exponent. ``record`` gets each launch."""
-        self._device, self._is_complex, self._record = device, is_complex, record
+        self._device, self._is_complex = device, is_complex
+        self._launch = functools.partial(sources.Kernel.launch, device=device, record=record)
         self.largest_exponent = largest_exponent
         self._float32 = sources.field(is_complex)
         _load_passes(device, is_complex)
-
-    def _launch(self, kernel: sources.Kernel, arguments: Structure, grid: Grid) -> None:
-        if grid:
-            launch = kernel.prepare(self._device, arguments, grid)
-            launch(current_stream(self._device))
-            if self._record is not None:
-                self._record.append(launch)
 
     def _zeroed(self, array: torch.Tensor) -> torch.Tensor:
         """Fills an array with zeros by a launch of ours, so that it can be repeated."""

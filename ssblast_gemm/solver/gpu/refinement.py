@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,9 @@ from ssblast_gemm.solver.gpu.rounds import Rounds, Shape
 from ssblast_gemm.solver.planning.costs import FEWEST_PROGRAM_VECTORS, program_vectors
 from ssblast_gemm.solver.planning.ladder import Schedule
 from ssblast_gemm.solver.refine.attempt import Factored, Iterate, refine_on_host
-from ssblast_gemm.solver.refine.loop import Refined, why_unfinished
+from ssblast_gemm.solver.refine.refined import Columns, Refined
 from ssblast_gemm.solver.refine.system import System
-from ssblast_gemm.solver.status import UNIT_ROUNDOFF, Breakdown, Cause, Code, Limits, Verdict
+from ssblast_gemm.solver.status import Breakdown, Cause, Code, Limits, Verdict
 
 #: The values of state.cuh's Setback.
 _SETBACKS = None, Cause.OUT_OF_STEPS, Cause.TOO_SLOW, Cause.PROBE_TOO_SLOW, Cause.INDEFINITE
@@ -70,41 +69,23 @@ def refine_on_device(
         raise Breakdown(Code.CHANGED)
     if check:  # the device has made the comparison, if there was an earlier checksum
         check.run(rounds.checksum if earlier is None else earlier)
-    refined = _refined(found, rounds, system, is_fine=not worst)
-    return Iterate(rounds.b, rounds.shifts, refined, None if worst else x)
+    return Iterate(
+        rounds.vectors[0], rounds.shifts, _refined(found, rounds, system), None if worst else x
+    )
 
 
-def _refined(columns: list[Any], rounds: Rounds, system: System, is_fine: bool) -> Refined:
-    shape, steps = rounds.shape, max(each.steps for each in columns)
-    own, size, chance, failure = columns[: shape.columns], math.nan, 0.0, None
-    if shape.has_probe:
-        size = columns[-1].solution_largest
-        chance = columns[-1].error + UNIT_ROUNDOFF * system.norm * size
-    if not is_fine:
-        cause = _SETBACKS[max(each.setback for each in columns)]
-        counts_steps = cause in (Cause.OUT_OF_STEPS, Cause.TOO_SLOW)
-        setback = Verdict(cause, (steps,) * counts_steps) if cause else None
-        errors, goals, relative = np.array([(c.error, c.goal, c.componentwise) for c in columns]).T
-        figures = errors, goals, relative
-        failure = why_unfinished(system, shape.schedule, figures, shape.has_probe, chance, setback)
-    kept = [(c.error, c.last_correction, c.sensitivity, c.unit, c.smallest_terms) for c in own]
-    errors, corrections, sensitivity, unit, smallest_terms = np.array(kept).reshape(-1, 5).T
+def _refined(columns: list[Any], rounds: Rounds, system: System) -> Refined:
+    shape, steps = rounds.shape, [each.steps for each in columns]
+    figures = np.array([np.frombuffer(each, count=len(Columns._fields)) for each in columns]).T
+    cause = _SETBACKS[max(each.setback for each in columns)]
+    counts_steps = cause in (Cause.OUT_OF_STEPS, Cause.TOO_SLOW)
+    setback = Verdict(cause, (max(steps),) * counts_steps) if cause else None
     history: list[float] = []
     if shape.schedule.wants_estimates:
         # One that is done keeps its error, while the others go on.
-        found = rounds.history()[: shape.columns, :steps]
-        is_open = np.arange(found.shape[1]) < np.array([c.steps for c in own])[:, None]
-        history = np.where(is_open, found, errors[:, None]).max(0, initial=0).tolist()
-    return Refined(
-        y=rounds.y,
-        backward_error=float(errors.max(initial=0)),
-        steps=steps,
-        history=history,
-        last_correction=float(corrections.max(initial=0)),
-        failure=failure,
-        sensitivity=sensitivity,
-        unit=unit,
-        smallest_terms=smallest_terms,
-        probe_size=size,
-        probe_chance=chance,
-    )
+        found = rounds.history()[:, : max(steps)]
+        is_open = np.arange(found.shape[1]) < np.array(steps)[:, None]
+        errors = np.where(is_open, found, figures[0, :, None])[: shape.columns]
+        history = errors.max(0, initial=0).tolist()
+    course = max(steps), history, setback
+    return Refined.of(system, shape.schedule, rounds.vectors[1], figures, shape.has_probe, *course)

@@ -121,7 +121,7 @@ class Rounds:
 
     def __init__(self, shape: Shape, scaled: Scaled, factors: GpuFactors, **known: Any) -> None:
         """``known`` are the fields of RefinementParams that tell of the matrix and its scales."""
-        self.shape, self._factors = shape, factors
+        self.shape = shape
         matrix, device = scaled.matrix, factors.device
         n, dtype = matrix.shape[1], matrix.dtype
         self._count = count = shape.columns + shape.has_probe
@@ -133,14 +133,15 @@ class Rounds:
         template, size = _template(shape, n, dtype, self._grid[1], words)
         self._arguments = p = type(template).from_buffer_copy(template)
         self._arena = matrix.new_empty(size, dtype=torch.uint8)
-        self._vectors = matrix.new_empty((2, count, n))
+        #: The scaled right-hand sides, and their solutions.
+        self.vectors = matrix.new_empty((2, count, n))
         #: The exponents that undo the scaling of the right-hand sides.
         self.shifts = matrix.new_empty((count, 1), dtype=torch.int64)
         #: The rows' checksums, as the first product has taken them.
         self.checksum = self.shifts.new_empty(n) if shape.takes_checksum else None
         self._probe = probe(n, dtype, matrix.device)
         #: All that the rounds hold of any size.
-        self.arrays = self._arena, self._vectors
+        self.arrays = self._arena, self.vectors
         arrays = *self.arrays, self.shifts, self._probe, self.checksum
         p.arena, p.scaled, p.shifts, p.probe, p.checksums = params.addresses(*arrays)
         p.band_terms, p.band_bits = band_limits(factors.real_bytes)
@@ -150,24 +151,18 @@ class Rounds:
         self._field = field = sources.field(dtype.is_complex)
         self._steer = sources.kernel("steer_refinement", field).follow(device, p, count)
         self._conclude = sources.kernel("conclude_refinement", field).follow(device, p, count)
+        places = (
+            p.arena + each for each in (p.places.request, p.places.operand, p.places.progress)
+        )
+        self._substitute = functools.partial(factors.prepare, (count, n), list(places))
         self._round = [
-            self._substitute(shape.transposed, "solves"),
+            self._substitute(shape.transposed, self._demand("solves")),
             self._stage(_TAKE_DIRECTIONS),
             self._product(scaled, takes_checksum=False),
             self._stage(_ADVANCE),
         ]
         self._checking = self._product(scaled, True) if shape.takes_checksum else None
         self._runs: dict[int, Replay] = {}
-
-    @functools.cached_property
-    def b(self) -> torch.Tensor:
-        """The scaled right-hand sides."""
-        return self._vectors[0]
-
-    @functools.cached_property
-    def y(self) -> torch.Tensor:
-        """Their solutions."""
-        return self._vectors[1]
 
     def _stage(self, stage: int) -> Launch:
         self._arguments.stage = stage
@@ -176,12 +171,6 @@ class Rounds:
     def _demand(self, name: str) -> int:
         p = self._arguments
         return p.arena + p.places.demand + getattr(params.Demand, name).offset
-
-    def _substitute(self, transposed: bool, demand: str) -> Launch:
-        arena, places = self._arguments.arena, self._arguments.places
-        arrays = arena + places.request, arena + places.operand, arena + places.progress
-        n = self._arguments.n
-        return self._factors.prepare((self._count, n), transposed, *arrays, self._demand(demand))
 
     def _product(self, scaled: Scaled, takes_checksum: bool) -> Launch:
         arena, places, n = self._arguments.arena, self._arguments.places, self._arguments.n
@@ -253,7 +242,8 @@ class Rounds:
     def estimate(self) -> None:
         """Queues Hager's method, for the right-hand sides that the cheap bounds leave open."""
         stream, transposed = current_stream(self._device), self.shape.transposed
-        solves = [self._substitute(each, "estimates") for each in (transposed, not transposed)]
+        demand = self._demand("estimates")
+        solves = [self._substitute(each, demand) for each in (transposed, not transposed)]
         kernel = sources.kernel("estimate_errors", self._field)
         for turn in range(5):
             self._arguments.stage = turn

@@ -13,13 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ssblast_gemm.detect import describe_gpu
-from ssblast_gemm.runtime import (
-    KernelSource,
-    Launch,
-    current_stream,
-    entry_point,
-    load_kernel,
-)
+from ssblast_gemm.runtime import KernelSource, Launch, current_stream, entry_point, load_kernel
+from ssblast_gemm.runtime.launch import Grid
 from ssblast_gemm.runtime.layout import layout_checks
 from ssblast_gemm.runtime.powers import MODERATE, NO_EXPONENT
 from ssblast_gemm.solver.factor.blocked import PANEL_WORDS, panel_columns
@@ -93,25 +88,26 @@ class Kernel(NamedTuple):
     threads: int
     shared_bytes: int
 
-    def prepare(
-        self, device: int, arguments: Structure, grid: int | tuple[int, ...], **options: Any
-    ) -> Launch:
+    def prepare(self, device: int, arguments: Structure, grid: Grid, **options: Any) -> Launch:
         """Returns a launch to queue any number of times."""
         loaded = load_kernel(self.source, device)
-        return loaded.prepare(
-            arguments, grid, self.threads, shared_bytes=self.shared_bytes, **options
-        )
+        return loaded.prepare(arguments, grid, self.threads, self.shared_bytes, **options)
 
-    def follow(self, device: int, arguments: Structure, grid: int | tuple[int, ...]) -> Launch:
+    def follow(self, device: int, arguments: Structure, grid: Grid) -> Launch:
         """Prepares a kernel that begins with ``follow_previous_kernel``, and so may start early."""
-        return self.prepare(
-            device, arguments, grid, overlap=describe_gpu(device).capability >= (9,)
-        )
+        loaded, early = load_kernel(self.source, device), describe_gpu(device).capability >= (9,)
+        return loaded.prepare(arguments, grid, self.threads, self.shared_bytes, overlap=early)
 
-    def launch(self, device: int, arguments: Structure, grid: int | tuple[int, ...]) -> None:
-        """Queues the kernel once, on torch's current stream. An empty grid is no launch."""
+    def launch(
+        self, arguments: Structure, grid: Grid, device: int, record: list[Launch] | None = None
+    ) -> None:
+        """Queues the kernel on torch's current stream, unless the grid is empty, and records it."""
         if grid:
-            self.prepare(device, arguments, grid)(current_stream(device))
+            loaded = load_kernel(self.source, device)
+            launch = loaded.prepare(arguments, grid, self.threads, self.shared_bytes)
+            launch(current_stream(device))
+            if record is not None:
+                record.append(launch)
 
 
 class Function(NamedTuple):

@@ -143,7 +143,7 @@ def substitute(
     words = b.new_full((n * count + 1, 2), -1, dtype=torch.int32)
     views = _view(a), _View(b.data_ptr(), b.stride(-1), b.stride(0))
     arguments = _VectorParams(*views, words.data_ptr(), n, count, is_upper, is_unit, checks_all)
-    vector_kernel().launch(gpu, arguments, ceil_div(n, _COLUMNS) * count)
+    vector_kernel().launch(arguments, ceil_div(n, _COLUMNS) * count, gpu)
     return words.view(b.dtype).as_strided(b.shape, (count, 1)[: b.ndim]), words[-1, 1]
 
 
@@ -160,7 +160,7 @@ def prepare_update(gpu: int, out: Tensor, left: Tensor, right: Tensor) -> Launch
 def mirror(gpu: int, a: Tensor, is_upper: bool, keeps_faults: bool, out: Tensor) -> None:
     """Completes one triangle of a. With ``keeps_faults``, NaN and Inf stay in the other."""
     arguments = _MirrorParams(_view(a), _view(out), len(a), is_upper, keeps_faults)
-    mirror_kernel().launch(gpu, arguments, (ceil_div(len(a), 32),) * 2)
+    mirror_kernel().launch(arguments, (ceil_div(len(a), 32),) * 2, gpu)
 
 
 def _invert_upper(gpu: int, upper: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ class GpuVectors(Vectors):
         self._device, self._field = device, sources.field(is_complex)
 
     def _launch(self, name: str, arguments: Structure, count: int) -> None:
-        sources.kernel(name, self._field).launch(self._device, arguments, count)
+        sources.kernel(name, self._field).launch(arguments, count, self._device)
 
     def scale(self, b: torch.Tensor, exponents: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         count, n = b.shape
@@ -35,11 +35,6 @@ class GpuVectors(Vectors):
         arguments = params.ScaleParams(*params.addresses(y, x, exponents, shifts, largest), n)
         self._launch("unscale_vectors", arguments, count)
         return x, largest
-
-    def unscaled(
-        self, y: torch.Tensor, exponents: torch.Tensor, shifts: torch.Tensor
-    ) -> torch.Tensor:
-        return self.unscale(y, exponents, shifts)[0]
 
     def krylov_space(self, residual: torch.Tensor, length: int) -> KrylovSpace:
         return _GpuKrylovSpace(residual, length, self._launch)

@@ -81,7 +81,7 @@ def sweep(
     sums = y.new_empty((blocks * teams, count, n))
     arrays = addresses(strip, scales, c, y, r, sums)
     arguments = _SweepParams(*arrays, strip.stride(0), c.stride(0), rows, n, count, team)
-    sweep_kernel(strip.dtype).launch(device, arguments, (blocks, ceil_div(count, 2)))
+    sweep_kernel(strip.dtype).launch(arguments, (blocks, ceil_div(count, 2)), device)
     return sums.sum(0).mul_(scales)
 
 
@@ -106,7 +106,7 @@ class PackedGram:
         strides = (stride * slab.itemsize // 8 for stride in slab.stride())
         arguments = _ColumnsParams(*addresses(slab, scales), *strides, *slab.shape, *steps, first)
         grid = len(self._gram) // sources.PACKED_LINES, ceil_div(len(slab), K_STEP)
-        packing_kernel(slab.dtype, self._storage).launch(self._device, arguments, grid)
+        packing_kernel(slab.dtype, self._storage).launch(arguments, grid, self._device)
         for product in self._products(range(grid[1] * K_STEP)):
             product.launch(current_stream(self._device))
             kernels[product.name] = None

@@ -73,10 +73,10 @@ def _extrapolated(logs: list[float], count: float) -> float:
     if len(logs) < max(_TREND_SHARE * count, 3):
         return math.inf
     length = len(logs) // 3
-    first, second, third = (sum(logs[-k * length :][:length]) / length for k in (3, 2, 1))
+    first, second, third = np.reshape(logs[-3 * length :], (3, -1)).sum(1) / length
     if not third - second < min(second - first, 0):
         return math.inf
-    return third + (third - second) * (count - len(logs) + length / 2) / length
+    return float(third + (third - second) * (count - len(logs) + length / 2) / length)
 
 
 class Watch(NamedTuple):

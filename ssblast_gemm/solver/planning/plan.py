@@ -137,6 +137,7 @@ _BEST_CASE = Profile(coupling=0.0, diagonal_leads=True)
 _GENERAL_CASE = Profile(coupling=1e6, diagonal_leads=False)
 
 
+@functools.lru_cache(maxsize=256)
 def _padded(device: DeviceInfo, problem: Problem) -> Problem:
     """Rounds n up to whole panels where those set the time, so that neighbours share a plan."""
     is_padded = costs.suits_program(device, problem)

@@ -14,7 +14,8 @@ from ssblast_gemm.solver.factor.factors import Factors
 from ssblast_gemm.solver.planning.ladder import Schedule
 from ssblast_gemm.solver.refine.bands import Bands, split_in_bands
 from ssblast_gemm.solver.refine.estimates import ConditionEstimate, forward_errors, probe
-from ssblast_gemm.solver.refine.loop import Refined, Refinement
+from ssblast_gemm.solver.refine.loop import Refinement
+from ssblast_gemm.solver.refine.refined import Refined
 from ssblast_gemm.solver.refine.system import System
 from ssblast_gemm.solver.status import FINE, LIMITS, Limits, Verdict, hidden_error, verdict_on
 
@@ -65,7 +66,7 @@ def refine_on_host(
     factored: Factored, system: System, b: torch.Tensor, schedule: Schedule, _: Limits
 ) -> Iterate:
     """Runs the host's loop, on any kind of matrix and factors."""
-    vectors, shifts = system.scale(b)
+    vectors, shifts = system.vectors.scale(b, system.exponents.rows)
     condition = factored.condition
     sure_steps = 0
     if condition is None:
@@ -144,7 +145,7 @@ def assess(
         return Solution(iterate.x, FINE, iterate.refined)
     condition, bands = factored.condition, None
     if condition:
-        smallest = iterate.refined.smallest_terms.min(initial=1)
+        smallest = iterate.refined.columns.smallest_terms.min(initial=1)
         bands = split_in_bands(b, system.exponents.rows, smallest, factored.factors.real_bytes)
     if bands:
         iterate = refine(factored, system, bands.vectors, schedule, limits)
@@ -153,17 +154,19 @@ def assess(
         return Solution(b, refined.failure, refined)
 
     assert condition is not None
-    x, (of_x, of_y) = system.unscale(refined.y, iterate.shifts)
+    x, largest = system.vectors.unscale(refined.y, system.exponents.columns, iterate.shifts)
+    of_x, of_y = largest.numpy(force=True)
     error = hidden = 0.0
     if math.isfinite(size := of_x.max(initial=refined.backward_error)):
         if bands:
             x, of_y = bands.summed(x), of_y[: len(b)]
             of_x = x.abs().amax(1).numpy(force=True)
         size = of_x.min(initial=1, where=of_y != 0)
-        error, hidden = _forward_error(factored, system, iterate, bands, of_x, schedule)
+        with np.errstate(all="ignore"):
+            error, hidden = _forward_error(factored, system, iterate, bands, of_x, schedule)
     figures = condition.figures(limits, is_regular=not schedule.is_exact)._replace(
         backward_error=refined.backward_error,
-        correction=refined.last_correction,
+        correction=float(refined.columns.last_correction.max(initial=0)),
         forward_error=error,
         hidden_error=hidden,
         largest_x=float(size),
@@ -180,17 +183,15 @@ def _forward_error(
     schedule: Schedule,
 ) -> tuple[float, float]:
     """Returns the largest estimate of a forward error, and a bound on what it may have missed."""
-    condition, refined = factored.condition, iterate.refined
+    condition, refined, columns = factored.condition, iterate.refined, iterate.refined.columns
     assert condition is not None
     inverse_norm = LIMITS.probe_safety * condition.rough_inverse_norm
-    is_settled = float(refined.sensitivity.max(initial=0)) * inverse_norm <= LIMITS.forward_error
-    if is_settled and not (bands or schedule.wants_estimates):
+    bounds = columns.sensitivity * inverse_norm
+    is_wanted = ~(bounds <= LIMITS.forward_error)
+    if not (is_wanted.any() or bands or schedule.wants_estimates):
         return 0.0, 0.0
-    with np.errstate(all="ignore"):
-        bounds = refined.sensitivity * inverse_norm
-        is_wanted = ~(bounds <= LIMITS.forward_error)
-        hidden = hidden_error(bounds, refined.unit, schedule.roundoff * condition.rough)[is_wanted]
-    missed = float(hidden.max(initial=0))
+    hidden = hidden_error(bounds, columns.unit, schedule.roundoff * condition.rough)
+    missed = float(hidden[is_wanted].max(initial=0))
     # Float64 factors have nobody to pass the question on to.
     checks_rows = schedule.is_exact and not missed <= LIMITS.forward_error
     is_wanted |= bands is not None
@@ -198,7 +199,7 @@ def _forward_error(
         is_wanted[np.argsort(-bounds)[:_REPORTED_COLUMNS]] = True
     if bands:
         of_x = of_x[torch.cat(bands.owners).numpy(force=True)]
-    is_wanted &= (of_x > 0) & (refined.sensitivity != 0)
+    is_wanted &= (of_x > 0) & (columns.sensitivity != 0)
     if not is_wanted.any():
         return 0.0, 0.0
     chosen = torch.from_numpy(is_wanted.nonzero()[0]).to(refined.y.device)

@@ -12,6 +12,7 @@ from ssblast_gemm.solver.factor.factors import Factors
 from ssblast_gemm.solver.planning.costs import BASIS_BYTES
 from ssblast_gemm.solver.planning.ladder import Schedule
 from ssblast_gemm.solver.refine.krylov import KrylovSpace, Progress
+from ssblast_gemm.solver.refine.refined import Columns, Refined
 from ssblast_gemm.solver.refine.small_steps import digits_to_multiply, digits_to_solve
 from ssblast_gemm.solver.refine.system import Errors, System
 from ssblast_gemm.solver.status import LIMITS, PACE, UNIT_ROUNDOFF, Cause, Verdict, limits_for
@@ -28,27 +29,6 @@ class _Step(NamedTuple):
     progress: Progress | None = None
     #: The residual and the errors, if they have been found on the way.
     measured: tuple[torch.Tensor, Errors] | None = None
-
-
-class Refined(NamedTuple):
-    """Solutions of the scaled system, and how they were reached. Only ``y`` includes the probe."""
-
-    y: torch.Tensor
-    backward_error: float
-    steps: int
-    #: Kept only if estimates are wanted.
-    history: list[float]
-    #: The largest step, as a fraction of x, that was taken from an x that met the bound.
-    last_correction: float
-    #: Why the contract is not met, or None.
-    failure: Verdict | None
-    #: As in ``Errors``.
-    sensitivity: np.ndarray
-    unit: np.ndarray
-    smallest_terms: np.ndarray
-    #: The largest entry of the probe's solution, and how often a singular A would do as well.
-    probe_size: float
-    probe_chance: float
 
 
 def cycle_length(n: int, step_bytes: int) -> int:
@@ -98,13 +78,11 @@ class Refinement:
         count = b.shape[0]
         self._is_probe = np.arange(count) >= count - has_probe
         self._bound = limits_for(system.n, schedule.tol).backward_error
-        #: What each error is held to: a backward error, or the probe's residual norm.
-        self._goal = np.where(self._is_probe, LIMITS.probe_goal, self._bound)
-        self._error = np.full(count, np.inf)
-        #: The errors of the iterates that were accepted; ``_kept`` has views of these rows.
-        self._figures = np.full((len(Errors._fields), count), np.inf)
-        self._kept = Errors(*self._figures)
-        self._last_correction = np.zeros(count)
+        #: ``_kept`` has views of these rows.
+        self._figures = np.full((len(Columns._fields), count), np.inf)
+        self._kept = kept = Columns(*self._figures)
+        kept.goal[:] = np.where(self._is_probe, LIMITS.probe_goal, self._bound)
+        kept.last_correction[:] = 0
         self._history: list[float] = []
         self._failure: Verdict | None = None
         self._steps = 0
@@ -167,30 +145,10 @@ class Refinement:
             active = active[goes_on]
             if len(active):
                 residual = residual[_selection(goes_on.nonzero()[0], b.device)]
-        return self._result(y, probe_size)
-
-    def _result(self, y: torch.Tensor, probe_size: torch.Tensor | None) -> Refined:
-        """``probe_size`` is the largest entry of the probe's solution, unless that was refined."""
-        system, kept = self._system, self._kept
-        wanted, chance, size = slice(len(y) - self._has_probe), 0.0, math.nan
-        if self._has_probe:
-            chance = self._error[-1] + UNIT_ROUNDOFF * system.norm * kept.solution_largest[-1]
-            size = float(kept.solution_largest[-1] if probe_size is None else probe_size)
-        figures = self._error, self._goal, kept.componentwise
-        has_probe, setback = self._has_probe, self._failure
-        return Refined(
-            y=y,
-            backward_error=float(self._error[wanted].max(initial=0)),
-            steps=self._steps,
-            history=self._history,
-            last_correction=float(self._last_correction[wanted].max(initial=0)),
-            failure=why_unfinished(system, self._schedule, figures, has_probe, chance, setback),
-            sensitivity=kept.sensitivity[wanted],
-            unit=kept.unit[wanted],
-            smallest_terms=kept.smallest_terms[wanted],
-            probe_size=size,
-            probe_chance=float(chance),
-        )
+        if probe_size is not None:
+            self._kept.solution_largest[-1] = float(probe_size)
+        course = self._steps, self._history, self._failure
+        return Refined.of(system, schedule, y, self._figures, self._has_probe, *course)
 
     def _run_in_slabs(self, slab: int) -> Refined:
         """Bounds the memory of GMRES's bases. The probe's slab goes first."""
@@ -203,13 +161,9 @@ class Refinement:
                 return done[0]
         return done[-1]._replace(
             y=torch.cat([part.y for part in done]),
-            backward_error=max(part.backward_error for part in done),
+            columns=Columns(*np.concatenate([part.columns for part in done], axis=1)),
             steps=max(part.steps for part in done),
             history=max((part.history for part in done), key=len),
-            last_correction=max(part.last_correction for part in done),
-            sensitivity=np.concatenate([part.sensitivity for part in done]),
-            unit=np.concatenate([part.unit for part in done]),
-            smallest_terms=np.concatenate([part.smallest_terms for part in done]),
         )
 
     def _errors_of_first(self, y: torch.Tensor, b: torch.Tensor) -> Errors:
@@ -256,7 +210,7 @@ class Refinement:
                     run = min(_steps_left(progress), longest_run)
         if checks_probe and (cause := self._indefinite(space, progress)):
             self._failure = self._failure or cause
-            self._error[-1] = np.nan  # no later figure compares well with this
+            self._kept.error[-1] = np.nan  # no later figure compares well with this
         return _Step(*space.combine(y), progress)
 
     def _indefinite(self, space: KrylovSpace, progress: Progress) -> Verdict | None:
@@ -274,7 +228,7 @@ class Refinement:
             aim = max(tol or 0, UNIT_ROUNDOFF) * PACE.first_aim * system.norm
             return np.array([is_probe * probe_aim, ~is_probe * aim])
         with np.errstate(divide="ignore", over="ignore"):
-            needed = self._goal[active] / self._error[active]
+            needed = self._kept.goal[active] / self._kept.error[active]
             if tol is None:
                 second = np.minimum(needed, _COMPONENTWISE_GOAL / self._kept.componentwise[active])
                 needed = np.where(is_probe, needed, second)
@@ -302,11 +256,11 @@ class Refinement:
         """Extends the history by the cycle's estimates, and then by the measured error."""
         is_settled = ~self._is_probe
         is_settled[active] = False
-        settled = self._error[is_settled].max(initial=0)
+        settled = self._kept.error[is_settled].max(initial=0)
         figures = errors.normwise[None]
         if progress and len(progress.reductions) > 2:
             with np.errstate(all="ignore"):
-                start = self._error[active]
+                start = self._kept.error[active]
                 if not self._history:
                     start = progress.first_norms / errors.solution_norm / self._system.norm
                     start[np.isnan(start)] = 0
@@ -318,9 +272,9 @@ class Refinement:
         is_probe, error = self._is_probe[active], errors.normwise.copy()
         if is_probe[-1]:
             rounding = UNIT_ROUNDOFF * self._system.norm * errors.solution_norm[-1]
-            self._goal[-1] = min(max(LIMITS.probe_goal, rounding), LIMITS.probe_limit)
+            self._kept.goal[-1] = min(max(LIMITS.probe_goal, rounding), LIMITS.probe_limit)
             error[-1] = errors.residual_norm[-1]
-        goal, old_error = self._goal[active], self._error[active]
+        goal, old_error = self._kept.goal[active], self._kept.error[active]
         componentwise, old_componentwise = errors.componentwise, self._kept.componentwise[active]
         meets, met = error <= goal, old_error <= goal
 
@@ -333,7 +287,7 @@ class Refinement:
             halves = componentwise <= old_componentwise / 2
             halves &= componentwise > _COMPONENTWISE_GOAL
             accepted, polishes = np.where(met, [meets & is_no_worse, halves], [accepted, polishes])
-            self._last_correction[active[met]] = np.fmax(errors.correction[met], 0)
+            self._kept.last_correction[active[met]] = np.fmax(errors.correction[met], 0)
         # Where A is singular to working precision, x may grow at each step, and so flatter every
         # backward error. A large step must therefore halve the residual itself.
         if (is_large := errors.correction > LIMITS.correction).any():
@@ -347,43 +301,6 @@ class Refinement:
         if self._failure:
             goes_on[:] = False
 
-        kept = active[accepted]
-        self._error[kept], self._figures[:, kept] = error[accepted], np.array(errors)[:, accepted]
+        found = [error, goal, *(getattr(errors, name) for name in Columns._fields[2:-1])]
+        self._figures[:-1, active[accepted]] = np.array(found)[:, accepted]
         return accepted, goes_on
-
-
-def why_unfinished(
-    system: System,
-    schedule: Schedule,
-    figures: tuple[np.ndarray, np.ndarray, np.ndarray],
-    has_probe: bool,
-    probe_chance: float,
-    setback: Verdict | None,
-) -> Verdict | None:
-    """Says why a refinement that has stopped has not met the contract, if it has not.
-
-    ``figures`` are each column's error, its goal and its componentwise error. ``setback`` is what
-    has cut GMRES short.
-    """
-    errors, goals, componentwise = figures
-    own = slice(len(figures[0]) - has_probe)
-    missed = ~(errors <= goals)
-    if has_probe:
-        has_passed = not missed[-1] and probe_chance <= LIMITS.probe_limit
-        missed[-1] = not (schedule.is_exact or has_passed)
-    if missed.any():
-        if setback or not missed[own].any():
-            return setback or Verdict(Cause.PROBE_STALLED)
-        worst = errors[own].max()
-        if math.isinf(worst):
-            return Verdict(Cause.NOT_FINITE)
-        return Verdict(Cause.STALLED, (worst, goals[0]))
-    # Under uneven column scales, the largest entries of x may be the smallest of y, and only the
-    # componentwise error speaks for those.
-    if schedule.tol or schedule.is_exact or system.column_span <= math.log2(LIMITS.even_scales):
-        return None
-    if setback and system.has_extended_residual:
-        return setback
-    worst = componentwise[own].max(initial=0)
-    has_stalled = worst > LIMITS.componentwise_error
-    return Verdict(Cause.STALLED_COMPONENTWISE, (worst,)) if has_stalled else None

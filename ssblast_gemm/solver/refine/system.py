@@ -82,15 +82,6 @@ class System:
         norm, given_norm = sums.amax(1).tolist()
         return norm, given_norm
 
-    def scale(self, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns b̂, with each right-hand side near 1, and the exponents that undo that."""
-        return self.vectors.scale(b, self.exponents.rows)
-
-    def unscale(self, y: torch.Tensor, shifts: torch.Tensor) -> tuple[torch.Tensor, np.ndarray]:
-        """Returns x, and each solution's largest part in x and in y."""
-        x, largest = self.vectors.unscale(y, self.exponents.columns, shifts)
-        return x, largest.numpy(force=True)
-
     def checking(self, check: ChangeCheck) -> System:
         """Returns the system for one solve, whose first residual makes that check if it can."""
         if not check.is_due or self.transposed or self.scaled.matrix is not check.matrix.entries:
@@ -101,10 +92,9 @@ class System:
 
     def precondition(self, factors: Factors, b: torch.Tensor) -> torch.Tensor:
         """Applies the factors once, in the caller's units, and reads nothing back."""
-        scaled, shifts = self.scale(b)
-        return self.vectors.unscaled(
-            factors.solve(scaled, self.transposed), self.exponents.columns, shifts
-        )
+        scaled, shifts = self.vectors.scale(b, self.exponents.rows)
+        y = factors.solve(scaled, self.transposed)
+        return self.vectors.unscale(y, self.exponents.columns, shifts)[0]
 
     def residual(
         self, y: torch.Tensor, b: torch.Tensor, is_rough: bool = False

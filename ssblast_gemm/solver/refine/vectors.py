@@ -48,17 +48,11 @@ class Vectors:
         shifts = exponents_of(b, exponents).amax(1, keepdim=True)
         return times_power_of_two(b, exponents - shifts), shifts
 
-    def unscaled(
-        self, y: torch.Tensor, exponents: torch.Tensor, shifts: torch.Tensor
-    ) -> torch.Tensor:
-        """Returns x = y · 2^(exponents + shifts)."""
-        return times_power_of_two(y, exponents + shifts)
-
     def unscale(
         self, y: torch.Tensor, exponents: torch.Tensor, shifts: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns x as ``unscaled`` does, and each vector's largest part in x and in y."""
-        x = self.unscaled(y, exponents, shifts)
+        """Returns x = y · 2^(exponents + shifts), and each vector's largest part in x and y."""
+        x = times_power_of_two(y, exponents + shifts)
         return x, torch.stack([parts(x), parts(y)]).abs_().amax(-1)
 
     def krylov_space(self, residual: torch.Tensor, length: int) -> KrylovSpace:

@@ -42,7 +42,7 @@ class EmulatedKernel:
         self._library = ctypes.CDLL(str(library))
 
     def prepare(
-        self, params, grid, threads, *, shared_bytes=0, cluster=1, overlap=False, cooperative=False
+        self, params, grid, threads, shared_bytes=0, *, cluster=1, overlap=False, cooperative=False
     ):
         sides = (*((grid,) if isinstance(grid, int) else grid), 1, 1)[:3]
         info = self._gpu.info
