@@ -1,31 +1,31 @@
 """Times the phases of a call."""
 
-import contextlib
 import time
-from collections.abc import Iterator
-from typing import Any
 
 
 class Stopwatch:
     """Keeps the wall time by phase. A phase is charged for the GPU's work that it waits for."""
 
     def __init__(self) -> None:
-        self.seconds: dict[str, float] = {}
+        self._seconds: dict[str, float] = {}
+        self._phase, self._start = "", 0.0
 
-    @contextlib.contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start
+    def begin(self, phase: str) -> None:
+        """Ends the phase that is running, and begins another."""
+        now = time.perf_counter()
+        if self._phase:
+            self._seconds[self._phase] = self._seconds.get(self._phase, 0.0) + now - self._start
+        self._phase, self._start = phase, now
+
+    def stop(self) -> dict[str, float]:
+        """Ends the last phase, and returns the seconds of each."""
+        self.begin("")
+        return dict(self._seconds)
 
 
 class _Untimed(Stopwatch):
-    _NOTHING = contextlib.nullcontext()
-
-    def phase(self, name: str) -> Any:
-        return self._NOTHING
+    def begin(self, phase: str) -> None:
+        pass
 
 
 #: The stopwatch of a call that wants no report.

@@ -23,11 +23,16 @@ def is_recording() -> bool:
     return torch._C._is_tracing() or (has_modes and bool(torch._C._get_dispatch_mode(_PROXY_MODE)))
 
 
+def is_wrapped(array: Any) -> bool:
+    """Tells whether the array is a fake tensor, or another whose class takes its operations."""
+    return getattr(type(array), "__torch_dispatch__", _NO_DISPATCH) is not _NO_DISPATCH
+
+
 def is_traced(array: Any) -> bool:
     """Tells whether torch is making a graph, or the array is a fake or wrapped tensor."""
     return (
         torch.compiler.is_compiling()
-        or getattr(type(array), "__torch_dispatch__", _NO_DISPATCH) is not _NO_DISPATCH
+        or is_wrapped(array)
         or (is_recording() and isinstance(array, Tensor))
     )
 

@@ -18,6 +18,8 @@ from ssblast_gemm.solver.guards import isolated, public_call
 from ssblast_gemm.solver.operators import traced_solve, traced_solve_ex
 from ssblast_gemm.solver.solver import Keeps, Solver
 
+_Solve = Callable[[torch.Tensor, torch.Tensor, validate.Request], tuple[torch.Tensor, Any]]
+
 
 @functools.partial(public_call, when_traced=traced_solve)
 def solve(
@@ -71,19 +73,15 @@ def solve(
         request = validate.check_request(
             A, precision, assume_a, device, singular, tol, fallback, return_report
         )
-        run = _solver_for(validate.check_matrix(A), validate.check_array("b", b), request)
-        return result_of(*run(), request)
+        a, b = validate.check_matrix(A), validate.check_array("b", b)
+        return result_of(*_solver_for(a, b, request)(a, b, request), request)
 
 
-def _solver_for(
-    a: torch.Tensor, b: torch.Tensor, request: validate.Request
-) -> Callable[[], tuple[torch.Tensor, Any]]:
+def _solver_for(a: torch.Tensor, b: torch.Tensor, request: validate.Request) -> _Solve:
     """Returns the call that solves once, and keeps the factors only if derivatives need them."""
     if is_tracked(a, b):
-        return functools.partial(
-            tracked_solve, Solver(request, Keeps.FOR_DERIVATIVES), a, b, request
-        )
-    return functools.partial(Solver(request, Keeps.ONE_CALL).solve, a, b, request)
+        return functools.partial(tracked_solve, Solver(request, Keeps.FOR_DERIVATIVES))
+    return Solver(request, Keeps.ONE_CALL).solve
 
 
 @public_call
@@ -125,9 +123,8 @@ def lstsq(
         request = validate.check_request(A, precision, "gen", device, return_report=return_report)
         rcond = validate.check_rcond(rcond)
         request = dataclasses.replace(request, is_least_squares=True, rcond=rcond)
-        matrix = validate.check_matrix(A, is_square=False)
-        run = _solver_for(matrix, validate.check_array("b", b), request)
-        return result_of(*run(), request)
+        a, b = validate.check_matrix(A, is_square=False), validate.check_array("b", b)
+        return result_of(*_solver_for(a, b, request)(a, b, request), request)
 
 
 @functools.partial(public_call, when_traced=traced_solve_ex)
@@ -144,8 +141,8 @@ def solve_ex(A: Any, b: Any, *, precision: str = "auto", assume_a: str = "gen") 
     """
     with isolated(A, may_capture=True):
         request = validate.check_request(A, precision, assume_a, None).for_codes()
-        run = _solver_for(validate.check_matrix(A), validate.check_array("b", b), request)
-        return result_of(*run(), request)
+        a, b = validate.check_matrix(A), validate.check_array("b", b)
+        return result_of(*_solver_for(a, b, request)(a, b, request), request)
 
 
 @public_call

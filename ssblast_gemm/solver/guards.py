@@ -13,7 +13,7 @@ import torch
 from ssblast_gemm.runtime import workspace
 from ssblast_gemm.runtime.arrays import array_kind, on_stream_of
 from ssblast_gemm.runtime.memory import is_out_of_memory
-from ssblast_gemm.runtime.tracing import is_recording, is_traced
+from ssblast_gemm.runtime.tracing import is_recording, is_wrapped
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -33,12 +33,12 @@ def public_call(
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         nonlocal target
-        a = args[0] if args else kwargs.get("A")
-        if when_traced and (is_traced(a) or getattr(a, "is_meta", False)):
-            result = when_traced(*args, **kwargs)
-            if result is not None:
-                return result
-        if not torch.compiler.is_compiling() and is_recording():
+        a, is_compiling = args[0] if args else kwargs.get("A"), torch.compiler.is_compiling()
+        is_recorded = not is_compiling and is_recording()
+        is_traced = is_compiling or is_recorded or is_wrapped(a) or getattr(a, "is_meta", False)
+        if is_traced and when_traced and (result := when_traced(*args, **kwargs)) is not None:
+            return result
+        if is_recorded:
             _refuse_tensors(function.__name__, *args, *kwargs.values())
         # ``torch.compiler.disable`` alone would take a second to import the compiler.
         if target is function and "torch._dynamo" in sys.modules:

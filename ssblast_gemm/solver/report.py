@@ -362,6 +362,4 @@ def of_call(
     """
     unknown = Figures(math.nan, backward_error=math.nan, forward_error=math.nan)
     worst = merged(reports) or _report((), device, unknown, (), "nothing was solved")
-    return dataclasses.replace(
-        worst, seconds=dict(watch.seconds), failed=failed, rank=order or worst.rank
-    )
+    return dataclasses.replace(worst, seconds=watch.stop(), failed=failed, rank=order or worst.rank)

@@ -114,8 +114,8 @@ class Solver:
         if route.is_small:
             # The blocked route would copy a lasting matrix with such strides, so it may be changed.
             if not is_plain(a, route.device) or (lasts and a.ndim == 2 and a.stride(1) != 1):
-                with watch.phase("copy"):
-                    a = wide_copy(a, route.device)
+                watch.begin("copy")
+                a = wide_copy(a, route.device)
             stack = KernelStack if (route.info.is_gpu if route.info else a.is_cuda) else TwinStack
             self._small = stack(a, request.is_positive, bool(self._keeps))
         self._matrices, self._route, self.device = a, route, route.device
@@ -207,8 +207,8 @@ class Solver:
             self._solve_small(b[..., :0], request, watch)
             return None
         limits = limits_for(problem.n, request.tol, request.is_float32, True)
-        with watch.phase("small"):
-            return tries.solve(small, b, transposed, limits, request.wants_report)
+        watch.begin("small")
+        return tries.solve(small, b, transposed, limits, request.wants_report)
 
     def _solve_by_guess(self, b: torch.Tensor, request: Request, _: Stopwatch) -> Findings | None:
         """Tries for one matrix what has served last time, where a call asks for x alone."""
@@ -246,8 +246,8 @@ class Solver:
         if (member := self._blocked.get(index)) is None:
             options = self._problem, self.request.precision
             route = route_after(self._route, self._problem.n, self._count, columns)
-            with watch.phase("copy"):
-                matrix = self._placed or place(self._matrix(index), route, *options)
+            watch.begin("copy")
+            matrix = self._placed or place(self._matrix(index), route, *options)
             earlier = self._earlier._blocked.get(index) if self._earlier else None
             member = Member(matrix, *options, watch, earlier)
             if self._held and route.device == CPU:

@@ -83,8 +83,8 @@ class Dispatcher:
         is_doubt = verdict.code not in (Code.NOT_CONVERGED, Code.CHANGED)
         if not is_doubt or self.member.ladder.rung.precision is not FP64:
             return False
-        with self._watch.phase("survey"):
-            return self.member.match(verdict)
+        self._watch.begin("survey")
+        return self.member.match(verdict)
 
     def _check_before_factoring(self, b: torch.Tensor) -> None:
         """Where they can, the check of A rides in a residual, and that of b waits for a failure."""
@@ -100,9 +100,9 @@ class Dispatcher:
         system = member.system(self.transposed).checking(self.change_check)
         columns, is_at_hand = len(b) + (factored.condition is None), not self.matrix.host_rows
         schedule = member.ladder.schedule(columns, request.tol, request.wants_report, is_at_hand)
-        with self._watch.phase("refine"):
-            iterate = refine(factored, system, b, schedule, self.limits, member.refiner)
-            solution = assess(factored, system, b, iterate, schedule, self.limits)
+        self._watch.begin("refine")
+        iterate = refine(factored, system, b, schedule, self.limits, member.refiner)
+        solution = assess(factored, system, b, iterate, schedule, self.limits)
         self.change_check.run()
         refined = solution.refined
         if rung.is_inherited:
@@ -135,8 +135,8 @@ class Dispatcher:
             return Answer(None, Verdict(Code.NOT_CONVERGED, ladder.ended[-1]))
         member.factored = None
         if not ladder.rungs:
-            with self._watch.phase("survey"):
-                situation = member.guess_positive(ladder.situation)
+            self._watch.begin("survey")
+            situation = member.guess_positive(ladder.situation)
             ladder = ladder._replace(situation=situation).replanned(pivots)
         member.ladder = ladder
         return None
@@ -147,8 +147,8 @@ class Dispatcher:
         if not self.request.wants_report:
             return Answer(solution.x, solution.verdict)
         assert factored.condition is not None
-        with self._watch.phase("condition"):
-            condition = factored.condition.full
+        self._watch.begin("condition")
+        condition = factored.condition.full
         matrix, refined = self.matrix, solution.refined
         own_fraction = matrix.host_rows.kept_fraction if matrix.host_rows else None
         fractions = matrix.of_each_rank("the report", own_fraction)

@@ -77,18 +77,16 @@ class Member:
         self.kernels: dict[str, None] = {}
         # A matching is the best scaling, but a slow one. Cholesky's needs none.
         self._may_match = not problem.is_positive
-        with watch.phase("survey"):
-            if make.takes_work_array(likely) and not (earlier or matrix.spread):
-                self.work = make.new_work(matrix, likely)
-            scale = (
-                equilibrate.equilibrate_positive if problem.is_positive else equilibrate.equilibrate
-            )
-            self.use(scale(matrix.entries, matrix.passes, self.work))
-            situation = Situation(info, problem, self.scaling.profile.rounded())
-            looks_hermitian = self.scaling.survey.looks_hermitian > 0
-            self._may_guess = looks_hermitian and plan.may_guess(situation, asked)
-            if self._may_guess and plan.cholesky_pays(situation):
-                situation = self.guess_positive(situation)
+        watch.begin("survey")
+        if make.takes_work_array(likely) and not (earlier or matrix.spread):
+            self.work = make.new_work(matrix, likely)
+        scale = equilibrate.equilibrate_positive if problem.is_positive else equilibrate.equilibrate
+        self.use(scale(matrix.entries, matrix.passes, self.work))
+        situation = Situation(info, problem, self.scaling.profile.rounded())
+        looks_hermitian = self.scaling.survey.looks_hermitian > 0
+        self._may_guess = looks_hermitian and plan.may_guess(situation, asked)
+        if self._may_guess and plan.cholesky_pays(situation):
+            situation = self.guess_positive(situation)
         self.ladder = Ladder.planned(situation, asked)
         if not asked and self.ladder.rung.precision.widened and not self._applies_microscales():
             self.ladder = Ladder.planned(situation._replace(microscales=False), None)
@@ -187,19 +185,17 @@ class Member:
         operations_for: make.OperationsFor = TwinOperations
         if self.gpu is not None:
             operations_for = functools.partial(GpuOperations, self.gpu, kernels=self.kernels)
-        with watch.phase("factor"):
-            if matrix.spread:
-                factors = factor_across_ranks(matrix, scaling, rung, operations_for)
-            elif rung.is_blocked:
-                job = make.job_of(matrix, scaling, rung)
-                operations = operations_for(
-                    make.filled(matrix, scaling, rung, self._take_work()), job
-                )
-                factors = operations.factors(BlockedAlgorithm(operations, job).run())
-            else:
-                factors = make.by_library(matrix, scaling, rung, self._take_work())
-            if request.wants_report:  # otherwise the host prepares refinement meanwhile
-                factors.check()
+        watch.begin("factor")
+        if matrix.spread:
+            factors = factor_across_ranks(matrix, scaling, rung, operations_for)
+        elif rung.is_blocked:
+            job = make.job_of(matrix, scaling, rung)
+            operations = operations_for(make.filled(matrix, scaling, rung, self._take_work()), job)
+            factors = operations.factors(BlockedAlgorithm(operations, job).run())
+        else:
+            factors = make.by_library(matrix, scaling, rung, self._take_work())
+        if request.wants_report:  # otherwise the host prepares refinement meanwhile
+            factors.check()
         self.factored = Factored(factors)
         return self.factored
 

@@ -73,8 +73,8 @@ class TallMember:
         watch: Stopwatch,
     ) -> None:
         """Places A, surveys it and plans. Raises Breakdown."""
-        with watch.phase("copy"):
-            self.matrix = matrix = TallMatrix(given, route, problem.columns)
+        watch.begin("copy")
+        self.matrix = matrix = TallMatrix(given, route, problem.columns)
         problem = problem._replace(n=matrix.n, is_streamed=bool(matrix.host_rows))
         self._asked, self._ignores_units = request.precision, request.rcond is None
         self._rcond = matrix.m * 2.0**-52 if request.rcond is None else request.rcond
@@ -82,9 +82,9 @@ class TallMember:
         info, is_narrow = matrix.info, self._rungs[0].precision is not FP64
         if is_narrow and matrix.device != CPU and info.kernel_problem and info.has_tensor_cores:
             warn_once(f"solving without the tensor-core kernels: {info.kernel_problem}")
-        with watch.phase("survey"):
-            formed = None if is_narrow else gram.of_strips(matrix)
-            is_in_range = matrix.survey(formed)
+        watch.begin("survey")
+        formed = None if is_narrow else gram.of_strips(matrix)
+        is_in_range = matrix.survey(formed)
         #: The float64 Gram matrix, while a rung may need it.
         self._formed = formed if is_in_range else None
         if not matrix.norms.all():
@@ -104,13 +104,13 @@ class TallMember:
         check_finite(Code.B_NOT_FINITE, largest.numpy().max(initial=0))
         while True:
             try:
-                with watch.phase("factor"):
-                    factors = self._factors = self._factors or self._factor()
-                with watch.phase("refine"):
-                    refined, exponents = self._refine(factors, b, largest, is_adjoint, request)
-                    if self._rungs[0].is_last or not refined.failure:
-                        self.rank = self._rank(factors) if self.rank is None else self.rank
-                        break
+                watch.begin("factor")
+                factors = self._factors = self._factors or self._factor()
+                watch.begin("refine")
+                refined, exponents = self._refine(factors, b, largest, is_adjoint, request)
+                if self._rungs[0].is_last or not refined.failure:
+                    self.rank = self._rank(factors) if self.rank is None else self.rank
+                    break
                 verdict = refined.failure
             except Breakdown as breakdown:
                 if (verdict := breakdown.verdict).code is Code.CHANGED:
@@ -124,8 +124,8 @@ class TallMember:
         x = x.conj_physical() if is_adjoint else x
         if not request.wants_report:
             return Answer(x, verdict)
-        with watch.phase("condition"):
-            return Answer(x, verdict, self._report(factors, refined, exponents))
+        watch.begin("condition")
+        return Answer(x, verdict, self._report(factors, refined, exponents))
 
     def _factor(self) -> Factors:
         rung, matrix = self._rungs[0], self.matrix
