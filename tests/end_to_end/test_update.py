@@ -125,3 +125,13 @@ def test_gradients_belong_to_the_matrix_of_each_solve():
         torch.autograd.grad(total + factors.solve(V).sum(), matrices),
         torch.autograd.grad(expected, matrices),
     )
+
+
+@pytest.mark.parametrize("trans", "NT")
+def test_a_change_with_no_eigenvalue_still_ends_the_old_preconditioner(device, trans):
+    a = torch.eye(200, dtype=torch.float64, device=device)
+    factors, b, new = sg.factorize(a), a[:, :2], a.clone()
+    new[0, 1] = 50
+    factors.update(new)
+    x = factors.precondition(b, trans=trans)
+    assert (b - (new.T if trans == "T" else new) @ x).abs().max() < 0.1

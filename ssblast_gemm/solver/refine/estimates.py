@@ -169,12 +169,16 @@ def _bounds_on_rows(system: System, factors: Factors, chosen: torch.Tensor) -> t
 def contraction(system: System, factors: Factors) -> float:
     """Estimates the largest fraction of a residual that one step of plain refinement leaves.
 
-    One random residual would miss a change of low rank, so the power method follows it up.
+    That is ‖I − ÂM⁻¹‖₂. One random residual would miss a change of low rank, so the power method
+    follows it up, with the adjoint in turn.
     """
     residual, sizes = probe(system.n, system.dtype, system.exponents.rows.device), []
-    for _ in range(_CONTRACTION_STEPS):
-        unit = residual / torch.linalg.vector_norm(residual).clamp_(min=2.0**-500)
-        residual = unit - system.multiply(factors.solve(unit, system.transposed))
+    for step in range(_CONTRACTION_STEPS):
+        unit = residual.conj_physical() / torch.linalg.vector_norm(residual).clamp_(min=2.0**-500)
+        if step % 2:
+            residual = unit - factors.solve(system.times_rows(unit)[0], not system.transposed)
+        else:
+            residual = unit - system.multiply(factors.solve(unit, system.transposed))
         sizes.append(torch.linalg.vector_norm(residual))
     return float(torch.stack(sizes).amax())
 
