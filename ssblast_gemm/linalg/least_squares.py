@@ -59,6 +59,7 @@ def _residues(
 ) -> torch.Tensor:
     """Returns each column's ‖b − Ax‖², with NaN for the members of a batch that lack full rank."""
     columns, x = (b, x) if b.ndim > 1 else (b[:, None], x[..., None])
-    sums = (columns.to(x.device, x.dtype) - a.to(x.dtype) @ x).abs().square().sum(-2)
+    residual = columns.to(x.device, x.dtype) - a.to(x.dtype) @ x
+    sums = (residual * residual.conj()).real.sum(-2)  # abs has no second derivative at zero
     sums = torch.where(is_full.to(x.device)[..., None], sums, torch.nan)
     return sums if b.ndim > 1 else sums[..., 0]

@@ -33,7 +33,20 @@ def is_tracked(*tensors: Tensor) -> bool:
 
 def any_marked(marks: Tensor) -> bool:
     """Tells whether any is true, in any member of a ``vmap`` too."""
-    return bool(torch.func.debug_unwrap(marks).any())
+    vectorized = vectorized_stack(marks)
+    return bool(torch.func.debug_unwrap(vectorized[1] if vectorized else marks).any())
+
+
+def vectorized_stack(tensor: Tensor) -> tuple[int, Tensor] | None:
+    """Returns the level and the stack behind a tensor of ``jacobian(vectorize=True)``, or None.
+
+    That older kind of batching has no rule for a function to override.
+    """
+    if not torch._C._functorch.is_legacy_batchedtensor(tensor):
+        return None
+    # The thread of a GPU's backward pass does not know the level. One that it lacks gives no rows.
+    stacks = ((level, torch._remove_batch_dim(tensor, level, 0, 0)) for level in range(63, 0, -1))
+    return next(found for found in stacks if len(found[1]))
 
 
 @contextlib.contextmanager

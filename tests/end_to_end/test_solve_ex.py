@@ -145,6 +145,15 @@ def test_gradients(device):
     torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("weight", [0, 2.0**-700, 2.0**-950, 2.0**-1040])
+def test_a_gradient_that_vanishes_is_not_nan(device, weight):
+    a = torch.tensor([[4.0, 0], [2, 2]], dtype=torch.float64, device=device)
+    b = a[1].clone().requires_grad_()
+    x, info = sg.solve_ex(a, b)
+    (weight * x[1]).backward()
+    assert not info and b.grad.tolist() == [-weight / 4, weight / 2]
+
+
 def test_numpy_vmap_and_empty_stacks():
     x, info = sg.solve_ex(np.array([np.eye(2), np.ones((2, 2))]), [1, 2])
     assert info.dtype == np.int32 and (info > 0).tolist() == [False, True]

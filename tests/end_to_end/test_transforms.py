@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from scipy.linalg import LinAlgWarning
 from torch import func
 from torch.autograd.functional import hessian, jacobian
 
@@ -110,3 +111,20 @@ def test_a_first_use_draws_no_random_numbers_that_a_vectorized_jacobian_forbids(
     inputs, apply = tensors(device, (5, 5), (5,)), TRANSFORMS["vectorized forward"]
     expected = apply(lambda a, b: torch.linalg.solve(a, b).sum() + a.det().abs().log())(*inputs)
     torch.testing.assert_close(apply(loss)(*inputs), expected)
+
+
+def test_a_vectorized_jacobian_of_one_matrix_with_a_stack_of_vectors():
+    a, b = torch.tensor(normal(2, 2)), torch.tensor(normal(3, 2, 1))
+    ours, torchs = (
+        jacobian(lambda a, solve=solve: solve(a, b), a, vectorize=True)
+        for solve in (sg.solve, torch.linalg.solve)
+    )
+    torch.testing.assert_close(ours, torchs)
+
+
+def test_a_gradient_that_overflows_spoils_no_later_one(route):
+    a, b = 1e-10 * torch.eye(3).double(), torch.ones(3).double().requires_grad_()
+    x = sg.solve(a, b, singular="nan", device=route)
+    with pytest.warns(LinAlgWarning, match="not finite"):
+        assert torch.autograd.grad(1e300 * x.sum(), b, retain_graph=True)[0].isnan().all()
+    torch.testing.assert_close(torch.autograd.grad(x.sum(), b)[0], x.detach())

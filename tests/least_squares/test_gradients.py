@@ -1,7 +1,11 @@
+from fractions import Fraction
+
+import numpy as np
 import pytest
 import torch
 from scipy.linalg import LinAlgWarning
 from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd.functional import jacobian
 from torch.func import grad, jacfwd, jacrev, vmap
 
 import ssblast_gemm as sg
@@ -31,6 +35,7 @@ def test_transforms_agree_with_the_pseudoinverse(shape):
     for transform, a in (
         (lambda f: jacrev(f, (0, 1)), stack[0]),
         (lambda f: jacfwd(f, (0, 1)), stack[0]),
+        (lambda f: lambda *x: jacobian(f, x, vectorize=True, strategy="forward-mode"), stack[0]),
         (lambda f: vmap(grad(lambda *both: f(*both).square().sum()), (0, None)), stack),
     ):
         torch.testing.assert_close(transform(sg.lstsq)(a, b), transform(reference)(a, b))
@@ -73,3 +78,32 @@ def test_the_gradient_for_a_host_matrix_is_of_what_was_solved(device, shape, dty
     a.data.mul_(2)
     with pytest.raises(ValueError, match="A has changed"):
         loss.backward()
+
+
+def exact_solution(a, b):
+    """For an array of fractions with two rows or two columns."""
+    is_tall = len(a) > a.shape[1]
+    (p, q), (r, s) = a.T @ a if is_tall else a @ a.T
+    inverse = np.array([[s, -q], [-r, p]]) / (p * s - q * r)
+    return inverse @ a.T @ b if is_tall else a.T @ inverse @ b
+
+
+@pytest.mark.parametrize("derivative", [jacfwd, jacrev])
+@pytest.mark.parametrize("unit", [1e6, 1e9, 1e10])
+@pytest.mark.parametrize("is_tall", [False, True])
+def test_uneven_lines_do_not_spoil_the_derivative_by_a(device, is_tall, unit, derivative):
+    a, b = np.array([[unit, 1, 2], [3 * unit, 1, 1]]), np.array([1.0, 2])
+    a, b = (a.T, np.array([unit / 7, 1, 2])) if is_tall else (a, b)
+    exact, exact_b = (np.vectorize(Fraction)(each) for each in (a, b))
+    moved, step = exact.copy(), Fraction(1, 10**40)
+    moved[0, 0] *= 1 + step
+    expected = (exact_solution(moved, exact_b) - exact_solution(exact, exact_b)) / step
+    found = derivative(sg.lstsq)(*(torch.tensor(each, device=device) for each in (a, b)))
+    error = unit * found[:, 0, 0].numpy(force=True) - expected.astype(float)
+    assert abs(error).max() <= 1e-5 * abs(expected).max()
+
+
+def test_the_residues_have_a_second_derivative_where_a_residual_is_zero():
+    a, b = torch.ones(4, 1, dtype=torch.float64), torch.tensor([1.0, 2, 2, 3], dtype=torch.float64)
+    found = torch.autograd.functional.hessian(lambda b: sg.linalg.lstsq(a, b)[1], b)
+    torch.testing.assert_close(found, 2 * torch.eye(4, dtype=torch.float64) - 0.5)

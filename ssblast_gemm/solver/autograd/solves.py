@@ -1,6 +1,8 @@
 """Derivatives of a solve, by more solves with the same factors."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from ssblast_gemm.runtime.tracking import (
     is_transformed,
     save,
     saved_for_jvp,
+    vectorized_stack,
 )
 from ssblast_gemm.runtime.warning import warn
 from ssblast_gemm.solver.broadcast import layout_of
@@ -21,6 +24,8 @@ from ssblast_gemm.solver.solver import Solver
 from ssblast_gemm.solver.validate import Request
 
 _ADJOINT = {"N": "H", "H": "N", "T": "C", "C": "T"}
+#: A gradient under the first of these is solved for at the second times its size.
+_TINY, _LIFT = 2.0**-600, 2.0**500
 _Result = tuple[Tensor, SolveReport | Tensor | None]
 
 
@@ -63,8 +68,23 @@ def _propagate(a: Tensor, b: Tensor, is_lost: Tensor, ctx: Any, op: str, by_a: b
     request = dataclasses.replace(
         ctx.request, op=op, wants_report=False, warns=False, needs_full_rank=by_a
     )
-    x = ctx.solve(a, torch.where(is_finite, b, 0), request)
+    b = torch.where(is_finite, b, 0)
+    if request.wants_codes:  # any code gives NaN, which a gradient that merely vanishes must not
+        sizes = b.detach().abs().amax(-2, keepdim=True)
+        lift = torch.ones_like(sizes).masked_fill(sizes < _TINY, _LIFT)
+        x = ctx.solve(a, b * lift, request) / lift
+    else:
+        x = ctx.solve(a, b, request)
     return torch.where(is_lost, 0, torch.where(is_finite, x, torch.nan))
+
+
+def _unexplained(matrix: Tensor, rest: Tensor, solve: Callable[[Tensor], Tensor]) -> Tensor:
+    """Projects again what a tall matrix's range, or a wide one's rows, have left of some vectors.
+
+    The subtraction that gave ``rest`` cancels, and a derivative would magnify its errors.
+    """
+    is_tall = matrix.shape[-2] > matrix.shape[-1]
+    return rest - (matrix @ solve(rest) if is_tall else solve(matrix @ rest))
 
 
 def _stacked(tensor: Tensor, axis: int | None, ndim: int) -> Tensor:
@@ -83,9 +103,11 @@ class Solve(torch.autograd.Function):
 
     @staticmethod
     def forward(a: Tensor, b: Tensor, solver: Solver, request: Request) -> _Result:
-        if torch._C._functorch.is_legacy_batchedtensor(b):
-            return _solve_vectorized(a, b, solver, request)
-        return solver.solve(a, b, request)
+        if not (vectorized := vectorized_stack(b)):
+            return solver.solve(a, b, request)
+        level, stack = vectorized
+        x = Solve.forward(a, _stacked(stack, 0, max(a.ndim, b.ndim)), solver, request)[0]
+        return torch._add_batch_dim(x, 0, level), None
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], result: _Result) -> None:
@@ -106,16 +128,16 @@ class Solve(torch.autograd.Function):
             moved, is_lost = _applied(op, of_a.to(x.dtype)), x[..., :1, :].isnan()
             by_a = ctx.request.is_least_squares and any_marked(moved != 0)
             change, free = of_b.to(x.device, x.dtype) - moved @ x, None
+            solve = functools.partial(_propagate, a, is_lost=is_lost, ctx=ctx, op=op, by_a=by_a)
             if b and by_a:
                 matrix = _applied(op, a.to(x.dtype))
                 if matrix.shape[-2] > matrix.shape[-1]:
-                    turn = moved.mH @ (b[0].to(x.device, x.dtype) - matrix @ x)
-                    change = change + _propagate(a, turn, is_lost, ctx, _ADJOINT[op], by_a)
+                    residual = _unexplained(matrix, b[0].to(x.device, x.dtype) - matrix @ x, solve)
+                    change = change + solve(moved.mH @ residual, op=_ADJOINT[op])
                 else:
-                    free = moved.mH @ _propagate(a, x, is_lost, ctx, _ADJOINT[op], by_a)
-                    change = change - matrix @ free
-            solved = _propagate(a, change, is_lost, ctx, op, by_a)
-            return solved if free is None else solved + free, None
+                    free = moved.mH @ solve(x, op=_ADJOINT[op])
+                    free = _unexplained(matrix, free - solve(matrix @ free), solve)
+            return solve(change) if free is None else solve(change) + free, None
 
     @staticmethod
     def vmap(
@@ -133,17 +155,18 @@ def gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None]
     op = ctx.request.op
     by_a = ctx.needs_input_grad[0]
     is_lost, for_a, for_b = x[..., :1, :].isnan(), None, None
-    solved = _propagate(a, upstream, is_lost, ctx, _ADJOINT[op], by_a)
+    solve = functools.partial(_propagate, a, is_lost=is_lost, ctx=ctx, op=op, by_a=by_a)
+    solved = solve(upstream, op=_ADJOINT[op])
     if by_a:
         product = _outer_products(solved, torch.where(is_lost, 0, x), a.shape)
         if b:
             matrix = _applied(op, a.to(x.dtype))
             if matrix.shape[-2] > matrix.shape[-1]:
-                left = b[0].to(x.device, x.dtype) - matrix @ x
-                right = _propagate(a, solved, is_lost, ctx, op, by_a)
+                left = _unexplained(matrix, b[0].to(x.device, x.dtype) - matrix @ x, solve)
+                right = solve(solved)
             else:
-                left = _propagate(a, x, is_lost, ctx, _ADJOINT[op], by_a)
-                right = upstream - matrix.mH @ solved
+                left = solve(x, op=_ADJOINT[op])
+                right = _unexplained(matrix, upstream - matrix.mH @ solved, solve)
             product = product - _outer_products(left, right, a.shape)
         for_a = _like(_applied(op, -product), a.shape, a.dtype, a.device)
     if ctx.needs_input_grad[1]:
@@ -154,14 +177,6 @@ def gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None]
 def _outer_products(left: Tensor, right: Tensor, a_shape: torch.Size) -> Tensor:
     """Returns left @ rightᴴ. A single A sums over all at once, without a matrix for each."""
     if len(a_shape) == 2 and left.ndim > 2:
-        left, right = (each.transpose(0, -2).flatten(1) for each in (left, right))
+        count = left.shape[:-2].numel() * left.shape[-1]
+        left, right = (v.transpose(0, -2).reshape(v.shape[-2], count) for v in (left, right))
     return left @ right.mH
-
-
-def _solve_vectorized(a: Tensor, b: Tensor, solver: Solver, request: Request) -> _Result:
-    """Serves ``jacobian(vectorize=True)``, whose older kind of batching has no rule to override."""
-    # The thread of a GPU's backward pass does not know the level. One that b lacks gives no rows.
-    stacks = ((level, torch._remove_batch_dim(b, level, 0, 0)) for level in range(63, 0, -1))
-    level, stack = next(found for found in stacks if len(found[1]))
-    stack = _stacked(stack, 0, max(a.ndim, b.ndim))
-    return torch._add_batch_dim(Solve.forward(a, stack, solver, request)[0], 0, level), None

@@ -130,7 +130,7 @@ class Outcome:
             ) from None
         some = None if len(copies) == self._layout.copies else copies
         self.status.note(answer.verdict, is_lost, [index] * len(some or [0]), some)
-        if is_lost and not (some or request.wants_codes):
+        if is_lost and request.warns and not (some or request.wants_codes):  # not for a derivative
             self._lost.append(index)
         return not is_lost
 
