@@ -9,14 +9,21 @@ from scipy.linalg import LinAlgWarning
 from torch import Tensor
 
 from ssblast_gemm.runtime.arrays import wide_dtype
-from ssblast_gemm.runtime.tracking import any_marked, save, saved_for_jvp
+from ssblast_gemm.runtime.tracking import (
+    any_marked,
+    is_tracked,
+    save,
+    saved_for_jvp,
+    vectorized_stack,
+)
 from ssblast_gemm.runtime.warning import warn
+from ssblast_gemm.solver import report
 from ssblast_gemm.solver.autograd.determinants import Invert
 from ssblast_gemm.solver.factor.determinant import Determinant
 from ssblast_gemm.solver.guards import public_call
 from ssblast_gemm.solver.small.library import ScaledStack
 from ssblast_gemm.solver.solver import Keeps, Solver
-from ssblast_gemm.solver.status import LIMITS, UNIT_ROUNDOFF
+from ssblast_gemm.solver.status import LIMITS, UNIT_ROUNDOFF, Code, Verdict
 from ssblast_gemm.solver.validate import Request
 
 
@@ -51,6 +58,34 @@ class Det(torch.autograd.Function):
 
 
 def cofactors_of(a: Tensor, determinant: Tensor, solver: Solver) -> Tensor:
+    """Returns each member's cofactors, with derivatives of their own."""
+    found = _cofactors(a, determinant, solver)
+    if not (is_tracked(a) and any_marked(is_uneven := _is_uneven(a))):
+        return found
+    # The inverse's derivative leaves zeros to cancellation, whose errors such scales would lift.
+    exact = Cofactors.apply(a.to(found.dtype), found.detach())[0]
+    return exact.where(is_uneven[..., None, None], found)
+
+
+def check_change_by_inverse(a: Tensor, determinant: Tensor, cofactors: Tensor) -> None:
+    """Warns unless a's inverse serves for the derivative of its cofactors."""
+    inverse = (cofactors / determinant[..., None, None]).mT
+    _warn_of(_is_uneven(a) | (~_is_well_posed(a, inverse) & (determinant != 0)))
+
+
+def _warn_of(is_doubted: Tensor) -> None:
+    if any_marked(is_doubted):
+        warn(report.words(Verdict(Code.UNSURE_COFACTORS)), LinAlgWarning)
+
+
+def _is_uneven(a: Tensor) -> Tensor:
+    sizes = a.detach().abs()
+    rows = sizes.amax(-1)
+    columns = (sizes / rows[..., None]).amax(-2)
+    return rows.amax(-1) / rows.amin(-1) / columns.amin(-1) > LIMITS.even_cofactor_scales
+
+
+def _cofactors(a: Tensor, determinant: Tensor, solver: Solver) -> Tensor:
     """Takes each member's cofactors from its inverse where that serves, and else from its SVD."""
     size, quiet = determinant.abs(), dataclasses.replace(solver.request, warns=False)
     serves = (size >= 2.0**-1022) & (size < torch.inf)
@@ -63,17 +98,12 @@ def cofactors_of(a: Tensor, determinant: Tensor, solver: Solver) -> Tensor:
         marked = a.where(marks[..., None, None], torch.eye(a.shape[-1], device=a.device))
         return Invert.apply(marked, Solver(request, Keeps.ONE_CALL), request)
 
-    by_svd, is_doubted = Cofactors.apply(a.to(wide_dtype(a)))
+    by_svd, is_doubted = Cofactors.apply(a.to(wide_dtype(a)), None)
     try:
         serves = serves & _is_well_posed(a, inverse_of(serves, quiet))
     except LinAlgError:  # an inverse overflows
         serves = torch.zeros_like(serves)
-    if any_marked(is_doubted & ~serves):
-        warn(
-            "the derivative of det may be inaccurate, as a's entries are so uneven that rounding "
-            "may outweigh its cofactors; scale its rows and columns",
-            LinAlgWarning,
-        )
+    _warn_of(is_doubted & ~serves)
     # An SVD is accurate only in norm, so even a doubtful inverse is better. It gives its warning.
     by_inverse = (
         determinant.where(serves, 0)[..., None, None] * inverse_of(serves, solver.request).mT
@@ -88,11 +118,18 @@ def _is_well_posed(a: Tensor, inverse: Tensor) -> Tensor:
 class Cofactors(torch.autograd.Function):
     """Returns the cofactors of float64 matrices of any rank, from the SVD of the scaled matrix.
 
-    With them comes a mark for each matrix whose cofactors are in doubt.
+    With them comes a mark for each matrix whose cofactors are in doubt. If the cofactors are
+    ``known`` already, this only gives them their derivatives.
     """
 
     @staticmethod
-    def forward(a: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(a: Tensor, known: Tensor | None) -> tuple[Tensor, Tensor]:
+        if known is not None:
+            return known.clone(), a.new_zeros(a.shape[:-2], dtype=torch.bool)
+        if vectorized := vectorized_stack(a):
+            level, stack = vectorized
+            found, marks = Cofactors.forward(stack, None)
+            return torch._add_batch_dim(found, 0, level), torch._add_batch_dim(marks, 0, level)
         scaled = ScaledStack.of(a)
         left, values, right = torch.linalg.svd(scaled.entries)
         # Each singular value's cofactor is the product of the others, here over the largest such.
@@ -112,24 +149,28 @@ class Cofactors(torch.autograd.Function):
         return cofactors.value(), _is_doubted(shares, values, scales, is_zero)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor], outputs: tuple[Tensor, Tensor]) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> None:
         ctx.mark_non_differentiable(outputs[1])
-        save(ctx, *inputs)
+        save(ctx, inputs[0])
 
     @staticmethod
     @public_call
-    def backward(ctx: Any, upstream: Tensor, _: None) -> Tensor:
+    def backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor, None]:
         # The determinant's Hessian is symmetric.
-        return _change_of_cofactors(ctx.saved_tensors[0], upstream.conj()).conj()
+        return _change_of_cofactors(ctx.saved_tensors[0], upstream.conj()).conj(), None
 
     @staticmethod
-    def jvp(ctx: Any, of_a: Tensor) -> tuple[Tensor, None]:
+    def jvp(ctx: Any, of_a: Tensor, _: Any) -> tuple[Tensor, None]:
         with saved_for_jvp(ctx) as (a,):
             return _change_of_cofactors(a, of_a), None
 
     @staticmethod
-    def vmap(_: Any, axes: tuple[int], a: Tensor) -> tuple[tuple[Tensor, Tensor], tuple[int, int]]:
-        return Cofactors.apply(a.movedim(axes[0], 0)), (0, 0)
+    def vmap(_: Any, axes: tuple[int, ...], *given: Any) -> tuple[Any, tuple[int, int]]:
+        a, known = (
+            each if each is None else each.movedim(i, 0)
+            for each, i in zip(given, axes, strict=True)
+        )
+        return Cofactors.apply(a, known), (0, 0)
 
 
 def _is_doubted(shares: Tensor, values: Tensor, scales: Tensor, is_zero: Tensor) -> Tensor:
@@ -160,4 +201,6 @@ def _change_of_cofactors(a: Tensor, change: Tensor) -> Tensor:
     """Differentiates the cofactors, which are linear in each column but their own."""
     is_replaced = torch.eye(a.shape[-1], dtype=torch.bool, device=a.device)[:, None, :]
     replaced = torch.where(is_replaced, change[..., None, :, :], a[..., None, :, :])
-    return torch.where(is_replaced, 0, Cofactors.apply(replaced)[0]).sum(-3)
+    cofactors, is_doubted = Cofactors.apply(replaced, None)
+    _warn_of(is_doubted & (change != 0).any(-2))
+    return torch.where(is_replaced, 0, cofactors).sum(-3)

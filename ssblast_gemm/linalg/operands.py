@@ -14,13 +14,10 @@ from ssblast_gemm.runtime.arrays import array_kind, as_kind, on_stream_of
 from ssblast_gemm.runtime.tracking import any_marked, is_tracked
 from ssblast_gemm.runtime.warning import warn
 from ssblast_gemm.solver import validate
+from ssblast_gemm.solver.status import LIMITS
 
 #: The result is of the first of these kinds that an argument has.
 _KINDS = ("torch", "jax", "cupy", "numpy")
-#: A backward error at which x is right to float32's last digit up to a condition of 10⁶.
-_FLOAT32_TOL = 2.0**-44
-#: Rounding to float32 may take this fraction of a column's largest entry without a warning.
-_LARGEST_LOSS = 2.0**-16
 
 
 def kind_of(array: Any) -> str:
@@ -56,7 +53,7 @@ def _is_single(dtype: torch.dtype) -> bool:
 
 def tolerance_for(dtype: torch.dtype) -> float | None:
     """Returns the ``tol`` that a result of this type needs."""
-    return _FLOAT32_TOL if _is_single(dtype) else None
+    return LIMITS.float32_error if _is_single(dtype) else None
 
 
 class Result(NamedTuple):
@@ -122,7 +119,7 @@ def unviewed(result: torch.Tensor) -> torch.Tensor:
 def check_fits_float32(x: torch.Tensor, rounded: torch.Tensor, axis: int | None) -> None:
     """Warns if float32's range has spoilt a column along that axis; with no axis, an entry."""
     sizes = x.abs() if axis is None or not x.numel() else x.abs().amax(axis, keepdim=True)
-    if any_marked((rounded.to(x.device) - x).abs() > _LARGEST_LOSS * sizes):
+    if any_marked((rounded.to(x.device) - x).abs() > LIMITS.float32_loss * sizes):
         how = "overflows" if any_marked(rounded.isinf()) else "underflows"
         warn(f"the result {how} float32; pass float64 arrays", LinAlgWarning)
 

@@ -50,6 +50,8 @@ _WORDS: dict[Code | Cause, str] = {
     Code.RANK_DEFICIENT: "A is rank-deficient: its numerical rank is {} of {}",
     Code.NO_DERIVATIVE: "A is rank-deficient: at rank {} of {}, x has no derivative by A; "
     "detach A, or add rows that regularize it",
+    Code.UNSURE_COFACTORS: "the derivative of det may be inaccurate, as a is so uneven or so near "
+    "to singular that rounding may outweigh it; scale its rows and columns",
     Cause.ZERO_PIVOT: "a pivot is zero",
     Cause.PIVOT_OVERFLOWS: "a pivot overflowed",
     Cause.PIVOT_NOT_POSITIVE: "a pivot is not positive",

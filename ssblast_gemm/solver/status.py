@@ -44,6 +44,8 @@ class Code(enum.IntEnum):
     # Only for least squares: a warning, and an error.
     RANK_DEFICIENT = 19
     NO_DERIVATIVE = 20
+    #: Only for a derivative of a determinant: a warning.
+    UNSURE_COFACTORS = 21
 
     def is_lost(self, gives_nan: bool) -> bool:
         """Tells whether the member gets NaN under ``singular="nan"``, if that was asked for."""
@@ -192,6 +194,10 @@ class Limits(NamedTuple):
     #: Under scales within the second figure, such an error only shows that all are near zero.
     cofactor_error: float = 2.0**-20
     even_cofactor_scales: float = 2.0**16
+    #: For a float32 result: a backward error at which x has all its digits up to a condition of
+    #: 10⁶, and the fraction of a column's largest entry that its rounding may take.
+    float32_error: float = 2.0**-44
+    float32_loss: float = 2.0**-16
     #: With no more asymmetry than this, either triangle is as near the mean as Cholesky's errors.
     triangle_asymmetry: float = 2.0**-46
     #: A log-likelihood's gradient under ``atol`` may be off by ten times this measured error.

@@ -271,6 +271,28 @@ def test_no_gradient_of_det_is_wrong_in_silence(device, decades):
     assert silent >= 15
 
 
+@pytest.mark.parametrize("decades", [2, 6, 12])
+def test_no_second_derivative_of_det_is_wrong_in_silence(device, decades):
+    rng, silent = np.random.default_rng(0), 0
+    for _ in range(12):
+        rows, columns = 10.0 ** rng.integers(-decades, decades + 1, (2, 3))
+        a = torch.tensor(rng.integers(-3, 4, (3, 3)) * rows[:, None] * columns, device=device)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            found = torch.func.hessian(sg.linalg.det)(a)
+        if not any(each.category is scipy.linalg.LinAlgWarning for each in caught):
+            expected = torch.func.hessian(lambda a: a[0] @ torch.linalg.cross(a[1], a[2]))(a)
+            assert (found - expected).abs().max() <= 1e-6 * expected.abs().max()
+            silent += 1
+    assert silent >= 6
+
+
+def test_a_vectorized_hessian_of_det_near_a_singular_matrix():
+    a = torch.tensor([[1, 2], [2, 4.0001]], dtype=torch.float64)
+    found = torch.autograd.functional.hessian(sg.linalg.det, a, vectorize=True)
+    assert_allclose(found.reshape(4, 4), np.fliplr(np.diag([1, -1, -1, 1])), atol=1e-14)
+
+
 def test_a_singular_member_spoils_no_other_members_gradient(device):
     a = torch.tensor(np.array([M, [[1, 2], [2, 4]]]), device=device, requires_grad=True)
     first, second = (torch.autograd.grad(sg.linalg.slogdet(a)[1][i], a)[0].cpu() for i in (0, 1))

@@ -3,6 +3,7 @@ import os
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.linalg import LinAlgWarning
 
 import ssblast_gemm
 from ssblast_gemm import gaussian_logpdf, linalg
@@ -218,3 +219,9 @@ def test_a_right_hand_side_that_fails_in_lstsq_spoils_no_other():
         x, _, rank, _ = jax.tree.map(np.asarray, jax.jit(jax.vmap(linalg.lstsq, (None, 0)))(a, b))
     assert_allclose(x, [[1e300, 2e300], [np.nan] * 2, [np.nan] * 2], rtol=1e-15)
     assert rank[0] == 2
+
+
+@pytest.mark.parametrize("a", [[[3, 6], [1, 2 + 1e-13]], [[3e-12, 1e-12], [1, 2]]])
+def test_a_second_derivative_of_det_that_the_inverse_cannot_give_has_a_warning(a):
+    with pytest.warns(LinAlgWarning, match="derivative of det may be inaccurate"):
+        jax.block_until_ready(jax.hessian(linalg.det)(jnp.array(a)))

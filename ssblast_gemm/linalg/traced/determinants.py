@@ -10,7 +10,7 @@ import torch
 from jax import Array
 
 from ssblast_gemm.linalg.checks import check_square
-from ssblast_gemm.linalg.determinants import Det, cofactors_of
+from ssblast_gemm.linalg.determinants import Det, check_change_by_inverse, cofactors_of
 from ssblast_gemm.linalg.tensors import determinant_of
 from ssblast_gemm.linalg.traced.callbacks import (
     as_square,
@@ -72,20 +72,24 @@ def _det(a: Array) -> Array:
 
 @_det.defjvp
 def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return _det(*primals), (_cofactors(*primals) * tangents[0]).sum((-2, -1))
+    return _det(*primals), (_cofactors(False, *primals) * tangents[0]).sum((-2, -1))
 
 
-@jax.custom_jvp
-def _cofactors(a: Array) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _cofactors(is_differentiated: bool, a: Array) -> Array:
     def work(a: torch.Tensor) -> list[torch.Tensor]:
         a, solver = a.to(wide_dtype(a)), Solver(Request(FP64), Keeps.FOR_DERIVATIVES)
-        return [cofactors_of(a, Det.apply(a, solver), solver)]
+        found = cofactors_of(a, determinant := Det.apply(a, solver), solver)
+        if is_differentiated:
+            check_change_by_inverse(a, determinant, found)
+        return [found]
 
     return callback(functools.partial(where_finite, work), [a], a)[0]
 
 
 @_cofactors.defjvp
-def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    found, change = _cofactors(*primals), matmul(inv(primals[0], "general", False), *tangents)
+def _(_: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    found = _cofactors(True, *primals)
+    change = matmul(inv(primals[0], "general", False), *tangents)
     trace = jnp.trace(change, axis1=-2, axis2=-1)[..., None, None]
     return found, trace * found - matmul(found, change.mT)
