@@ -1,9 +1,14 @@
-// How running blocks hand data to each other: within a cluster, or through global memory.
+// How running threads hand data to each other: in a block, in a cluster or through global memory.
 #pragma once
 
 #include "gemm/kernels/ptx/cluster.cuh"
 
 namespace solver::ptx {
+
+// A barrier for the block's first `threads`, which are whole warps.
+__device__ __forceinline__ void sync_first(unsigned threads) {
+  asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
+}
 
 // Writes to the same place in CTA `rank`, and counts 16 bytes on that CTA's `barrier` (sm_90).
 __device__ __forceinline__ void send_to_cta(float4* place, float4 value,

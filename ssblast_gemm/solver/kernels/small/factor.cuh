@@ -202,8 +202,8 @@ __device__ __forceinline__ unsigned factor(const Member<Team>& m, int block) {
       };
       if (Team::kScope == Scope::kBlocks && m.size - k > blockDim.x) {
         factor_with(m.team);
-      } else if (m.team.is_in_first_block()) {
-        factor_with(m.team.first_block());
+      } else if (m.team.is_in_first_warps(m.size - k)) {
+        factor_with(m.team.first_warps(m.size - k));
       }
       if (next == m.size) return largest_pivot;
       m.team.sync();
