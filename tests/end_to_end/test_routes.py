@@ -9,6 +9,7 @@ import scipy.linalg
 import torch
 
 import ssblast_gemm as sg
+from benchmarks import families
 from tests.support.borderline import CASES, expected_outcome, outcome_of
 from tests.support.emulator import emulated_gpu
 from tests.support.systems import PRECISIONS, make, normal
@@ -130,6 +131,17 @@ def test_a_repeated_solve_on_a_gpu_is_at_most_twelve_frames_deep(blocked):
     a = torch.tensor(make("gaussian", 100), device=blocked.device)
     call = functools.partial(sg.solve, a, a[0], precision="fp16x2", device=blocked)
     for _ in range(2):
+        call()
+    frames = deepest_frames(call)
+    assert len(frames) <= 12, " ".join(frames)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "assume_a"), [("gaussian", "gen"), ("kernel", "pos")])
+def test_a_solve_too_large_for_a_guess_is_at_most_twelve_frames_deep(family, assume_a):
+    a = families.make(family, 9000, "cuda")
+    call = functools.partial(sg.solve, a, a[0], assume_a=assume_a)
+    for _ in range(10):
         call()
     frames = deepest_frames(call)
     assert len(frames) <= 12, " ".join(frames)

@@ -130,7 +130,8 @@ class Outcome:
             ) from None
         some = None if len(copies) == self._layout.copies else copies
         self.status.note(answer.verdict, is_lost, [index] * len(some or [0]), some)
-        if is_lost and request.warns and not (some or request.wants_codes):  # not for a derivative
+        is_of_a = code not in (Code.OVERFLOWS, Code.B_NOT_FINITE)
+        if is_lost and is_of_a and not (some or request.wants_codes):
             self._lost.append(index)
         return not is_lost
 
