@@ -316,7 +316,9 @@ def reason_for(ladder: Ladder) -> str:
     first = rung.precision
     library = "cuSOLVER" if device.is_gpu else "LAPACK"
     library = "the blocked algorithm" if rung.is_blocked else library
-    if first is FP64:
+    if ladder.start[0].skips_float32:
+        reason = f"two rows are so near that float32 would fail, so {library} factors in {first}"
+    elif first is FP64:
         reason = (
             f"at n = {problem.n} with {problem.columns} right-hand side(s), refinement would cost "
             f"more than a low precision saves, so {library} factors in float64"

@@ -26,10 +26,10 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(member, "GpuOperations", lambda _, *given, **__: TwinOperations(*given))
 
 
-def attempts_on(a):
+def attempts_on(a, **options):
     # So few SMs make arithmetic dear, as it is for a large matrix on a whole GPU.
     route, b = Route(CPU, False, DeviceInfo("card", (8, 9), 2**32, 1, 2**16)), a[:, :9].sum(dim=1)
-    x, report = sg.solve(a, b, device=route, return_report=True)
+    x, report = sg.solve(a, b, device=route, return_report=True, **options)
     assert errors(a, x, b)["meets_contract"]
     return report.attempts
 
@@ -40,6 +40,15 @@ def test_float32_is_given_up_early_for_digits_that_then_suffice(family, method):
     # On such a card, int8x3 has a float32 work array too.
     assert first.precision in ("fp16x2", "int8x3") and "pivots fall too far" in first.outcome
     assert second.precision.startswith("int8") and second.method == method
+
+
+def test_the_survey_spares_a_definite_matrix_with_near_rows_the_lost_attempt():
+    a = make("jitter", N)
+    a[1], a[:, 1] = a[0].clone(), a[0].clone()
+    a[1, 1], a[0, 1], a[1, 0] = 1 + 1e-6, 1, 1
+    (only,) = attempts_on(a, assume_a="pos")
+    assert only.precision == "int8x6"
+    assert attempts_on(make("kernel", N), assume_a="pos")[0].precision in ("fp16x2", "int8x3")
 
 
 def uneven(a):

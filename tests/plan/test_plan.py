@@ -218,3 +218,22 @@ def test_cholesky_is_guessed_where_it_saves_more_than_the_check_costs():
 def test_a_cholesky_that_float32_has_failed_gets_a_spare_digit(n):
     problem, evidence = Problem(n, is_positive=True), Evidence(1e6, is_measured=True)
     assert after(H100, "fp16x2", evidence, problem)[0].precision.name == "int8x5"
+
+
+@pytest.mark.parametrize(
+    ("n", "facts", "expected"),
+    [
+        (2048, {}, "fp64"),
+        (4096, {}, "fp64"),
+        (8192, {}, "int8x6"),
+        (16384, {}, "fp16x2"),
+        (4096, {"is_guessed": True}, "fp16x2"),
+        (4096, {"precision": "fp16x2"}, "fp16x2"),
+    ],
+)
+def test_a_definite_matrix_with_near_rows_skips_float32(n, facts, expected):
+    ladder = plan_for(
+        H100, Problem(n, is_positive=True), Profile(30, True, has_near_rows=True), **facts
+    )
+    assert ladder.rung.precision.name == expected
+    assert ("float32 would fail" in report.reason_for(ladder)) == (expected != "fp16x2")

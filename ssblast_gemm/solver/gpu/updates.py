@@ -30,9 +30,6 @@ from ssblast_gemm.solver.planning import costs
 from ssblast_gemm.solver.planning.precisions import Precision, Storage
 from ssblast_gemm.solver.planning.shares import Block, Share
 
-#: Past this order, cuBLAS's quicker products make up for the host's time to call them.
-_LARGEST_IN_TILES = 4608
-
 
 def runs_as_stored(device: int, precision: Precision) -> bool:
     """Tells whether the GPU's kernels take the precision without widening it."""
@@ -57,10 +54,10 @@ def kind_of_updates(work: torch.Tensor, job: Job) -> type[LibraryUpdates | Packe
     if job.precision.storage:
         return PackedUpdates
     # A job with no looks is made to be captured, and cuBLAS's calls then cost the host nothing.
-    is_moderate = not job.share and len(work) <= _LARGEST_IN_TILES and job.looks is not Looks.NEVER
+    is_moderate = len(work) <= costs.LARGEST_IN_TILES and job.looks is not Looks.NEVER
     is_real = work.is_cuda and work.dtype == torch.float64
     has_tiles = is_real and costs.has_float64_tiles(describe_gpu(work.get_device()))
-    return TileUpdates if is_moderate and has_tiles else LibraryUpdates
+    return TileUpdates if is_moderate and has_tiles and not job.share else LibraryUpdates
 
 
 class Window(NamedTuple):

@@ -25,6 +25,9 @@ from ssblast_gemm.solver.status import LIMITS, Breakdown, Code, check_finite, ro
 _EVEN_BITS = math.log2(LIMITS.even_scales)
 #: A larger matrix is matched only if few of its entries matter.
 _LARGEST_DENSE_MATCHED = 512
+#: A definite matrix's least eigenvalue is at most its largest entry less the largest off its
+#: diagonal. Float32 has failed on kernel matrices whose norm is over this times n times that bound.
+_HARD_ROWS = 8000
 
 
 class Scales(enum.Enum):
@@ -64,6 +67,7 @@ def profile_of(survey: Survey, n: int) -> Profile:
         largest=survey.largest or 1.0,
         largest_off_diagonal=survey.largest_off_diagonal or 1.0,
         is_sparse=survey.short_rows > n / 2,
+        has_near_rows=survey.norm > _HARD_ROWS * n * (survey.largest - survey.largest_off_diagonal),
     )
 
 

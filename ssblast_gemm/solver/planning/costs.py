@@ -50,12 +50,14 @@ class Profile(NamedTuple):
     is_asymmetric: bool = False
     #: As ``forecast.py`` defines it, once a failed attempt has shown it.
     hardness: float = 0.0
+    #: For a definite A: whether a minor of order two shows that float32 cannot factor it.
+    has_near_rows: bool = False
 
     def rounded(self) -> "Profile":
         """Returns what a plan goes by, to one digit, so that similar matrices share their plan."""
         coupling, hardness = float(f"{min(self.coupling, 1e3):.0e}"), float(f"{self.hardness:.0e}")
         kind = self.is_sparse, self.is_asymmetric
-        return Profile(coupling, self.diagonal_leads, 1.0, 1.0, *kind, hardness)
+        return Profile(coupling, self.diagonal_leads, 1.0, 1.0, *kind, hardness, self.has_near_rows)
 
 
 class Approach(NamedTuple):
@@ -79,6 +81,9 @@ _LARGEST_WITHOUT_PROGRAM = 576
 #: At these orders, Cholesky on float64 tiles beats that launch. It takes at most a seventh longer
 #: than fp16x2, which on a hard matrix would fail and take five times as long.
 _ORDERS_OF_FLOAT64_CHOLESKY = range(449, 1921)
+#: Up to this order, tiles make the updates in float64, and Cholesky on them beats digits. Past it,
+#: cuBLAS's quicker products make up for the host's time to call them.
+LARGEST_IN_TILES = 4608
 #: The bytes a second of the bus, and of the host's memory.
 HOST_LINK, _HOST_MEMORY = 25e9, 80e9
 #: The host multiplies its own A with up to this many vectors sooner than it would send it.
@@ -136,9 +141,10 @@ def has_few_columns(device: DeviceInfo, problem: Problem) -> bool:
     return problem.columns < program_vectors(device, problem.n, problem.is_complex)
 
 
-def prefers_float64(device: DeviceInfo, problem: Problem) -> bool:
+def prefers_float64(device: DeviceInfo, problem: Problem, is_hard: bool = False) -> bool:
     """Tells whether blocked Cholesky should be in float64, which no rounding can make fail."""
-    is_small = problem.n in _ORDERS_OF_FLOAT64_CHOLESKY and has_few_columns(device, problem)
+    fits = problem.n <= LARGEST_IN_TILES if is_hard else problem.n in _ORDERS_OF_FLOAT64_CHOLESKY
+    is_small = fits and has_few_columns(device, problem)
     return is_small and problem.is_positive and not problem.is_complex and has_float64_tiles(device)
 
 

@@ -11,7 +11,7 @@ from ssblast_gemm.detect import DeviceInfo
 from ssblast_gemm.runtime.integers import round_up
 from ssblast_gemm.solver.planning import costs
 from ssblast_gemm.solver.planning.costs import Approach, Problem, Profile
-from ssblast_gemm.solver.planning.forecast import Evidence, Watch
+from ssblast_gemm.solver.planning.forecast import Evidence, Watch, evidence_of
 from ssblast_gemm.solver.planning.methods import (
     CHOLESKY,
     LU,
@@ -36,6 +36,8 @@ _SMALLEST_WITH_STANDBY = 8192
 _SMALLEST_BLOCKED_FLOAT64 = 768
 #: Below this order a look at the pivots costs more than it can save.
 _SMALLEST_WATCHED = 2048
+#: Past this order, the first pivots end a doomed attempt soon enough, and tell more.
+_LARGEST_SKIPPED = 8192
 #: Up to this coupling, a matrix is not expected to be hard for a low precision.
 _SAFE_COUPLING = 2
 #: From this many right-hand sides in all, more digits may pay on an easy matrix.
@@ -125,6 +127,13 @@ class Situation(NamedTuple):
         problem = self.problem._replace(is_positive=is_positive)
         profile = self.profile._replace(is_asymmetric=False)
         return self._replace(problem=problem, profile=profile, is_guessed=is_positive)
+
+    @property
+    def skips_float32(self) -> bool:
+        """Whether an attempt in float32 would be lost, and be a large part of the whole solve."""
+        problem, is_hard = self.problem, self.profile.has_near_rows and not self.is_guessed
+        is_small = problem.n <= _LARGEST_SKIPPED and problem.float64_fits
+        return is_hard and is_small and problem.is_positive
 
     def knowing(self, evidence: Evidence) -> Situation:
         """Returns the situation after a failure, in which the coupling is no longer believed."""
@@ -317,6 +326,9 @@ def make_plan(situation: Situation, asked: Precision | None) -> tuple[Rung, ...]
     """Plans the first attempt. ``plan_after`` gives what follows a low precision."""
     paying = {} if asked else _paying(situation)
     first = as_run(situation.device, asked) if asked else _fastest(paying)
+    if situation.skips_float32 and not (asked or first.is_wide):
+        evidence = evidence_of(None, situation.problem.n, first, is_doomed=False)
+        return plan_after(situation.knowing(evidence), first, False)
     standby: tuple[Precision, ...] = ()
     if situation.problem.n >= _SMALLEST_WITH_STANDBY:
         others = (each for each in paying if each is not first and each.storage)
@@ -328,6 +340,8 @@ def make_plan(situation: Situation, asked: Precision | None) -> tuple[Rung, ...]
 @_shared_by_neighbours
 def plan_after(situation: Situation, failed: Precision, is_measured: bool) -> tuple[Rung, ...]:
     """Plans the attempt after one in a low precision, by the least expected time."""
+    if failed.is_general and costs.prefers_float64(*situation[:2], is_hard=True):
+        return float64_rungs(situation)
     last_resort = _seconds(situation, FP64)
 
     def expected_seconds(precision: Precision) -> float:
