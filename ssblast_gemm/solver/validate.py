@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import numbers
 import sys
 from typing import Any
@@ -89,6 +90,17 @@ def check_request(
     return_report: Any = False,
 ) -> Request:
     """Checks the options of ``solve``, and notes the kind of array that A is."""
+    options = precision, assume_a, device, singular, tol, bool(fallback), bool(return_report)
+    try:
+        return _request(array_kind(a), *options)
+    except TypeError:
+        pass  # an option has no hash, and its own check says what is wrong with it
+    return _request.__wrapped__(array_kind(a), *options)
+
+
+@functools.lru_cache(maxsize=64, typed=True)  # as a small solve is over in microseconds
+def _request(kind: ArrayKind, *options: Any) -> Request:
+    precision, assume_a, device, singular, tol, fallback, wants_report = options
     name = check_choice("precision", _ALIASES.get(str(precision), precision), _PRECISION_NAMES)
     return Request(
         _PRECISIONS[name],
@@ -96,9 +108,9 @@ def check_request(
         _ANY_ROUTE if device is None else check_device(device),
         check_choice("singular", singular, ("raise", "nan")) == "nan",
         check_tol(tol),
-        bool(fallback),
-        bool(return_report),
-        array_kind(a),
+        fallback,
+        wants_report,
+        kind,
     )
 
 
