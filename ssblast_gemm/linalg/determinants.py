@@ -26,6 +26,9 @@ from ssblast_gemm.solver.solver import Keeps, Solver
 from ssblast_gemm.solver.status import LIMITS, UNIT_ROUNDOFF, Code, Verdict
 from ssblast_gemm.solver.validate import Request
 
+#: Up to this order, n more SVDs for each derivative of the cofactors take little time.
+_LARGEST_BY_MINORS = 16
+
 
 class Det(torch.autograd.Function):
     """Returns A's determinant. Its derivative is the matrix of cofactors."""
@@ -63,8 +66,34 @@ def cofactors_of(a: Tensor, determinant: Tensor, solver: Solver) -> Tensor:
     if not (is_tracked(a) and any_marked(is_uneven := _is_uneven(a))):
         return found
     # The inverse's derivative leaves zeros to cancellation, whose errors such scales would lift.
+    if a.shape[-1] > _LARGEST_BY_MINORS:
+        return _WarnedIfDifferentiated.apply(found, is_uneven)
     exact = Cofactors.apply(a.to(found.dtype), found.detach())[0]
     return exact.where(is_uneven[..., None, None], found)
+
+
+class _WarnedIfDifferentiated(torch.autograd.Function):
+    """Returns the cofactors as they are. Their derivative warns if any matrix is marked."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(cofactors: Tensor, marks: Tensor) -> Tensor:
+        return cofactors.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], _: Tensor) -> None:
+        save(ctx, inputs[1])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        _warn_of(*ctx.saved_tensors)
+        return upstream, None
+
+    @staticmethod
+    def jvp(ctx: Any, of_cofactors: Tensor, _: None) -> Tensor:
+        _warn_of(*ctx.saved_tensors)
+        return of_cofactors
 
 
 def check_change_by_inverse(a: Tensor, determinant: Tensor, cofactors: Tensor) -> None:
@@ -199,8 +228,15 @@ def _phase(unitary: Tensor) -> Tensor:
 
 def _change_of_cofactors(a: Tensor, change: Tensor) -> Tensor:
     """Differentiates the cofactors, which are linear in each column but their own."""
+    # Each column of the change comes in at the size of a's rows, or one would swamp the other.
+    with torch.no_grad():
+        rows = a.abs().amax(-1, keepdim=True)
+        rows = rows.where(rows > 0, rows.amax(-2, keepdim=True))
+        sizes = (change.abs() / rows.where(rows > 0, 1)).amax(-2, keepdim=True)
+        sizes = sizes.where(sizes != 0, 1)
+    change = (change / sizes).where(sizes.isfinite(), 0)  # NaN comes back with the sizes
     is_replaced = torch.eye(a.shape[-1], dtype=torch.bool, device=a.device)[:, None, :]
     replaced = torch.where(is_replaced, change[..., None, :, :], a[..., None, :, :])
     cofactors, is_doubted = Cofactors.apply(replaced, None)
     _warn_of(is_doubted & (change != 0).any(-2))
-    return torch.where(is_replaced, 0, cofactors).sum(-3)
+    return torch.where(is_replaced, 0, cofactors * sizes.mT[..., None]).sum(-3)

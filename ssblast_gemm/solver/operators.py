@@ -53,7 +53,7 @@ def _define(name: str, wants_codes: bool) -> Any:
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         a, b, op, *options = inputs
-        ctx.request = validate.Request(op=op, wants_codes=wants_codes)
+        ctx.request = validate.Request(op=op)
         ctx.solve = lambda a, b, request: operator(a, b, request.op, *options)[0]
         ctx.of_b = b.shape, b.dtype, b.device
         ctx.save_for_backward(a, output[0])

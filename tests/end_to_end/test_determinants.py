@@ -287,6 +287,32 @@ def test_no_second_derivative_of_det_is_wrong_in_silence(device, decades):
     assert silent >= 6
 
 
+def change_of_gradient(det, a, direction):
+    return torch.func.jvp(torch.func.grad(det), (a,), (direction,))[1]
+
+
+@pytest.mark.parametrize("size", [1e-20, 1e-12, 1, 1e15, math.nan])
+@pytest.mark.parametrize("diagonal", [[1e5, 1, 1], [1e21, 1e16, 1e16], [1, 1, 0]])
+def test_a_second_derivative_of_det_is_linear_in_its_direction(diagonal, size):
+    a = torch.tensor(diagonal, dtype=torch.float64).diag()
+    direction = size * torch.arange(1, 10, dtype=torch.float64).view(3, 3)
+    expected = change_of_gradient(lambda a: a[0] @ torch.linalg.cross(a[1], a[2]), a, direction)
+    found = change_of_gradient(sg.linalg.det, a, direction)
+    assert_allclose(found, expected, atol=1e-13 * float(expected.abs().nan_to_num().max()))
+
+
+@pytest.mark.parametrize("outer", [torch.func.jacrev, torch.func.jacfwd])
+def test_a_large_uneven_matrix_warns_only_of_its_second_derivative(outer):
+    a = torch.tensor(np.eye(20) + normal(20, 20) / 20) * torch.tensor([1e6] + 19 * [1.0])
+    gradient = torch.func.grad(sg.linalg.det)
+    torch.testing.assert_close(gradient(a), torch.func.grad(torch.linalg.det)(a))
+    with pytest.warns(scipy.linalg.LinAlgWarning, match="derivative of det may be inaccurate"):
+        found = outer(lambda a: gradient(a)[0, 0])(a)
+    torch.testing.assert_close(
+        found, outer(lambda a: torch.func.grad(torch.linalg.det)(a)[0, 0])(a)
+    )
+
+
 def test_a_vectorized_hessian_of_det_near_a_singular_matrix():
     a = torch.tensor([[1, 2], [2, 4.0001]], dtype=torch.float64)
     found = torch.autograd.functional.hessian(sg.linalg.det, a, vectorize=True)

@@ -154,6 +154,12 @@ def test_a_gradient_that_vanishes_is_not_nan(device, weight):
     assert not info and b.grad.tolist() == [-weight / 4, weight / 2]
 
 
+def test_a_second_derivative_at_a_gradient_of_zero():
+    a, b = 1e-80 * torch.eye(2).double(), torch.zeros(2).double()
+    found = torch.func.hessian(lambda b: sg.solve_ex(a, b)[0].square().sum())(b)
+    torch.testing.assert_close(found, 2e160 * torch.eye(2).double())
+
+
 def test_numpy_vmap_and_empty_stacks():
     x, info = sg.solve_ex(np.array([np.eye(2), np.ones((2, 2))]), [1, 2])
     assert info.dtype == np.int32 and (info > 0).tolist() == [False, True]

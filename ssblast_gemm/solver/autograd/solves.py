@@ -24,7 +24,8 @@ from ssblast_gemm.solver.solver import Solver
 from ssblast_gemm.solver.validate import Request
 
 _ADJOINT = {"N": "H", "H": "N", "T": "C", "C": "T"}
-#: A gradient under the first of these is solved for at the second times its size.
+#: A gradient under the first of these is solved for at the second times its size. One that merely
+#: vanishes then gets no warning, and from ``solve_ex`` no NaN.
 _TINY, _LIFT = 2.0**-600, 2.0**500
 _Result = tuple[Tensor, SolveReport | Tensor | None]
 
@@ -64,17 +65,14 @@ def _propagate(a: Tensor, b: Tensor, is_lost: Tensor, ctx: Any, op: str, by_a: b
     A member whose x is NaN gets zeros, so that it spoils no other. ``by_a`` says that it is a part
     of the derivative by A, which a least-squares solution has only at full rank.
     """
-    is_finite = b.isfinite().all(-2, keepdim=True)
+    with torch.no_grad():
+        sizes = b.abs().amax(-2, keepdim=True)
+        is_finite, is_tiny = sizes.isfinite(), (sizes > 0) & (sizes < _TINY)
+        lift = torch.where(is_tiny, sizes.new_full((), _LIFT), 1)
     request = dataclasses.replace(
         ctx.request, op=op, wants_report=False, warns=False, needs_full_rank=by_a
     )
-    b = torch.where(is_finite, b, 0)
-    if request.wants_codes:  # any code gives NaN, which a gradient that merely vanishes must not
-        sizes = b.detach().abs().amax(-2, keepdim=True)
-        lift = torch.ones_like(sizes).masked_fill(sizes < _TINY, _LIFT)
-        x = ctx.solve(a, b * lift, request) / lift
-    else:
-        x = ctx.solve(a, b, request)
+    x = ctx.solve(a, torch.where(is_finite, b * lift, 0), request) / lift
     return torch.where(is_lost, 0, torch.where(is_finite, x, torch.nan))
 
 
