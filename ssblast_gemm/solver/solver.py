@@ -172,15 +172,14 @@ class Solver:
             if found and columns is not given and layout.copies > 1:
                 found = self._solve_small(columns, request)
             for index in outcome.sort_out(found, self._matrices):
-                solve = dispatcher = None  # which frees the last member's factors, unless kept
+                solve = None  # which frees the last member's factors, unless they are kept
                 try:
                     # Under NumPy 1, to set the default state would undo that of other threads.
                     with np.errstate(all="ignore"):  # whatever the caller has told NumPy
                         if request.is_least_squares:
                             solve = self._tall_solver(index, request, watch)
                         else:
-                            dispatcher = self._dispatcher(index, width, request, watch)
-                            solve = dispatcher.solve if request.refines else dispatcher.precondition
+                            solve = self._dispatcher(index, width, request, watch).ready_for(width)
                         for run in outcome.runs(index):
                             outcome.take(index, solve(columns[index, :, run].T), run)
                 except Breakdown as breakdown:
@@ -254,8 +253,6 @@ class Solver:
                 member.adopt(self._held)
             if self._keeps:
                 self._blocked[index] = member
-        if request.refines:
-            member.reconsider(columns)
         return Dispatcher(member, request, watch, bool(self._keeps))
 
     def _tall_solver(

@@ -343,13 +343,15 @@ class Status:
         #: The first member and copy that gets NaN, and the first that only gets a warning.
         self.first: dict[bool, tuple[int, int, Verdict]] = {}
 
-    def note(self, verdict: Verdict, is_lost: bool, members: Any, copies: Any = None) -> None:
-        """Gives a verdict to members, in ascending order: to all their copies, or to one each."""
+    def note(
+        self, verdict: Verdict, is_lost: bool, members: Any, copies: Any = slice(0, None)
+    ) -> None:
+        """Gives a verdict to members, in ascending order: to a slice of copies, or to one each."""
         if not len(members):
             return
-        places = members, slice(None) if copies is None else copies
+        places, first = (members, copies), copies.start if isinstance(copies, slice) else copies[0]
         self.codes[places] = np.maximum(self.codes[places], verdict.code.value)
         self.lost[places] |= is_lost
-        found = int(members[0]), 0 if copies is None else int(copies[0]), verdict
+        found = int(members[0]), int(first), verdict
         before = self.first.get(is_lost, found)
         self.first[is_lost] = min(before, found, key=lambda each: (*each[:2], -each[2].code.value))

@@ -6,6 +6,7 @@ import scipy.sparse.linalg
 import torch
 from numpy.linalg import LinAlgError
 from numpy.testing import assert_allclose
+from scipy.linalg import LinAlgWarning
 from torch.autograd import gradcheck, gradgradcheck
 
 import ssblast_gemm as sg
@@ -232,3 +233,14 @@ def test_slabs_of_right_hand_sides(monkeypatch, device, precision, trans):
     b[-1, -1] = np.nan
     with pytest.raises(ValueError, match="b contains NaN"):
         factors.solve(b)
+
+
+def test_a_copy_that_overflows_in_a_slab_spoils_no_other(monkeypatch, device):
+    monkeypatch.setattr(outcome, "_SLAB_BYTES", (80_000, 80_000))
+    a, b = 1e-10 * make("dominant", 100), normal(7, 100, 40)
+    b[4, 0, 39] = 1e308
+    with pytest.warns(LinAlgWarning, match="member 4: x is not finite.*1 of 7"):
+        x = sg.solve(a, b, singular="nan", device=Route(torch.device(device), False))
+    assert np.isnan(x[4]).all()
+    for copy in (0, 3, 5, 6):
+        assert_contract(a, x[copy], b[copy])

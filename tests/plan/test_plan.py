@@ -236,4 +236,4 @@ def test_a_definite_matrix_with_near_rows_skips_float32(n, facts, expected):
         H100, Problem(n, is_positive=True), Profile(30, True, has_near_rows=True), **facts
     )
     assert ladder.rung.precision.name == expected
-    assert ("float32 would fail" in report.reason_for(ladder)) == (expected != "fp16x2")
+    assert ("float32 may fail" in report.reason_for(ladder)) == (expected != "fp16x2")

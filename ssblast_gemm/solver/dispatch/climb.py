@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
@@ -47,6 +49,15 @@ class Dispatcher:
         self.transposed = (request.op in "TH") != member.matrix.is_transposed
         self.limits = limits_for(member.matrix.n, request.tol, request.is_float32)
         self.change_check = ChangeCheck(member.matrix, keeps and member.matrix.is_callers)
+
+    def ready_for(self, columns: int) -> Callable[[torch.Tensor], Answer]:
+        """Readies the member for a call with that many columns. Returns what takes each slab."""
+        if not self.request.refines:
+            return self.precondition
+        matrix = self.matrix
+        matrix.leave_room(columns * matrix.n * matrix.dtype.itemsize + costs.BASIS_BYTES)  # for x
+        self.member.reconsider(columns)
+        return self.solve
 
     def solve(self, b: torch.Tensor) -> Answer:
         """Solves for each row of b, which may have any strides."""

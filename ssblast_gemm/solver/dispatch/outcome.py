@@ -53,7 +53,8 @@ class Outcome:
         self.status = Status(layout.members, layout.copies)
         #: None until some member has an x.
         self.x: torch.Tensor | None = None
-        self._reports: list[SolveReport | None] = []
+        #: By member, with None for all that were solved at once.
+        self._reports: dict[int | None, list[SolveReport | None]] = {}
         self._waiting: list[slice] = []
 
     def without_bad_copies(self, b: torch.Tensor) -> torch.Tensor:
@@ -72,7 +73,7 @@ class Outcome:
         layout, request, status = self._layout, self._request, self.status
         if found:
             self.x = layout.stacked(found.x)
-            self._reports.append(report_of(found, request.is_positive))
+            self._reports[None] = [report_of(found, request.is_positive)]
         pending = found.declined if found else np.arange(layout.members)
         if request.gives_nan and len(pending):
             status.lost[self._lost] = True
@@ -91,6 +92,8 @@ class Outcome:
         count = ceil_div(self._order * width * self._like.itemsize, slab)
         is_whole = count < 2 or request.is_least_squares or not request.refines
         slabs = [slice(0, width)] if is_whole else slices(width, ceil_div(width, count))
+        if not is_whole:
+            self.solutions()  # before an A on the host fills the GPU with its strips
         for run in ProgressBars(not spread or not spread.ranks.rank).over(slabs, "solving", "slab"):
             self._waiting = [run]
             while self._waiting:
@@ -100,18 +103,19 @@ class Outcome:
 
     def take(self, index: int, answer: Answer, run: slice | None = None) -> None:
         """Takes the answer for a run of a member's columns, or for all of them."""
-        run, copies = run or slice(0, self._width), range(self._layout.copies)
-        has_overflowed = answer.verdict.code is Code.OVERFLOWS
-        if self._width and (has_overflowed or answer.x is not None):  # any other error is A's
-            each = self._width // len(copies)
+        run, has_overflowed = run or slice(0, self._width), answer.verdict.code is Code.OVERFLOWS
+        each = self._width // max(self._layout.copies, 1)
+        if each and (has_overflowed or answer.x is not None):
             copies = range(run.start // each, ceil_div(run.stop, each))
-            if has_overflowed and len(copies) > 1:  # so that one copy spoils no other
-                middle = each * copies[len(copies) // 2]
-                self._waiting += slice(middle, run.stop), slice(run.start, middle)
-                return
+        else:  # any other error is A's
+            copies = range(self._layout.copies)
+        if has_overflowed and each and len(copies) > 1:  # so that one copy spoils no other
+            middle = each * copies[len(copies) // 2]
+            self._waiting += slice(middle, run.stop), slice(run.start, middle)
+            return
         if answer.verdict is FINE or self._note(index, answer, copies):
             assert answer.x is not None
-            self._reports.append(answer.report)
+            self._reports.setdefault(index, []).append(answer.report)
             if self._layout.members == 1 and run == slice(0, self._width):
                 self.x = answer.x.T[None]
             else:
@@ -128,11 +132,11 @@ class Outcome:
             raise report.error(
                 answer.verdict, self._layout, index, copies.start, is_torch
             ) from None
-        some = None if len(copies) == self._layout.copies else copies
-        self.status.note(answer.verdict, is_lost, [index] * len(some or [0]), some)
-        is_of_a = code not in (Code.OVERFLOWS, Code.B_NOT_FINITE)
-        if is_lost and is_of_a and not (some or request.wants_codes):
-            self._lost.append(index)
+        self.status.note(answer.verdict, is_lost, [index], slice(copies.start, copies.stop))
+        if is_lost and self.status.lost[index].all():
+            self._reports.pop(index, None)
+            if not (request.wants_codes or code in (Code.OVERFLOWS, Code.B_NOT_FINITE)):
+                self._lost.append(index)
         return not is_lost
 
     def solutions(self) -> torch.Tensor:
@@ -148,4 +152,5 @@ class Outcome:
     def report(self, watch: Stopwatch) -> SolveReport:
         failed = self._layout.indices((self.status.codes != 0) | self.status.lost)
         order = None if self._request.is_least_squares else self._order
-        return report.of_call(self._reports, watch, self._like.device, failed, order)
+        reports = [each for own in self._reports.values() for each in own]
+        return report.of_call(reports, watch, self._like.device, failed, order)

@@ -93,7 +93,7 @@ class Estimator:
     def _sharpen_at_rank(
         self, values: torch.Tensor, right: torch.Tensor, x: torch.Tensor, following: torch.Tensor
     ) -> None:
-        """Does so for the matrix of a deficient rank, whose SVD serves every shift."""
+        """Sharpens the bounds for the matrix of a deficient rank, whose SVD serves every shift."""
         damped = torch.hypot(values, sent(self._shifts[0, :, None], x.device))
         half = self._s @ right.conj() / damped
         following[: len(x)] = (half / damped) @ right.T + (0 if self._is_adjoint else x)

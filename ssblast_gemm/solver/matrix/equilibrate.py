@@ -25,8 +25,8 @@ from ssblast_gemm.solver.status import LIMITS, Breakdown, Code, check_finite, ro
 _EVEN_BITS = math.log2(LIMITS.even_scales)
 #: A larger matrix is matched only if few of its entries matter.
 _LARGEST_DENSE_MATCHED = 512
-#: A definite matrix's least eigenvalue is at most its largest entry less the largest off its
-#: diagonal. Float32 has failed on kernel matrices whose norm is over this times n times that bound.
+#: A definite A's condition is about ‖A‖∞ / (largest entry − largest off the diagonal), or more.
+#: Where that ratio is over this many n, float32 has failed on kernel matrices.
 _HARD_ROWS = 8000
 
 

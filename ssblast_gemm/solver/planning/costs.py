@@ -50,7 +50,7 @@ class Profile(NamedTuple):
     is_asymmetric: bool = False
     #: As ``forecast.py`` defines it, once a failed attempt has shown it.
     hardness: float = 0.0
-    #: For a definite A: whether a minor of order two shows that float32 cannot factor it.
+    #: For a definite A: whether a minor of order two suggests that float32 cannot factor it.
     has_near_rows: bool = False
 
     def rounded(self) -> "Profile":

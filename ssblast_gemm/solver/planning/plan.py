@@ -130,10 +130,10 @@ class Situation(NamedTuple):
 
     @property
     def skips_float32(self) -> bool:
-        """Whether an attempt in float32 would be lost, and be a large part of the whole solve."""
+        """Whether an attempt in float32 would likely be lost, and be a large part of the solve."""
         problem, is_hard = self.problem, self.profile.has_near_rows and not self.is_guessed
         is_small = problem.n <= _LARGEST_SKIPPED and problem.float64_fits
-        return is_hard and is_small and problem.is_positive
+        return is_hard and is_small and problem.is_positive and runs_kernels(self.device)
 
     def knowing(self, evidence: Evidence) -> Situation:
         """Returns the situation after a failure, in which the coupling is no longer believed."""

@@ -59,12 +59,8 @@ class Stack:
 
         ``start`` has LU's column scales, (members, n) and at least 1, for the rows' maxima.
         """
-        self.matrices, self.is_positive, self.keeps, self.start = (
-            matrices,
-            is_positive,
-            keeps,
-            start,
-        )
+        self.matrices, self.is_positive = matrices, is_positive
+        self.keeps, self.start = keeps, start
 
     def solve(
         self, b: torch.Tensor, transposed: bool, limits: Limits, wants_figures: bool
