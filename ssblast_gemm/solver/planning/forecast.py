@@ -5,7 +5,6 @@ refinement reduces the error. Rounding errors grow with the 2-norm of the pivots
 and compete with the present pivot. A wrong forecast costs time, and never accuracy.
 """
 
-import itertools
 import math
 from typing import NamedTuple
 
@@ -40,14 +39,11 @@ def hardness(pivots: np.ndarray, n: int, precision: Precision) -> float:
     runs = pivots[: min(len(pivots), n) // _RUN * _RUN].reshape(-1, _RUN)
     if not len(runs):
         return 0.0
-    # There are few runs, and the caller's GPU may be idle, so lists serve better than arrays.
-    logs = [each / _RUN for each in np.add.reduce(np.log10(runs), 1, float).tolist()]
-    squares = np.add.reduce(np.square(runs, dtype=float), 1).tolist()
-    noises = [math.log10(each or 1e-300) / 2 for each in itertools.accumulate(squares)]
-    drops = [noise - log for noise, log in zip(noises, logs, strict=True)]
-    most = -math.log10(_CLEAN * precision.roundoff)
-    clean = logs[: next((i for i, drop in enumerate(drops) if drop > most), None)]
-    decades = max(*drops, noises[-1] - _extrapolated(clean, n / _RUN))
+    logs = np.log10(runs).mean(1, float)
+    noises = np.log10(np.square(runs, dtype=float).sum(1).cumsum().clip(min=1e-300)) / 2
+    drops = noises - logs
+    is_clean = np.logical_and.accumulate(drops <= -math.log10(_CLEAN * precision.roundoff))
+    decades = float(max(drops.max(), noises[-1] - _extrapolated(logs[is_clean], n / _RUN)))
     return _HARDNESS_SCALE * math.sqrt(n) * 10.0 ** min(decades, 100)
 
 
@@ -65,7 +61,7 @@ def evidence_of(pivots: np.ndarray | None, n: int, failed: Precision, is_doomed:
     return Evidence(max(least, early, whole), is_measured)
 
 
-def _extrapolated(logs: list[float], count: float) -> float:
+def _extrapolated(logs: np.ndarray, count: float) -> float:
     """Returns the last pivot's logarithm if they fall geometrically, and else infinity.
 
     Pivots that follow a power law, as those of integral operators do, fall ever more slowly.
@@ -73,7 +69,7 @@ def _extrapolated(logs: list[float], count: float) -> float:
     if len(logs) < max(_TREND_SHARE * count, 3):
         return math.inf
     length = len(logs) // 3
-    first, second, third = np.reshape(logs[-3 * length :], (3, -1)).sum(1) / length
+    first, second, third = logs[-3 * length :].reshape(3, -1).mean(1)
     if not third - second < min(second - first, 0):
         return math.inf
     return float(third + (third - second) * (count - len(logs) + length / 2) / length)
