@@ -145,9 +145,7 @@ class Passes:
     def row_maxima(self, matrix: torch.Tensor) -> np.ndarray:
         """Returns each row's largest real or imaginary part, where NaN wins."""
         values = parts(matrix)
-        chunks = (values[rows] for rows in row_chunks(values))  # abs() would copy each
-        ends = torch.cat([torch.stack([chunk.amax(1), chunk.amin(1)]) for chunk in chunks], dim=1)
-        return abs(ends.numpy(force=True)).max(0)
+        return torch.maximum(values.amax(1), -values.amin(1)).numpy(force=True)  # abs() would copy
 
     def checksum(self, matrix: torch.Tensor) -> torch.Tensor:
         """Returns each row's sum of its folded bits times random odd weights, modulo 2⁶⁴.
