@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -105,7 +106,7 @@ class DeviceInfo:
     def native_formats(self) -> tuple[str, ...]:
         return native_formats(self.capability) if self.has_tensor_cores else ()
 
-    @property
+    @functools.cached_property
     def rates(self) -> Rates:
         """Estimates what the whole device sustains."""
         unit = _generation(self.capability).unit_rates

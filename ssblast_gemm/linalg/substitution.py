@@ -108,7 +108,7 @@ def _device_for(a: Tensor, b: Tensor, form: Triangle) -> torch.device:
         return CPU
     problem = Problem(n, b.numel() // n, a.is_complex())
     device = device_for(a, problem)
-    there, here = (costs.rates(describe(each)).fp64 for each in (device, CPU))
+    there, here = (describe(each).rates.fp64 for each in (device, CPU))
     saved = n * b.numel() * (1 + a.is_complex()) ** 2 * (1 / here - 1 / there)
     # x comes back through pageable memory, which the model of transfers leaves out.
     return device if saved > 3 * costs.transfer_seconds(problem) else CPU

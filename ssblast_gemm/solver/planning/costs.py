@@ -8,7 +8,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from ssblast_gemm.detect import DeviceInfo, Rates
+from ssblast_gemm.detect import DeviceInfo
 from ssblast_gemm.runtime.integers import round_up
 from ssblast_gemm.solver.planning.precisions import DIGITS, FP32, FP64, NARROW_DIGITS, Precision
 
@@ -102,20 +102,14 @@ BASIS_BYTES = 512 << 20
 _GPU_CALL_SECONDS = 1.5e-3
 
 
-@functools.cache
-def rates(device: DeviceInfo) -> Rates:
-    """Returns the device's rates, cached because a plan reads them many times."""
-    return device.rates
-
-
 def has_block_scaling(device: DeviceInfo) -> bool:
     """Tells whether the library has block-scaled kernels for this GPU."""
-    return rates(device).mxfp8 > 0
+    return device.rates.mxfp8 > 0
 
 
 def narrows_digits(device: DeviceInfo) -> bool:
     """Tells whether int8x3 takes a float32 work array, as it does where float64 is slow."""
-    rate = rates(device)
+    rate = device.rates
     return rate.int8 > 0 and 8 * rate.fp64 < rate.fp32
 
 
@@ -132,7 +126,7 @@ def has_float64_tiles(device: DeviceInfo) -> bool:
 def program_vectors(device: DeviceInfo, n: int, is_complex: bool) -> int:
     """Returns the most right-hand sides, with the probe, that a GPU refines by itself."""
     operations = (8 if is_complex else 2) * round_up(n, 128) ** 2
-    affordable = int(_PROGRAM_PRODUCT_SECONDS * rates(device).fp64 / operations)
+    affordable = int(_PROGRAM_PRODUCT_SECONDS * device.rates.fp64 / operations)
     return min(max(affordable, FEWEST_PROGRAM_VECTORS), MOST_PROGRAM_VECTORS)
 
 
@@ -151,7 +145,7 @@ def prefers_float64(device: DeviceInfo, problem: Problem, is_hard: bool = False)
 @functools.cache
 def update_rate(device: DeviceInfo, precision: Precision) -> float:
     """Returns the operations a second of a precision's updates. Widened ones run as fp16 does."""
-    rate, storage = rates(device), precision.storage
+    rate, storage = device.rates, precision.storage
     if storage is None or not device.has_tensor_cores:  # a library's product, or a twin's
         return rate.fp32 if precision is FP32 else 1.2 * rate.fp64
     if storage.is_digits:  # scaling the sums of every panel takes time of its own
@@ -165,7 +159,7 @@ def widens_solves(device: DeviceInfo, precision: Precision, pivots: bool) -> boo
 
     It takes a little longer where float64 is fast. An A that needs no pivoting seldom gains.
     """
-    return pivots and not precision.is_wide and rates(device).fp64 > rates(device).fp32 / 3
+    return pivots and not precision.is_wide and device.rates.fp64 > device.rates.fp32 / 3
 
 
 def block_reals(reals: int, precision: Precision) -> int:
@@ -184,18 +178,18 @@ def panel_seconds(device: DeviceInfo, rows: float, is_wide: bool, shortlists: bo
     """Returns the time of a search in a panel of real numbers: on one SM, or else on 16."""
     columns = 64 if is_wide else 128
     if shortlists:
-        arithmetic = 2 * columns**3 / (rates(device).fp64 / device.sm_count) if is_wide else 0
+        arithmetic = 2 * columns**3 / (device.rates.fp64 / device.sm_count) if is_wide else 0
         return 15e-6 + columns * 0.3e-6 + arithmetic
     column = (0.8e-6 if has_clusters(device) else 2.5e-6) + rows * 60e-12
     if is_wide:
-        column = 1.15 * column + rows * columns / (16 * rates(device).fp64 / device.sm_count)
+        column = 1.15 * column + rows * columns / (16 * device.rates.fp64 / device.sm_count)
     return columns * column
 
 
 @functools.lru_cache(maxsize=256)
 def factor_seconds(device: DeviceInfo, problem: Problem, approach: Approach) -> float:
     precision, is_blocked, pivots = approach
-    n, reals, rate = problem.n, 1 + problem.is_complex, rates(device)
+    n, reals, rate = problem.n, 1 + problem.is_complex, device.rates
     share = 1 / 2 if problem.is_positive else 1
     operations = share * 2 / 3 * n**3 * reals**2 / (problem.ranks or 1)
     if not is_blocked:
@@ -223,7 +217,7 @@ def factor_seconds(device: DeviceInfo, problem: Problem, approach: Approach) -> 
 @functools.lru_cache(maxsize=256)
 def step_seconds(device: DeviceInfo, problem: Problem, approach: Approach) -> float:
     """Returns the time of a step: a product with A and two triangular solves, with the probe."""
-    rate, reals, is_wide = rates(device), 1 + problem.is_complex, approach.precision.is_wide
+    rate, reals, is_wide = device.rates, 1 + problem.is_complex, approach.precision.is_wide
     elements, columns = problem.n**2 * reals / (problem.ranks or 1), problem.columns + 1
     solving = 1.5 / rate.fp64 if is_wide else 2 / rate.fp32
     arithmetic = 2 * elements * reals * columns * (1 / rate.fp64 + solving)

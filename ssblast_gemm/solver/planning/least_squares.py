@@ -32,7 +32,7 @@ def working_bytes(m: int, n: int, columns: int, itemsize: int) -> int:
 
 
 def _pass_seconds(device: DeviceInfo, m: int, problem: Problem) -> float:
-    rate, reals = costs.rates(device), 1 + problem.is_complex
+    rate, reals = device.rates, 1 + problem.is_complex
     elements = m * problem.n * reals
     bandwidth = HOST_LINK if problem.is_streamed else rate.bandwidth
     arithmetic = 4 * elements * reals * (problem.columns + 1) / rate.fp64

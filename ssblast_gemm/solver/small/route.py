@@ -59,7 +59,7 @@ def is_worth_copying(gpu: DeviceInfo, cpu: DeviceInfo, problem: Problem, members
     if 32 * entries > gpu.memory or not suits_gpu(gpu, problem, members, None):
         return False
     operations = 2 / 3 * problem.n * entries * (1 + problem.is_complex)
-    on_host = 200e-6 + 20e-9 * entries + operations / costs.rates(cpu).fp64
+    on_host = 200e-6 + 20e-9 * entries + operations / cpu.rates.fp64
     transfers = 100e-6 + 8 * entries / _PAGEABLE_BYTES_A_SECOND
     return teams.gpu_seconds(gpu, problem, members) + transfers < on_host
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ssblast_gemm.detect import DeviceInfo
 from ssblast_gemm.runtime.integers import ceil_div, round_up
-from ssblast_gemm.solver.planning.costs import Problem, rates
+from ssblast_gemm.solver.planning.costs import Problem
 
 #: At 128 registers a thread, this is also what one SM holds.
 MOST_THREADS = 512
@@ -179,7 +179,7 @@ def _jobs_at_once(device: DeviceInfo, plan: Arrangement) -> int:
 
 def _arithmetic_seconds(device: DeviceInfo, problem: Problem, operations: float) -> float:
     """Predicts the whole GPU's time for ``operations`` on each entry of a member."""
-    return operations * problem.n**2 * (4 if problem.is_complex else 1) / (0.5 * rates(device).fp64)
+    return operations * problem.n**2 * (4 if problem.is_complex else 1) / (0.5 * device.rates.fp64)
 
 
 def _seconds(device: DeviceInfo, problem: Problem, plan: Arrangement, jobs: int) -> float:
