@@ -222,14 +222,24 @@ def _attempt(rung: Rung, verdict: Verdict | None) -> Attempt:
     return Attempt(rung.precision.name, rung.method.name, whose + outcome)
 
 
-def _report(
-    attempts: tuple[Attempt, ...],
+def of_attempts(
+    rungs: Sequence[tuple[Rung, Verdict | None]],
     device: torch.device | None,
     figures: Figures,
     history: Sequence[float],
     reason: str,
     kernels: tuple[str, ...] = (),
+    kept_fraction: float | None = None,
+    rank: int = 0,
 ) -> SolveReport:
+    """Describes a solve, given each rung that was tried and why it ended.
+
+    ``kept_fraction`` is for an A that was left on the host.
+    """
+    attempts = tuple(_attempt(*each) for each in rungs)
+    if kept_fraction is not None:
+        kept = f"{kept_fraction:.0%} of it was also kept on {device}"
+        reason += f"; A was left on the host for lack of memory, and {kept}"
     return SolveReport(
         precision=attempts[-1].precision if attempts else FP64.name,
         device=str(device),
@@ -242,15 +252,15 @@ def _report(
         reason=reason,
         seconds={},
         forward_error=figures.forward_error,
+        rank=rank,
     )
 
 
 def of_small_route(
     method: Method, device: torch.device, figures: Figures, history: Sequence[float]
 ) -> SolveReport:
-    attempts = (_attempt(Rung(FP64, (method,)), None),)
     reason = "small systems are solved directly in float64"
-    return _report(attempts, device, figures, history, reason)
+    return of_attempts([(Rung(FP64, (method,)), None)], device, figures, history, reason)
 
 
 def of_ladder(
@@ -263,46 +273,23 @@ def of_ladder(
     shed_to: Precision | None,
     kept_fraction: float | None,
 ) -> SolveReport:
-    """Describes a dispatched solve. ``kept_fraction`` is for an A that was left on the host."""
+    """Describes a dispatched solve."""
     rung, ranks = ladder.rung, ladder.situation.problem.ranks
-    inherited = "the earlier matrix's factors still pay"
-    reasons = [inherited if rung.is_inherited else reason_for(ladder)]
+    reason = "the earlier matrix's factors still pay" if rung.is_inherited else reason_for(ladder)
     if ranks:
-        reasons.append(f"the rows of A are on {ranks} rank(s)")
+        reason += f"; the rows of A are on {ranks} rank(s)"
     if shed_to:
-        reasons.append(f"once its pivots had fallen, {rung.precision} went on in {shed_to}")
-    if kept_fraction is not None:
-        reasons.append(_left_on_host(kept_fraction, device))
-    attempts = tuple(_attempt(*each) for each in (*ladder.ended, (rung, failure)))
-    return _report(attempts, device, figures, history, "; ".join(reasons), kernels)
+        reason += f"; once its pivots had fallen, {rung.precision} went on in {shed_to}"
+    rungs = *ladder.ended, (rung, failure)
+    return of_attempts(rungs, device, figures, history, reason, kernels, kept_fraction)
 
 
-def of_least_squares(
-    rungs: Sequence[tuple[Rung, Verdict | None]],
-    asked: Precision | None,
-    device: torch.device,
-    figures: Figures,
-    history: Sequence[float],
-    kernels: tuple[str, ...],
-    rank: int,
-    kept_fraction: float | None,
-) -> SolveReport:
-    """Describes a least-squares solve, given each rung that was tried and why it ended."""
-    first = rungs[0][0]
-    reason = f"a Gram matrix in {first.precision.name} "
-    reason += "was asked for" if asked else "is expected to be fastest"
+def least_squares_reason(first: Rung, asked: Precision | None) -> str:
+    """Says why a least-squares solve began on that rung."""
     if first.is_last:
-        reason = "A has a line of zeros, and only QR decides a rank"
-    if kept_fraction is not None:
-        reason += f"; {_left_on_host(kept_fraction, device)}"
-    attempts = tuple(_attempt(*each) for each in rungs)
-    described = _report(attempts, device, figures, history, reason, kernels)
-    return dataclasses.replace(described, rank=rank)
-
-
-def _left_on_host(kept_fraction: float, device: torch.device) -> str:
-    kept = f"{kept_fraction:.0%} of it was also kept on {device}"
-    return f"A was left on the host for lack of memory, and {kept}"
+        return "A has a line of zeros, and only QR decides a rank"
+    why = "was asked for" if asked else "is expected to be fastest"
+    return f"a Gram matrix in {first.precision.name} {why}"
 
 
 def reason_for(ladder: Ladder) -> str:
@@ -357,13 +344,13 @@ def of_call(
     reports: Sequence[SolveReport | None],
     watch: Stopwatch,
     device: torch.device | None,
-    failed: tuple[Index, ...] = (),
-    order: int | None = None,
+    failed: tuple[Index, ...],
+    order: int | None,
 ) -> SolveReport:
     """Describes a whole call, given the reports of the members that have an x.
 
     ``order`` is that of a square system, and so its rank.
     """
     unknown = Figures(math.nan, backward_error=math.nan, forward_error=math.nan)
-    worst = merged(reports) or _report((), device, unknown, (), "nothing was solved")
+    worst = merged(reports) or of_attempts((), device, unknown, (), "nothing was solved")
     return dataclasses.replace(worst, seconds=watch.stop(), failed=failed, rank=order or worst.rank)

@@ -208,15 +208,12 @@ class TallMember:
             forward_error = estimate * max(refined.history[-1], FP64.roundoff)
         figures = Figures(estimate, backward_error=refined.history[-1], forward_error=forward_error)
         assert self.rank is not None
-        return report.of_least_squares(
-            [*self._ended, (self._rungs[0], refined.failure)],
-            self._asked,
-            matrix.device,
-            figures,
-            refined.history,
-            tuple(self._kernels),
-            self.rank,
-            matrix.host_rows.kept_fraction if matrix.host_rows else None,
+        rungs = [*self._ended, (self._rungs[0], refined.failure)]
+        reason = report.least_squares_reason(rungs[0][0], self._asked)
+        kept = matrix.host_rows.kept_fraction if matrix.host_rows else None
+        kernels = tuple(self._kernels)
+        return report.of_attempts(
+            rungs, matrix.device, figures, refined.history, reason, kernels, kept, self.rank
         )
 
     def singular_values(self) -> torch.Tensor:
