@@ -17,9 +17,6 @@ class Method(NamedTuple):
     #: The method's number in kernels/border.cuh; None if only a library has the method.
     border: int | None = None
 
-    def __repr__(self) -> str:
-        return self.name
-
 
 LU = Method("LU", searches=True, border=0)
 UNPIVOTED_LU = Method("LU without pivoting", border=1)
