@@ -3,8 +3,6 @@
 Nothing can be decided from the data, so every step that some matrix needs is always taken.
 """
 
-from __future__ import annotations
-
 import torch
 
 from ssblast_gemm.detect import DeviceInfo, describe_gpu

@@ -1,7 +1,5 @@
 """The factors that LAPACK and cuSOLVER supply."""
 
-from __future__ import annotations
-
 import functools
 
 import torch

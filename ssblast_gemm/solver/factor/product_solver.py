@@ -4,8 +4,6 @@ A library's triangular solve spends much of its time in the diagonal blocks, one
 those inverted once, and the rest halved again and again, nearly all the work is in large products.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

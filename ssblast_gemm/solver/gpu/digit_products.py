@@ -1,7 +1,5 @@
 """Products of real float64 matrices to a few int8 digits, which is enough for small corrections."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 import torch

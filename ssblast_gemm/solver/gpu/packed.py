@@ -1,7 +1,5 @@
 """The packed rows of L, or columns of U, of the last two blocks, as GEMM operands."""
 
-from __future__ import annotations
-
 from ctypes import Structure
 
 import torch

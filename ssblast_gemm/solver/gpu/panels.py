@@ -1,7 +1,5 @@
 """The launches that search a panel for its pivots: in a shortlist of its rows, or in all."""
 
-from __future__ import annotations
-
 import functools
 import math
 from ctypes import Structure

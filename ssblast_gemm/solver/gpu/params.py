@@ -1,7 +1,5 @@
 """The mirrors of the kernels' argument structs. Each field's place is checked in every build."""
 
-from __future__ import annotations
-
 from ctypes import Structure, c_double, c_float, c_int, c_longlong, c_void_p
 
 import torch

@@ -1,7 +1,5 @@
 """The passes over A as fused kernels."""
 
-from __future__ import annotations
-
 import functools
 from ctypes import Structure
 

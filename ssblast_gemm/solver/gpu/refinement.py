@@ -1,7 +1,5 @@
 """Has the device refine for the dispatcher, and tells the dispatcher what has come of it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

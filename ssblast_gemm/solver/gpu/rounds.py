@@ -4,8 +4,6 @@ A round applies the factors to what each right-hand side asks for, multiplies by
 kernels/refinement/ decide what comes next. Once all are done, a round's kernels return at once.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import itertools

@@ -4,8 +4,6 @@ A kernel fails to build if it uses more shared memory than it is launched with, 
 that Python assumes differs from its own.
 """
 
-from __future__ import annotations
-
 import functools
 from ctypes import Structure
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Refinement's work on vectors, as one launch for each operation."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from ctypes import Structure
 

@@ -1,7 +1,5 @@
 """Plans a least-squares solve, whose ``Problem.n`` is A's shorter side and m the longer."""
 
-from __future__ import annotations
-
 import functools
 
 from ssblast_gemm.detect import DeviceInfo

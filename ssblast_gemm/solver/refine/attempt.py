@@ -1,7 +1,5 @@
 """Solves with one set of factors, and measures all that the judge needs of the result."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable

@@ -4,8 +4,6 @@ Each right-hand side is scaled to a largest entry near 1, where its smallest may
 matter, each band of sizes is solved on a scale of its own, and the solutions are added.
 """
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

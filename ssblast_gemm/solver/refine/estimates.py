@@ -1,7 +1,5 @@
 """The probe, and what random vectors show of the inverse's norm and of the factors' errors."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

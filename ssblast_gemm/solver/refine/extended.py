@@ -5,8 +5,6 @@ than LU. In a row with few terms nothing averages, and refinement on such a resi
 forward error well above LU's. Those matrices get this one.
 """
 
-from __future__ import annotations
-
 import torch
 
 from ssblast_gemm.solver.matrix.passes import Passes

@@ -3,8 +3,6 @@
 This is the plain torch twin; ``gpu/vectors.py`` has the kernels.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Refines in float64 until the accuracy contract is met, or cannot be."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -3,8 +3,6 @@
 Too few would cost another step in float64, and no accuracy.
 """
 
-from __future__ import annotations
-
 import torch
 
 from ssblast_gemm.solver.planning.precisions import Precision

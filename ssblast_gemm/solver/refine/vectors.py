@@ -1,7 +1,5 @@
 """Refinement's work on vectors, in plain torch. ``gpu/vectors.py`` has the fused kernels."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

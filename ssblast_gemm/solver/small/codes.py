@@ -1,7 +1,5 @@
 """The memory in which a solve's launches say which of their jobs are not fine."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 

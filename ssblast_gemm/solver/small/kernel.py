@@ -1,7 +1,5 @@
 """The small route on a GPU: one launch of kernels/small/solve.cuh, or several if it is long."""
 
-from __future__ import annotations
-
 import functools
 from ctypes import Structure, c_int, c_longlong, c_void_p
 from typing import NamedTuple
