@@ -9,7 +9,7 @@ import ssblast_gemm as sg
 from benchmarks.accuracy import errors
 from benchmarks.families import make
 from ssblast_gemm.precompile import solver_sources
-from ssblast_gemm.solver.refine.system import System
+from ssblast_gemm.solver.gpu.vectors import GpuVectors
 from tests.support.emulator import emulated_gpu
 
 
@@ -64,7 +64,7 @@ def test_an_interrupted_solve_leaves_no_checksum_behind(gpu):
     a = make("gaussian", 70)
     factors = sg.factorize(a, precision="fp64", device=gpu.route())
     with (
-        mock.patch.object(System, "unscale", side_effect=KeyboardInterrupt),
+        mock.patch.object(GpuVectors, "unscale", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         factors.solve(a[0].clone())
