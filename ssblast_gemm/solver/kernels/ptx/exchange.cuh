@@ -5,10 +5,8 @@
 
 namespace solver::ptx {
 
-// A barrier for the block's first `threads`, which are whole warps.
-__device__ __forceinline__ void sync_first(unsigned threads) {
-  asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
-}
+// A barrier for the whole block. Unlike __syncthreads, it lets warps arrive at different places.
+__device__ __forceinline__ void meet() { asm volatile("barrier.sync 1;" ::: "memory"); }
 
 // Writes to the same place in CTA `rank`, and counts 16 bytes on that CTA's `barrier` (sm_90).
 __device__ __forceinline__ void send_to_cta(float4* place, float4 value,

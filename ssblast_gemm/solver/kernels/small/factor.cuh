@@ -202,8 +202,15 @@ __device__ __forceinline__ unsigned factor(const Member<Team>& m, int block) {
       };
       if (Team::kScope == Scope::kBlocks && m.size - k > blockDim.x) {
         factor_with(m.team);
-      } else if (m.team.is_in_first_warps(m.size - k)) {
-        factor_with(m.team.first_warps(m.size - k));
+      } else if (m.team.is_in_first_block()) {
+        const auto crew = m.team.first_warps(m.size - k);
+        if (crew.first_in_warp() < m.size - k) {
+          factor_with(crew);
+        } else {
+          // A warp with no row keeps each column's barrier, and leaves the rest to the others.
+#pragma unroll 1
+          for (int j = 0; j < kStrip; ++j) crew.sync();
+        }
       }
       if (next == m.size) return largest_pivot;
       m.team.sync();

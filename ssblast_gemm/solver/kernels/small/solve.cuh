@@ -129,7 +129,7 @@ __device__ __forceinline__ Code run_job(const SmallParams& p, const Team& team, 
   const long long index = job / p.groups;
   const Member<Team> m = member_of(p, team, index);
   const System<Team> s = {m, p.transposed ? m.a.transposed() : m.a, p.transposed != 0,
-                          team.crew(m.size).rank, static_cast<const T*>(p.probe)};
+                          team.crew().rank, static_cast<const T*>(p.probe)};
   const auto record = [&](int figure, double value) {
     if (!p.figures || team.rank) return;
     double& worst = p.figures[1ll * job * (kHistoryFigure + limits.most_steps) + figure];

@@ -102,8 +102,8 @@ __device__ __forceinline__ T sweep(const Member<Team>& m, const Crew& crew, T va
 // rank i in the team's crew; the others pass and get zero.
 template <class Team, class T>
 __device__ __forceinline__ T substitute(const Member<Team>& m, T value, bool transposed) {
-  const auto crew = m.team.crew(m.size);
-  if (!m.team.is_in_crew(m.size)) return {};
+  const auto crew = m.team.crew();
+  if (!m.team.is_in_crew()) return {};
   const int i = crew.rank;
   const bool has_row = i < m.size;
   const int stored = has_row ? m.factors.order[i] : 0;

@@ -48,8 +48,8 @@ struct Lanes {
   __device__ int threads() const { return kLanes; }
   __device__ int first_in_warp() const { return 0; }
   __device__ void sync() const { __syncwarp(); }
-  __device__ bool is_in_crew(int) const { return true; }
-  __device__ Lanes crew(int) const { return *this; }
+  __device__ bool is_in_crew() const { return true; }
+  __device__ Lanes crew() const { return *this; }
 
   __device__ auto& candidate(int, int turn) const {
     return reinterpret_cast<Head*>(shared)->candidates[turn];
@@ -66,8 +66,8 @@ struct Blocks {
   using T = Element;
   static constexpr Scope kScope = kTeamScope;
   static constexpr int kStrip = kWidth, kWarpLanes = 32, kRowLanes = kWidth / 4;
-  static constexpr bool kHasOneStrip = false,
-                        kSpans = kScope == Scope::kHelped || kScope == Scope::kBlocks;
+  static constexpr bool kHasOneStrip = false;
+  static constexpr bool kSpans = kScope == Scope::kHelped || kScope == Scope::kBlocks;
 
   // What kMostWarps warps tell the team. Two sets take turns, so a pivot costs one barrier.
   struct Board {
@@ -85,8 +85,8 @@ struct Blocks {
   Board* boards;
   unsigned* arrivals;
   int blocks, rank, index, count;
-  // The threads of each block that belong to the team.
-  unsigned width = blockDim.x;
+  // The warps of each block that belong to the team.
+  unsigned warps = blockDim.x / 32;
 
   // Each team's part of `scratch` is a zeroed line for `arrivals`, a head a block, and the vectors.
   __device__ Blocks(int team_blocks, unsigned char* scratch, int scratch_bytes)
@@ -113,7 +113,7 @@ struct Blocks {
   __device__ int first_in_warp() const { return __shfl_sync(kAllLanes, rank, 0); }
 
   __device__ void sync() const {
-    if constexpr (kScope == Scope::kWarps) return ptx::sync_first(width);
+    if constexpr (kScope == Scope::kWarps) return ptx::meet();
     __syncthreads();
     if (!kSpans) return;
     if (threadIdx.x == 0) {
@@ -125,27 +125,29 @@ struct Blocks {
     __syncthreads();
   }
 
-  // The first block's warps that so many rows need, as a team of their own. Its barriers are far
-  // quicker, and no idle warp takes its turns. In the other blocks, the ranks are past its end.
-  __device__ auto first_warps(int rows) const {
-    Blocks<T, kStrip, Scope::kWarps> warps(1, nullptr, 0);
-    warps.rank += blockIdx.x % blocks * blockDim.x;
-    warps.width = (rows + 31) / 32 * 32;
-    return warps;
+  // The first block as a team of its own, whose barriers are far quicker. In the other blocks, the
+  // ranks are past its end.
+  __device__ bool is_in_first_block() const { return blockIdx.x % blocks == 0; }
+  __device__ auto first_block() const {
+    Blocks<T, kStrip, Scope::kBlock> block(1, nullptr, 0);
+    block.rank += blockIdx.x % blocks * blockDim.x;
+    return block;
   }
-  __device__ bool is_in_first_warps(int rows) const {
-    return first_warps(rows).first_in_warp() < rows;
+
+  // A block's warps that so many rows need. The others must still take part in each `sync`.
+  __device__ auto first_warps(int rows) const {
+    Blocks<T, kStrip, Scope::kWarps> first(1, nullptr, 0);
+    first.warps = (rows + 31) / 32;
+    return first;
   }
 
   // The threads that own the rows.
-  __device__ bool is_in_crew(int rows) const {
-    return kScope == Scope::kBlocks || is_in_first_warps(rows);
-  }
-  __device__ auto crew(int rows) const {
-    if constexpr (kScope == Scope::kBlocks) {
-      return *this;
+  __device__ bool is_in_crew() const { return kScope != Scope::kHelped || is_in_first_block(); }
+  __device__ auto crew() const {
+    if constexpr (kScope == Scope::kHelped) {
+      return first_block();
     } else {
-      return first_warps(rows);
+      return *this;
     }
   }
 
@@ -165,7 +167,7 @@ struct Blocks {
     sync();
     for (int k = 0; k < kCount; ++k) {
       unsigned word = 0;
-      if (!kSpans && lane < width / 32) word = boards->words[turn][k][lane];
+      if (!kSpans && lane < warps) word = boards->words[turn][k][lane];
       if (kSpans && lane < 2 * blocks) {
         const unsigned* half = boards[lane / 2].words[turn][k] + lane % 2 * 8;
         for (int v = 0; v < 2; ++v) {

@@ -4,7 +4,7 @@
 
 namespace solver::ptx {
 
-inline void sync_first(unsigned threads) { emulator::block_barrier(1, threads, false); }
+inline void meet() { emulator::block_barrier(1, 0, false); }
 
 inline void send_to_cta(float4* place, float4 value, unsigned long long* barrier, unsigned rank) {
   const unsigned target = emulator::on_rank(emulator::shared_address(place), rank);
