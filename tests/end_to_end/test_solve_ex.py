@@ -31,6 +31,9 @@ def device(request):
         if route != "host":
             forced = Route(None, route == "small", info)
             stack.enter_context(mock.patch.object(validate, "_ANY_ROUTE", forced))
+            # Requests are cached with their route.
+            validate._request.cache_clear()
+            stack.callback(validate._request.cache_clear)
         yield "cuda" if place == "cuda" else "cpu"
 
 
