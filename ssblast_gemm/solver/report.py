@@ -16,7 +16,7 @@ from ssblast_gemm.runtime.warning import warn
 from ssblast_gemm.solver.broadcast import Index, Layout
 from ssblast_gemm.solver.planning.ladder import Ladder
 from ssblast_gemm.solver.planning.methods import Method
-from ssblast_gemm.solver.planning.plan import Rung, best_case
+from ssblast_gemm.solver.planning.plan import Rung
 from ssblast_gemm.solver.planning.precisions import FP32, FP64, Precision
 from ssblast_gemm.solver.status import Cause, Code, Figures, Status, Verdict
 
@@ -303,7 +303,7 @@ def reason_for(ladder: Ladder) -> str:
     first = rung.precision
     library = "cuSOLVER" if device.is_gpu else "LAPACK"
     library = "the blocked algorithm" if rung.is_blocked else library
-    if ladder.start[0].skips_float32 and not best_case(device, problem, None).precision.is_wide:
+    if rung.skips_float32:
         reason = f"two rows are so near that float32 may fail, so {library} factors in {first}"
     elif first is FP64:
         reason = (

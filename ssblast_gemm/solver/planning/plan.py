@@ -86,6 +86,8 @@ class Rung(NamedTuple):
     #: The precisions whose kernels to get ready too, as a similar matrix of another size may take
     #: one of them. Empty where that would delay a quick solve for little.
     standby: tuple[Precision, ...] = ()
+    #: Whether the plan starts here because an attempt in float32 would likely be lost.
+    skips_float32: bool = False
 
     @property
     def method(self) -> Method:
@@ -127,13 +129,6 @@ class Situation(NamedTuple):
         problem = self.problem._replace(is_positive=is_positive)
         profile = self.profile._replace(is_asymmetric=False)
         return self._replace(problem=problem, profile=profile, is_guessed=is_positive)
-
-    @property
-    def skips_float32(self) -> bool:
-        """Whether an attempt in float32 would likely be lost, and be a large part of the solve."""
-        problem, is_hard = self.problem, self.profile.has_near_rows and not self.is_guessed
-        is_small = problem.n <= _LARGEST_SKIPPED and problem.float64_fits
-        return is_hard and is_small and problem.is_positive and runs_kernels(self.device)
 
     def knowing(self, evidence: Evidence) -> Situation:
         """Returns the situation after a failure, in which the coupling is no longer believed."""
@@ -321,14 +316,23 @@ def _rungs(situation: Situation, precision: Precision, is_asked: bool = False) -
     return (rung._replace(patience=Patience(steps, grace=4), watch=watch, sheds_digits=True),)
 
 
+def _dooms_float32(situation: Situation) -> bool:
+    """Tells whether an attempt in float32 would likely be lost, at a large part of the time."""
+    device, problem, profile, is_guessed, _ = situation
+    is_hard = problem.is_positive and profile.has_near_rows and not is_guessed
+    is_small = problem.n <= _LARGEST_SKIPPED and problem.float64_fits
+    return is_hard and is_small and runs_kernels(device)
+
+
 @_shared_by_neighbours
 def make_plan(situation: Situation, asked: Precision | None) -> tuple[Rung, ...]:
     """Plans the first attempt. ``plan_after`` gives what follows a low precision."""
     paying = {} if asked else _paying(situation)
     first = as_run(situation.device, asked) if asked else _fastest(paying)
-    if situation.skips_float32 and not (asked or first.is_wide):
+    if not (asked or first.is_wide) and _dooms_float32(situation):
         evidence = evidence_of(None, situation.problem.n, first, is_doomed=False)
-        return plan_after(situation.knowing(evidence), first, False)
+        rung, *later = plan_after(situation.knowing(evidence), first, False)
+        return rung._replace(skips_float32=True), *later
     standby: tuple[Precision, ...] = ()
     if situation.problem.n >= _SMALLEST_WITH_STANDBY:
         others = (each for each in paying if each is not first and each.storage)
