@@ -60,9 +60,8 @@ class Householder(Triangle):
         self.svd: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None
         #: All of the singular values of Â · diag(units), if they have been needed.
         self.values: torch.Tensor | None = None
-        # The library's long sums may lift a zero to this fraction of the largest singular value.
-        # The default cutoff is as large, and no SVD resolves one that is under a roundoff.
-        noise = matrix.m * 2.0**-52 if rcond >= 2.0**-53 and not ignores_units else 0
+        # The default cutoff is the noise itself, and no SVD resolves one that is under a roundoff.
+        noise = matrix.noise if rcond >= 2.0**-53 and not ignores_units else 0
         if not self._is_surely_full(max(rcond, noise), ignores_units):
             self._truncate(rcond, noise)
 

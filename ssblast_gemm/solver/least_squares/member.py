@@ -77,7 +77,7 @@ class TallMember:
         self.matrix = matrix = TallMatrix(given, route, problem.columns)
         problem = problem._replace(n=matrix.n, is_streamed=bool(matrix.host_rows))
         self._asked, self._ignores_units = request.precision, request.rcond is None
-        self._rcond = matrix.m * 2.0**-52 if request.rcond is None else request.rcond
+        self._rcond = matrix.noise if request.rcond is None else request.rcond
         self._rungs = plan.make_plan(matrix.info, matrix.m, problem, self._asked)
         info, is_narrow = matrix.info, self._rungs[0].precision is not FP64
         if is_narrow and matrix.device != CPU and info.kernel_problem and info.has_tensor_cores:

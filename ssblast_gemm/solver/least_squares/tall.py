@@ -56,6 +56,8 @@ class TallMatrix:
         entries = given.T if self.is_transposed else given
         self.host_rows = None
         self.m, self.n = m, n = entries.shape
+        #: Long sums may lift a zero to this fraction of the largest singular value.
+        self.noise = m * 2.0**-52
         size = m * n * self.dtype.itemsize
         needed = working_bytes(m, n, columns, self.dtype.itemsize)
         is_large = given.is_cpu and device.type == "cuda" and size >= SMALLEST_LEFT_ON_HOST
